@@ -1,0 +1,47 @@
+"""Universal differential equations in JAX. The names in `__all__` are the public interface."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ude.core.errors import InputError, UdeError, UdeWarning
+    from ude.core.forcing import Doses, Input
+    from ude.core.solution import Solution, Status
+    from ude.solving.solve import solve, solve_ensemble
+
+# Names load on first use, so that `ude --help` does not import JAX.
+_HOMES = {
+    "Doses": "core.forcing",
+    "Input": "core.forcing",
+    "InputError": "core.errors",
+    "Solution": "core.solution",
+    "Status": "core.solution",
+    "UdeError": "core.errors",
+    "UdeWarning": "core.errors",
+    "solve": "solving.solve",
+    "solve_ensemble": "solving.solve",
+}
+
+__all__ = [
+    "Doses",
+    "Input",
+    "InputError",
+    "Solution",
+    "Status",
+    "UdeError",
+    "UdeWarning",
+    "solve",
+    "solve_ensemble",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'ude' has no attribute {name!r}")
+    value = getattr(importlib.import_module(f"ude.{_HOMES[name]}"), name)
+    globals()[name] = value
+    return value
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,1 @@
+"""Errors and the plain records that every other folder shares."""

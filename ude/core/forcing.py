@@ -1,0 +1,34 @@
+"""What acts on a system from outside: measured inputs and doses."""
+
+from typing import Literal
+
+import equinox as eqx
+from jaxtyping import ArrayLike, Int, PyTree, Real
+
+
+class Input(eqx.Module):
+    """One measured signal. Steps land on its times, and outside them it keeps its end values.
+
+    In `solve_ensemble`, `ts` and `values` are each `(K,)`, shared, or `(N, K)`. Pad a ragged row
+    by repeating its last time and value. Times must not decrease.
+    """
+
+    ts: Real[ArrayLike, "*#n k"]
+    values: Real[ArrayLike, "*#n k"]
+    kind: Literal["hold", "linear"] = eqx.field(static=True, default="hold")
+
+
+class Doses(eqx.Module):
+    """Amounts added to the state at given times.
+
+    `amounts` has the state's structure, with the axes of `ts` in front of each leaf. In
+    `solve_ensemble`, `ts` is `(K,)`, shared, or `(N, K)`; pad a ragged row with amounts of zero.
+
+    A value saved at a dose's own time is taken before the dose. To take it after, give
+    `seen_from`: for each dose, the index of the first save time that includes it. It matters only
+    among equal times.
+    """
+
+    ts: Real[ArrayLike, "*#n k"]
+    amounts: PyTree[Real[ArrayLike, "..."]]
+    seen_from: Int[ArrayLike, "*#n k"] | None = None

@@ -1,0 +1,1 @@
+"""The solve functions, the diffrax engine and the choice between the engines."""
