@@ -7,13 +7,19 @@ if TYPE_CHECKING:
     from ude.core.errors import InputError, UdeError, UdeWarning
     from ude.core.forcing import Doses, Input
     from ude.core.solution import Solution, Status
+    from ude.data.dataset import Dataset
+    from ude.models.network import Network
+    from ude.models.parameters import Parameter
     from ude.solving.solve import solve, solve_ensemble
 
 # Names load on first use, so that `ude --help` does not import JAX.
 _HOMES = {
+    "Dataset": "data.dataset",
     "Doses": "core.forcing",
     "Input": "core.forcing",
     "InputError": "core.errors",
+    "Network": "models.network",
+    "Parameter": "models.parameters",
     "Solution": "core.solution",
     "Status": "core.solution",
     "UdeError": "core.errors",
@@ -23,9 +29,12 @@ _HOMES = {
 }
 
 __all__ = [
+    "Dataset",
     "Doses",
     "Input",
     "InputError",
+    "Network",
+    "Parameter",
     "Solution",
     "Status",
     "UdeError",

@@ -1,0 +1,1 @@
+"""Tables and the Dataset that they become."""

@@ -1,0 +1,163 @@
+"""Observations of one or more trajectories, with what acted on each."""
+
+import copy
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from ude.core.errors import InputError
+from ude.core.forcing import Doses, Input
+from ude.data.arrays import each_doses, each_input, one_each, trajectories
+
+Floats = NDArray[np.float64]
+
+
+class Dataset:
+    """Measured trajectories, held as NumPy float64. Each has its own times and length.
+
+    Args:
+        ts: Sample times: `(T,)`, `(N, T)` or a list with one array a trajectory. Rows are sorted
+            by time, and repeated times are replicates.
+        ys: Observations, NaN where missing: `(T,)` or `(T, C)` for one trajectory, `(N, T, C)` or
+            a list for many. Leave it out to ask for predictions only.
+        columns: The names of the C columns.
+        ids: A name for each trajectory.
+        t0: The time of the initial values, shared or one each. The default is each first time.
+        inputs: Measured signals by name, each an `Input` or a list with one a trajectory.
+        doses: By the name or index of the state that receives them, a `Doses` with amounts `(K,)`
+            or a list with one a trajectory.
+        covariates: By name, one number a trajectory.
+        first: Stands in for each trajectory's first observations, `(N, C)`.
+    """
+
+    def __init__(
+        self,
+        ts: ArrayLike | Sequence[ArrayLike],
+        ys: ArrayLike | Sequence[ArrayLike] | None = None,
+        *,
+        columns: Sequence[str] | None = None,
+        ids: Iterable[Any] | None = None,
+        t0: ArrayLike | None = None,
+        inputs: Mapping[str, Input | Sequence[Input]] | None = None,
+        doses: Mapping[Any, Doses | Sequence[Doses]] | None = None,
+        covariates: Mapping[str, ArrayLike] | None = None,
+        first: ArrayLike | None = None,
+    ) -> None:
+        names = None if ids is None else tuple(str(name) for name in ids)
+        self.ts, self.ys, single = trajectories(ts, ys, names, len(columns or ()))
+        n, width = len(self.ts), self.ys[0].shape[1]
+        self.single = single and names is None
+        """Whether this is one trajectory that was given without an id."""
+        self.ids = names or tuple(map(str, range(n)))
+        self.columns = tuple(columns or (f"y{c}" for c in range(width)))
+        for what, given, count in [("ids", self.ids, n), ("columns", self.columns, width)]:
+            if len(given) != count or len(set(given)) != count:
+                raise InputError(f"The data needs {count} different {what}, not {given[:20]}.")
+        earliest = np.array([t[0] for t in self.ts])
+        self.t0 = earliest if t0 is None else one_each(t0, n, "t0")
+        if (late := np.flatnonzero(self.t0 > earliest)).size:
+            i = late[0]
+            raise InputError(
+                f'Trajectory "{self.ids[i]}" has a sample at {earliest[i]:g}, before its start at '
+                f"{self.t0[i]:g}. Start earlier, or leave that row out."
+            )
+        self.inputs = {k: each_input(v, n, k) for k, v in (inputs or {}).items()}
+        self.doses = {k: each_doses(v, self.t0, k) for k, v in (doses or {}).items()}
+        self.covariates = {
+            k: one_each(v, n, f'The covariate "{k}"') for k, v in (covariates or {}).items()
+        }
+        if first is None:
+            first = [y[np.isfinite(y).argmax(axis=0), np.arange(width)] for y in self.ys]
+        self.first: Floats = np.array(first, dtype=np.float64).reshape(n, width)
+
+    def __len__(self) -> int:
+        return len(self.ts)
+
+    def __repr__(self) -> str:
+        return f"Dataset(trajectories={len(self)}, points={self.points}, columns={self.columns})"
+
+    @property
+    def points(self) -> int:
+        """How many cells hold an observation."""
+        return int(np.isfinite(np.concatenate(self.ys)).sum())
+
+    def take(self, indices: ArrayLike) -> "Dataset":
+        """The trajectories at these positions."""
+        rows = np.asarray(indices, dtype=int).ravel()
+        new = copy.copy(self)
+        new.ts, new.ys = tuple(self.ts[i] for i in rows), tuple(self.ys[i] for i in rows)
+        new.ids = tuple(self.ids[i] for i in rows)
+        new.t0, new.first = self.t0[rows], self.first[rows]
+        new.inputs = {k: tuple(v[i] for i in rows) for k, v in self.inputs.items()}
+        new.doses = {k: tuple(v[i] for i in rows) for k, v in self.doses.items()}
+        new.covariates = {k: v[rows] for k, v in self.covariates.items()}
+        return new
+
+    def at(self, times: ArrayLike | Sequence[ArrayLike]) -> "Dataset":
+        """The same trajectories at other times, shared or one array each, with no observations."""
+        each: Any = times if isinstance(times, list | tuple) else np.atleast_1d(np.asarray(times))
+        if len(each) == 0 or np.ndim(each[0]) == 0:
+            each = [each] * len(self)
+        new = Dataset(
+            list(each),
+            columns=self.columns,
+            ids=self.ids,
+            t0=self.t0,
+            inputs=self.inputs,
+            doses={k: [Doses(d.ts, d.amounts) for d in v] for k, v in self.doses.items()},
+            covariates=self.covariates,
+            first=self.first,
+        )
+        new.single = self.single
+        return new
+
+    def split(
+        self, *, last: float | None = None, ids: Iterable[Any] | None = None
+    ) -> tuple["Dataset", "Dataset"]:
+        """Training and test data: the last share of each time span, or whole trajectories.
+
+        Test rows from the end of a trajectory keep its start, so they are scored as a forecast.
+        """
+        if (last is None) == (ids is None):
+            raise InputError("Split the data either by last= or by ids=.")
+        if last is None:
+            chosen = {str(name) for name in ids or ()}
+            if unknown := sorted(chosen - set(self.ids)):
+                raise InputError(
+                    f'No trajectory has the id "{unknown[0]}". Ids: {", ".join(self.ids[:20])}.'
+                )
+            held = np.array([name in chosen for name in self.ids])
+            if held.all() or not held.any():
+                raise InputError("Hold out at least one trajectory, and leave at least one to fit.")
+            return self.take(np.flatnonzero(~held)), self.take(np.flatnonzero(held))
+        if not 0 < last < 1:
+            raise InputError(f"last is a share of the time span, between 0 and 1, not {last}.")
+        # A row that rounding puts just past the cut belongs before it, whatever the units.
+        share = 1 - last + 1e-9
+        cuts = [int(np.searchsorted(t - t[0], share * (t[-1] - t[0]), "right")) for t in self.ts]
+        if all(cut == len(t) for cut, t in zip(cuts, self.ts, strict=True)):
+            raise InputError("No trajectory has two different times, so none has a last part.")
+        return self.rows([0] * len(self), cuts), self.rows(cuts, [len(t) for t in self.ts])
+
+    def rows(self, starts: Sequence[int], stops: Sequence[int]) -> "Dataset":
+        """Rows `start:stop` of each trajectory. Those left with no row are dropped."""
+        new = copy.copy(self)
+        new.ts = tuple(t[a:b] for t, a, b in zip(self.ts, starts, stops, strict=True))
+        new.ys = tuple(y[a:b] for y, a, b in zip(self.ys, starts, stops, strict=True))
+        # A first observation that lies in the dropped future must not reach the past.
+        known = [np.isfinite(y[:b]).any(axis=0) for y, b in zip(self.ys, stops, strict=True)]
+        later = [np.isfinite(y[b:]).any(axis=0) for y, b in zip(self.ys, stops, strict=True)]
+        new.first = np.where(np.array(later) & ~np.array(known), np.nan, self.first)
+        new.doses = {
+            k: tuple(_renumbered(d, a) for d, a in zip(v, starts, strict=True))
+            for k, v in self.doses.items()
+        }
+        return new.take([i for i, t in enumerate(new.ts) if len(t)])
+
+
+def _renumbered(doses: Doses, dropped: int) -> Doses:
+    if doses.seen_from is None:
+        return doses
+    return Doses(doses.ts, doses.amounts, np.maximum(np.asarray(doses.seen_from) - dropped, 0))

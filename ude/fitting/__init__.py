@@ -1,0 +1,1 @@
+"""From a model and a Dataset to a fitted record."""
