@@ -1,0 +1,93 @@
+"""The form in which both engines receive a solve.
+
+An engine knows nothing of pytrees, inputs, doses or break points. It sees a flat state, times
+counted from the start (all negative in a backward solve), and *stops*: times on which a step must
+land. Crossing stop `k` adds `jumps[k]` to the state and hands the right-hand side `rows[k + 1]`.
+A value saved at a stop's own time is taken before the crossing.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import jax
+import numpy as np
+from jaxtyping import Array
+
+T = TypeVar("T")
+
+STIFF = -1
+"""The status with which an explicit method hands a trajectory to the stiff one."""
+
+
+class Problem(NamedTuple, Generic[T]):
+    """One trajectory's operands, or one fact about each of them."""
+
+    y0: T  # (D,)
+    saves: T  # (T,)
+    stops: T  # (K,)
+    jumps: T  # (K, D)
+    rows: T  # (K + 1, M)
+    control: T  # rtol, and dt or 0
+    atol: T  # (D,)
+    params: tuple[T, ...]
+
+    def flat(self) -> list[T]:
+        return [*self[:-1], *self.params]  # pyright: ignore[reportReturnType]
+
+    @staticmethod
+    def of(items: Sequence[T]) -> "Problem[T]":
+        return Problem(*items[:7], tuple(items[7:]))  # pyright: ignore[reportCallIssue]
+
+
+class Trail(NamedTuple, Generic[T]):
+    """How a solve went. Derivatives follow it, and skip the trajectories that failed."""
+
+    status: T
+    steps: T
+    attempts: T
+    stiff: T
+
+
+class Operand(NamedTuple):
+    """A value for `groups` x `members` trajectories; an axis of length 1 is broadcast."""
+
+    value: Array
+    own: bool
+    """Whether each member has its own value and gradient. If not, its group shares them."""
+
+
+@dataclass(frozen=True)
+class Field:
+    """A traced right-hand side, `(time, y, row, *params) -> dy/dt`, that captures no value."""
+
+    key: Hashable
+    jaxpr: Any = field(compare=False, repr=False)
+    function: Callable[..., Sequence[Array]] = field(compare=False, repr=False)
+
+    def __call__(self, time: Array, y: Array, row: Array, params: Sequence[Array]) -> Array:
+        return self.function(time, y, row, *params)[0]
+
+    @property
+    def inputs(self) -> list[jax.ShapeDtypeStruct]:
+        return [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in self.jaxpr.in_avals]
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.jaxpr.in_avals[1].dtype
+
+    @property
+    def size(self) -> int:
+        return self.jaxpr.in_avals[1].shape[0]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """All that is static about a solve."""
+
+    field: Field
+    engine: str
+    methods: tuple[Any, ...]
+    """One method, or an explicit one and the stiff one that takes over where it is needed."""
+    fixed: bool
+    max_steps: int

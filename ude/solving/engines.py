@@ -1,0 +1,38 @@
+"""What the primitives ask of an engine."""
+
+from typing import Protocol
+
+from jaxtyping import Array
+
+from ude.core.problem import Operand, Plan, Problem, Trail
+
+
+class Engine(Protocol):
+    """Runs `groups` x `members` trajectories. Results have both axes in full."""
+
+    def solve(self, problem: Problem[Operand]) -> tuple[Array, Trail[Array]]: ...
+
+    def tangent(
+        self, problem: Problem[Operand], trail: Trail[Operand], tangents: Problem[Operand | None]
+    ) -> Array: ...
+
+    def cotangent(
+        self,
+        problem: Problem[Operand],
+        trail: Trail[Operand],
+        cotangent: Operand,
+        wanted: Problem[bool],
+    ) -> Problem[Operand | None]:
+        """The wanted gradients. One that is not `own` is summed over each group's members."""
+        ...
+
+
+def engine_for(plan: Plan, platform: str | None, groups: int, members: int) -> Engine:
+    # Each is imported only when it runs: diffrax alone takes a second.
+    if plan.engine == "fused":
+        from ude.kernel.engine import FusedEngine
+
+        return FusedEngine(plan, platform, groups, members)
+    from ude.solving.diffrax_engine import DiffraxEngine
+
+    return DiffraxEngine(plan, platform, groups, members)

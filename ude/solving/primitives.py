@@ -1,0 +1,218 @@
+"""The three primitives behind every solve: the solve, its tangent, and the tangent's transpose.
+
+Their batching rules only record the new axis, so any nest of `vmap` reaches an engine as one call.
+`masks` holds a `Mask` for each operand, and `moving` one for each operand of the `Problem` that
+has a derivative, or None.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+from jaxtyping import Array
+
+from ude.core.errors import UdeError
+from ude.core.problem import Operand, Plan, Problem, Trail
+from ude.solving import time_slopes
+from ude.solving.batching import Folding, Mask, over
+from ude.solving.engines import engine_for
+
+solve_p = Primitive("ude_solve")  # problem -> ys, trail
+tangent_p = Primitive("ude_tangent")  # problem, trail, tangents -> d ys
+cotangent_p = Primitive("ude_cotangent")  # problem, trail, cotangent of ys -> gradients
+
+_TRAIL = len(Trail._fields)
+Moving = tuple[Mask | None, ...]
+
+
+def solve_one(plan: Plan, problem: Problem[Array]) -> tuple[Array, Trail[Array]]:
+    operands = problem.flat()
+    ys, *trail = solve_p.bind(*operands, plan=plan, shape=(), masks=((),) * len(operands))
+    return ys, Trail(*trail)
+
+
+def _core(operand: Any, mask: Mask) -> tuple[int, ...]:
+    return operand.shape[sum(mask) :]
+
+
+def _fold(
+    operands: Sequence[Array], shape: tuple[int, ...], masks: Sequence[Mask], moving: Moving
+) -> tuple[Folding, list[Operand]]:
+    sizes = [math.prod(_core(x, mask)) for x, mask in zip(operands, masks, strict=True)]
+    facts = Problem.of(list(zip(masks, moving, sizes, strict=False)))
+    params = [(m, size) for *both, size in facts.params for m in both if m is not None]
+    folding = Folding(shape, params)
+    return folding, [folding.fold(x, mask) for x, mask in zip(operands, masks, strict=True)]
+
+
+def _solve(*operands: Array, platform: str, plan: Plan, shape: tuple, masks: tuple) -> list[Array]:
+    folding, folded = _fold(operands, shape, masks, (None,) * len(operands))
+    engine = engine_for(plan, platform, folding.groups, folding.members)
+    ys, trail = engine.solve(Problem.of(folded))
+    return [folding.unfold(Operand(x, True), (True,) * len(shape)) for x in (ys, *trail)]
+
+
+def _tangent(
+    *operands: Array, platform: str, plan: Plan, shape: tuple, masks: tuple, moving: Moving
+) -> list[Array]:
+    n = len(moving)
+    folding, folded = _fold(operands, shape, masks, moving)
+    given = iter(folded[n + _TRAIL :])
+    tangents = Problem.of([None if mask is None else next(given) for mask in moving])
+    engine = engine_for(plan, platform, folding.groups, folding.members)
+    dys = engine.tangent(Problem.of(folded[:n]), Trail(*folded[n : n + _TRAIL]), tangents)
+    return [folding.unfold(Operand(dys, True), (True,) * len(shape))]
+
+
+def _cotangent(
+    *operands: Array, platform: str, plan: Plan, shape: tuple, masks: tuple, moving: Moving
+) -> list[Array]:
+    n = len(moving)
+    folding, folded = _fold(operands, shape, masks, moving)
+    problem = [
+        Operand(x.value, x.own or (mask is not None and folding.is_own(mask)))
+        for x, mask in zip(folded, moving, strict=False)
+    ]
+    wanted = Problem.of([mask is not None for mask in moving])
+    engine = engine_for(plan, platform, folding.groups, folding.members)
+    gradients = engine.cotangent(Problem.of(problem), Trail(*folded[n:-1]), folded[-1], wanted)
+    return [
+        folding.unfold(gradient, mask)
+        for gradient, mask in zip(gradients.flat(), moving, strict=True)
+        if gradient is not None and mask is not None
+    ]
+
+
+def _ys_shape(*operands: Any, plan: Plan, shape: tuple, masks: tuple, **_: Any) -> list[Any]:
+    saves = _core(operands[1], masks[1])
+    return [jax.core.ShapedArray((*shape, *saves, plan.field.size), plan.field.dtype)]
+
+
+def _solve_shape(*operands: Any, **params: Any) -> list[Any]:
+    trail = jax.core.ShapedArray(params["shape"], jnp.int32)
+    return _ys_shape(*operands, **params) + [trail] * _TRAIL
+
+
+def _gradient_shapes(*operands: Any, shape: tuple, masks: tuple, moving: Moving, **_: Any) -> list:
+    return [
+        jax.core.ShapedArray(
+            (*(n for n, mapped in zip(shape, wanted, strict=True) if mapped), *_core(x, mask)),
+            x.dtype,
+        )
+        for x, mask, wanted in zip(operands, masks, moving, strict=False)
+        if wanted is not None
+    ]
+
+
+def _batch(primitive: Primitive, operands: Sequence, axes: Sequence, **params: Any) -> tuple:
+    size = next(x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None)
+    moved = [x if a is None else jnp.moveaxis(x, a, 0) for x, a in zip(operands, axes, strict=True)]
+    masks = tuple((a is not None, *mask) for a, mask in zip(axes, params["masks"], strict=True))
+    params = {**params, "shape": (size, *params["shape"]), "masks": masks}
+    if primitive is tangent_p:
+        given = iter(masks[len(params["moving"]) + _TRAIL :])
+        params["moving"] = tuple(m if m is None else next(given) for m in params["moving"])
+    if primitive is cotangent_p:
+        params["moving"] = tuple(m if m is None else (True, *m) for m in params["moving"])
+    results = primitive.bind(*moved, **params)
+    return results, [0] * len(results)
+
+
+def _solve_jvp(primals: Sequence, tangents: Sequence, *, plan: Plan, shape: tuple, masks: tuple):  # noqa: ANN202
+    ys, *trail = solve_p.bind(*primals, plan=plan, shape=shape, masks=masks)
+    full = (True,) * len(shape)
+    given = Problem.of(
+        [
+            (t, mask) if not isinstance(t, ad.Zero) and t.dtype != jax.dtypes.float0 else None
+            for t, mask in zip(tangents, masks, strict=True)
+        ]
+    )
+
+    def mapped(function: Callable[..., Array], *extra: Array) -> Array:
+        def one(*values: Array) -> Array:
+            return function(plan, Problem.of(values[len(extra) :]), *values[: len(extra)])
+
+        return over(one, shape, [full] * len(extra) + list(masks))(*extra, *primals)
+
+    def spread(tangent: Array, mask: Mask) -> Array:
+        return jnp.expand_dims(tangent, [a for a, has in enumerate(mask) if not has])
+
+    # The engines hold all times fixed. Moving a stop is the same, to first order, as adding a
+    # jump there, and moving a save time follows the slope.
+    if given.stops is not None:
+        kicks = mapped(functools.partial(time_slopes.at_stops, solve_one), trail[0])
+        jumps = kicks * spread(*given.stops)[..., None]
+        if given.jumps is not None:
+            jumps = jumps + spread(*given.jumps)
+        given = given._replace(jumps=(jumps, full))
+    linear = given._replace(saves=None, stops=None, control=None, atol=None).flat()
+    dys = jnp.zeros_like(ys)
+    if any(x is not None for x in linear):
+        (dys,) = tangent_p.bind(
+            *primals,
+            *trail,
+            *(x[0] for x in linear if x is not None),
+            plan=plan,
+            shape=shape,
+            masks=(*masks, *[full] * _TRAIL, *(x[1] for x in linear if x is not None)),
+            moving=tuple(None if x is None else x[1] for x in linear),
+        )
+    if given.saves is not None:
+        dys = dys + mapped(time_slopes.at_saves, trail[0], ys) * spread(*given.saves)[..., None]
+    still = ad.Zero(jax.core.ShapedArray(shape, jax.dtypes.float0))
+    return [ys, *trail], [dys] + [still] * _TRAIL
+
+
+def _transpose(cotangents: Sequence, *operands: Any, masks: tuple, moving: Moving, **params: Any):  # noqa: ANN202
+    known = len(moving) + _TRAIL
+    if isinstance(cotangents[0], ad.Zero):
+        return [None] * len(operands)
+    gradients = cotangent_p.bind(
+        *operands[:known],
+        cotangents[0],
+        masks=(*masks[:known], (True,) * len(params["shape"])),
+        moving=moving,
+        **params,
+    )
+    linear = zip(operands[known:], gradients, strict=True)
+    return [None] * known + [g if ad.is_undefined_primal(x) else None for x, g in linear]
+
+
+def _linear_jvp(primitive: Primitive, primals: Sequence, tangents: Sequence, **params: Any):  # noqa: ANN202
+    known = len(params["moving"]) + _TRAIL
+    if not all(isinstance(t, ad.Zero) for t in tangents[:known]):
+        raise UdeError(
+            "A solve has first derivatives only, and a second was asked for. For curvature, use "
+            "the Gauss-Newton matrix J.T @ J from jax.jacfwd, or finite differences of jax.grad."
+        )
+    linear = [ad.instantiate_zeros(t) for t in tangents[known:]]
+    return primitive.bind(*primals, **params), primitive.bind(*primals[:known], *linear, **params)
+
+
+def _register(primitive: Primitive, run: Callable[..., list], shapes: Callable[..., list]) -> None:
+    def eager(*operands: Array, **params: Any) -> list[Array]:
+        with jax.disable_jit(False):
+            return staged(*operands, **params)
+
+    staged = jax.jit(primitive.bind, static_argnames=("plan", "shape", "masks", "moving"))
+    primitive.multiple_results = True
+    primitive.def_impl(eager)
+    primitive.def_abstract_eval(shapes)
+    batching.primitive_batchers[primitive] = functools.partial(_batch, primitive)
+    for platform in ("cpu", "cuda", None):
+        rule = mlir.lower_fun(functools.partial(run, platform=platform), multiple_results=True)
+        mlir.register_lowering(primitive, rule, platform=platform)
+
+
+_register(solve_p, _solve, _solve_shape)
+_register(tangent_p, _tangent, _ys_shape)
+_register(cotangent_p, _cotangent, _gradient_shapes)
+ad.primitive_jvps[solve_p] = _solve_jvp
+ad.primitive_jvps[tangent_p] = functools.partial(_linear_jvp, tangent_p)
+ad.primitive_jvps[cotangent_p] = functools.partial(_linear_jvp, cotangent_p)
+ad.primitive_transposes[tangent_p] = _transpose

@@ -1,0 +1,109 @@
+"""Merge one trajectory's inputs, doses and break points into the stops that an engine sees."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+
+class Timeline(NamedTuple):
+    """Times counted from `t0`, and what happens at them. Absent parts are None."""
+
+    t0: Array
+    saves: Array
+    knots: tuple[tuple[Array, Array], ...]
+    """Each input's times and values."""
+    doses: tuple[Array, Array, Array] | None
+    """Times, flat amounts, and the first save that includes each."""
+    breaks: tuple[Array, Array] | None
+    """Counted from `t0`, and as the model sees them."""
+
+
+def row_size(kinds: Sequence[str], has_breaks: bool) -> int:
+    return 2 * has_breaks + sum(3 if kind == "linear" else 1 for kind in kinds)
+
+
+def read_row(
+    row: Array, t0: Array, elapsed: Array, kinds: Sequence[str], has_breaks: bool
+) -> tuple[Array, list[Array]]:
+    """The model's time and its inputs, from the row of the current segment."""
+    t, cells = t0 + elapsed, iter(row)
+    if has_breaks:
+        # A stage at the very end of a segment must not see the next segment's side of a switch.
+        t = t + jax.lax.stop_gradient(jnp.clip(t, next(cells), next(cells)) - t)
+    values = [
+        next(cells) + next(cells) * (elapsed - next(cells)) if kind == "linear" else next(cells)
+        for kind in kinds
+    ]
+    return t, values
+
+
+def times_are_valid(line: Timeline) -> Bool[Array, ""]:
+    gaps = jnp.diff(line.saves, prepend=0)
+    valid = jnp.isfinite(gaps).all() & ((gaps >= 0).all() | (gaps <= 0).all())
+    for times, *_ in (*line.knots, *filter(None, (line.doses, line.breaks))):
+        valid &= ~jnp.isnan(times).any()
+    return valid & (line.saves[-1] >= 0) if line.doses else valid
+
+
+def merge(line: Timeline, kinds: Sequence[str], size: int) -> tuple[Array, Array, Array]:
+    """The stops, jumps and rows of a `Problem`."""
+    dtype = line.saves.dtype
+    # Breaks come last, so that one which shares its time with a knot keeps its own derivative.
+    sources = [part[0] for part in (*line.knots, *filter(None, (line.doses, line.breaks)))]
+    if not sources:
+        return jnp.zeros(0, dtype), jnp.zeros((0, size), dtype), jnp.zeros((1, 0), dtype)
+    backward = line.saves[-1] < 0
+    times = jnp.concatenate(sources)
+    ahead = jnp.where(backward, -times, times)
+    order = jnp.argsort(ahead, stable=True)
+    stops = jnp.where(ahead >= 0, jnp.where(ahead < jnp.inf, times, jnp.finfo(dtype).max), 0)[order]
+    source = jnp.concatenate([jnp.full(len(s), i) for i, s in enumerate(sources)])[order]
+
+    def passed(which: int) -> Array:
+        """How many of one source's times lie before each segment on the clock."""
+        count = jnp.cumsum(jnp.append(False, source == which))
+        return jnp.where(backward, len(sources[which]) - count, count)
+
+    columns = _time_limits(line.breaks[1], passed(len(sources) - 1)) if line.breaks else []
+    for i, (kind, (knots, values)) in enumerate(zip(kinds, line.knots, strict=True)):
+        columns += _input_columns(kind, knots, values, passed(i))
+    rows = jnp.stack(columns, axis=1) if columns else jnp.zeros((len(times) + 1, 0), dtype)
+
+    jumps = jnp.zeros((len(times), size), dtype)
+    if line.doses:
+        at, amounts, _ = line.doses
+        first = sum(len(knots) for knots, _ in line.knots)
+        jumps = jumps.at[first : first + len(at)].set(jnp.where(at[:, None] >= 0, amounts, 0))
+    return stops, jumps[order], rows
+
+
+def _time_limits(breaks: Array, passed: Array) -> list[Array]:
+    info = jnp.finfo(breaks.dtype)
+    breaks = jnp.sort(jnp.clip(jax.lax.stop_gradient(breaks), info.min / 2, info.max / 2))
+    margin = 4 * info.eps * jnp.abs(breaks) + info.tiny
+    return [
+        jnp.append(info.min, breaks + margin)[passed],
+        jnp.append(breaks - margin, info.max)[passed],
+    ]
+
+
+def _input_columns(kind: str, knots: Array, values: Array, passed: Array) -> list[Array]:
+    order = jnp.argsort(knots, stable=True)
+    left, right = order[jnp.maximum(passed - 1, 0)], order[jnp.minimum(passed, len(knots) - 1)]
+    if kind == "hold":
+        return [values[left]]
+    gap = knots[right] - knots[left]
+    slope = jnp.where(gap > 0, values[right] - values[left], 0) / jnp.where(gap > 0, gap, 1)
+    return [values[left], slope, knots[left]]
+
+
+def add_seen_doses(ys: Float[Array, "t d"], line: Timeline) -> Float[Array, "t d"]:
+    """Add each dose to the values that are saved at its own time but after it."""
+    if line.doses is None:
+        return ys
+    at, amounts, seen_from = line.doses
+    seen = (line.saves[:, None] == at) & (jnp.arange(len(ys))[:, None] >= seen_from)
+    return ys + jnp.matmul(seen.astype(ys.dtype), amounts, precision="highest")

@@ -1,0 +1,71 @@
+"""Trace the user's model, once per call, into a `Field`."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PyTree
+
+from ude.core.errors import InputError
+from ude.core.problem import Field
+from ude.solving.lift import lift
+from ude.solving.schedule import read_row, row_size
+from ude.solving.state import StateLayout
+
+Model = Callable[[Any, Any, Any], Any]
+
+
+def trace_model(
+    model: Model,
+    layout: StateLayout,
+    args: PyTree,
+    t0: Any,
+    inputs: PyTree | None,
+    has_breaks: bool,
+    ensemble: bool,
+) -> tuple[Field, list[Any], list[int | None]]:
+    """The field, its parameters, and the axis of each that runs over the trajectories.
+
+    `inputs` holds each input's kind.
+    """
+    if not callable(model):
+        raise InputError(f"The model must be callable as model(t, y, args), not {type(model)}.")
+    kinds, input_tree = jax.tree.flatten(inputs)
+    arrays, others = eqx.partition(args, eqx.is_array)
+    leaves, arg_tree = jax.tree.flatten(arrays)
+
+    def cast(leaf: Any) -> Any:
+        is_float = eqx.is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.floating)
+        return jnp.asarray(leaf, layout.dtype) if is_float and leaf.dtype != layout.dtype else leaf
+
+    def flat_model(elapsed: Array, y: Array, row: Array, t0: Array, *leaves: Array) -> Array:
+        t, values = read_row(row, t0, elapsed, kinds, has_breaks)
+        third = eqx.combine(jax.tree.unflatten(arg_tree, map(cast, leaves)), others)
+        if inputs is not None:
+            third = (third, jax.tree.unflatten(input_tree, values))
+        rates = jax.tree.map(cast, model)(t, layout.unflatten(y), third)
+        return layout.flatten(layout.match(rates, "The model's result"))
+
+    shapes = [(), (layout.size,), (row_size(kinds, has_breaks),), ()]
+    specs = [jax.ShapeDtypeStruct(shape, layout.dtype) for shape in shapes]
+    specs += [jax.ShapeDtypeStruct(x.shape[ensemble:], jax.typeof(x).dtype) for x in leaves]
+    # TensorFloat-32 noise in a right-hand side multiplies the number of steps.
+    with jax.default_matmul_precision("highest"):
+        closed = jax.make_jaxpr(flat_model)(*specs)
+    field, captured, kept = lift(closed, 3, _identity((model, others)))
+    given = [(t0, 0 if np.ndim(t0) else None), *((x, 0 if ensemble else None) for x in leaves)]
+    params = [given[i] for i in kept] + [(value, None) for value in captured]
+    return field, [value for value, _ in params], [axis for _, axis in params]
+
+
+def _identity(tree: PyTree) -> Hashable:
+    """All of a pytree but its arrays."""
+    leaves, structure = jax.tree.flatten(eqx.filter(tree, eqx.is_array, inverse=True))
+    try:
+        hash((*leaves, structure))
+    except TypeError:
+        return object()
+    return (*leaves, structure)
