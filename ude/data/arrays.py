@@ -36,7 +36,7 @@ def trajectories(
         times = list(block)
     else:
         single = ys is None or _floats(ys, "ys").ndim < 3
-        times = [block] * (1 if single else np.shape(ys)[0])
+        times = [block] * (1 if single else len(_floats(ys, "ys")))
         ys = [ys] if single and ys is not None else ys
     if ys is None:
         values = [np.full((t.size, width), np.nan) for t in times]

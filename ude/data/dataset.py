@@ -113,6 +113,12 @@ class Dataset:
         new.single = self.single
         return new
 
+    def hiding(self, rows: Sequence[NDArray[np.bool_]]) -> "Dataset":
+        """With no observation in the rows that are marked, in one mask for each trajectory."""
+        new = copy.copy(self)
+        new.ys = tuple(np.where(r[:, None], np.nan, y) for r, y in zip(rows, self.ys, strict=True))
+        return new
+
     def split(
         self, *, last: float | None = None, ids: Iterable[Any] | None = None
     ) -> tuple["Dataset", "Dataset"]:

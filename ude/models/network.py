@@ -99,6 +99,11 @@ class Network(eqx.Module):
     def sizes(self) -> list[int]:
         return [np.shape(self.weights[0])[1], *(np.shape(bias)[0] for bias in self.biases)]
 
+    @property
+    def is_fitted(self) -> bool:
+        """Whether a fit has set the scales. A later fit keeps them, and starts from the weights."""
+        return bool(np.any(self.scales.gain != 1) or np.any(self.scales.output != 1))
+
     def __call__(self, *inputs: ArrayLike) -> Float[Array, " outputs"]:
         x = self.join(*inputs)
         scales = jax.tree.map(lambda a: jnp.asarray(a, x.dtype), self.scales)

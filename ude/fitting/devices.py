@@ -1,0 +1,36 @@
+"""Where a fit or a prediction runs."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+from ude.core.errors import InputError
+
+# Below this, a GPU's cores stand idle and each optimiser step waits on a launch.
+GPU_TRAJECTORIES = 1024
+
+
+def _devices(platform: str) -> list[Any]:
+    try:
+        return jax.local_devices(backend=platform)
+    except RuntimeError:
+        return []
+
+
+def choose_device(wanted: str, trajectories: int) -> Any:
+    gpus, cpus = _devices("gpu"), _devices("cpu")
+    if wanted != "auto" and not (gpus if wanted == "gpu" else cpus):
+        fix = "Install ude[cuda12] or ude[cuda13], or use" if wanted == "gpu" else "Use"
+        raise InputError(f'device is "{wanted}", but JAX finds none. {fix} device "auto".')
+    large = wanted == "gpu" or (wanted == "auto" and trajectories >= GPU_TRAJECTORIES)
+    return ((gpus + cpus) if large else (cpus + gpus) or jax.local_devices())[0]
+
+
+@contextlib.contextmanager
+def working_on(wanted: str, trajectories: int) -> Iterator[str]:
+    """Float64 is available inside, and arrays go to the chosen device, whose kind is given."""
+    device = choose_device(wanted, trajectories)
+    with jax.enable_x64(), jax.default_device(device):
+        yield device.platform

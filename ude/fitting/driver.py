@@ -1,0 +1,118 @@
+"""One fit from end to end: the physics, then the networks, then the scores."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from jaxtyping import PyTree
+
+from ude.core.errors import UdeError
+from ude.core.solution import Status
+from ude.data.dataset import Dataset
+from ude.fitting.context import Context
+from ude.fitting.devices import working_on
+from ude.fitting.learning import learn
+from ude.fitting.monitor import Monitor, Progress
+from ude.fitting.options import Options
+from ude.fitting.physics import Optimum, fit_physics
+from ude.fitting.predict import place
+from ude.fitting.preparing import guess_of, prepare, scale_states, scale_zero_guesses, widen_solver
+from ude.fitting.record import Fit
+from ude.fitting.starts import informed_guess
+from ude.fitting.uncertainty import add_uncertainty
+from ude.fitting.verdict import add_scores, check_test
+from ude.fitting.weights import MOST_FOR_JACOBIAN
+
+
+def run_fit(
+    model: Any,
+    data: Dataset,
+    options: Options,
+    *,
+    y0: PyTree = None,
+    args: PyTree = None,
+    observe: Any = None,
+    states: Sequence[str] | None = None,
+    breaks: Any = None,
+    test: Dataset | None = None,
+    test_args: PyTree = None,
+    progress: Callable[[Progress], bool | None] | None = None,
+) -> Fit:
+    monitor = Monitor(progress, options.seconds)
+    with working_on(options.device, len(data) if isinstance(data, Dataset) else 0) as device:
+        context = prepare(
+            model,
+            data,
+            options,
+            monitor,
+            y0=y0,
+            args=args,
+            observe=observe,
+            states=states,
+            breaks=breaks,
+        )
+
+        def record(context: Context, z: np.ndarray, setting: Any = None) -> Fit:
+            return _record(context, z, setting, device, args is not None)
+
+        if test is not None:
+            # Before the work, so that a fault in the test data cannot cost a finished fit.
+            check_test(place(record(context, guess_of(context.task)), test, test_args)[0], options)
+        learning = context.task.layout.shared > context.task.layout.physical
+        physics = _physics_alone(context, learning)
+        baseline, learned = None, None
+        if learning:
+            baseline = record(physics.context, physics.unknowns, physics.setting)
+            best, learned = learn(physics)
+        else:
+            best = physics
+        fit = record(best.context, best.unknowns, best.setting)
+        runs = best.context.run(best.unknowns)
+        if not any(run.ok.any() for run in runs):
+            status = Status(int(runs[0].solution.status[0]))
+            raise UdeError(
+                "No trajectory could be solved from any start "
+                f"({status if status else 'an observable is not finite'}). Check the guesses, the "
+                "initial values and the signs in the equations, and bound what must stay positive."
+            )
+        solution = runs[0].solution
+        fit.engine, fit.reason, fit.method = solution.engine, solution.reason, solution.method
+        add_scores(fit, baseline, learned, best, test, test_args)
+        small = best.context.task.layout.shared <= MOST_FOR_JACOBIAN
+        if small and not callable(options.loss) and not monitor.stopped:
+            add_uncertainty(fit, best.context, best.objective, best.z, best.setting)
+    fit.history, fit.stopped = monitor.history, monitor.stopped
+    fit.seconds = {"compile": monitor.compiling, "fit": monitor.elapsed - monitor.compiling}
+    if fit.stopped:
+        fit.notes.insert(0, "The fit was stopped early. This is the best that it had found.")
+    return fit
+
+
+def _physics_alone(context: Context, learning: bool) -> Optimum:
+    context = context.with_task(layout=context.task.layout.switched(False))
+    context = scale_states(context, informed_guess(context))
+    context = widen_solver(context, informed_guess(context)) or context
+    return fit_physics(scale_zero_guesses(context), thorough=not learning)
+
+
+def _record(context: Context, z: np.ndarray, setting: Any, device: str, keep_args: bool) -> Fit:
+    task, options, layout = context.task, context.options, context.task.layout
+    z = z.copy()
+    if layout.own:
+        pooled = layout.each(lambda slot: slot.pool)[layout.shared :]
+        middle = np.median(z[layout.head :].reshape(task.count, -1), axis=0)
+        z[layout.shared : layout.head] = np.where(pooled, z[layout.shared : layout.head], middle)
+    low, high = (layout.expand(layout.each(lambda s, i=i: s.bounds[i]), task.count) for i in (0, 1))
+    reached = [z <= layout.bounds(task.count)[0], z >= layout.bounds(task.count)[1]]
+    return Fit(
+        task=task.but(batches=()),
+        values=np.select(reached, [low, high], layout.to_values(z)),
+        weight=task.loss.first_weight if setting is None else setting.weight,
+        pool=np.zeros(layout.own) if setting is None else setting.pool,
+        ids=context.data.ids,
+        inputs=tuple(context.data.inputs),
+        args=context.args if keep_args else None,
+        chosen_solver=(options.method, options.max_steps),
+        loss="custom" if callable(options.loss) else options.loss,
+        device=device,
+    )

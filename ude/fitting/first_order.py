@@ -1,0 +1,89 @@
+"""Runs optax optimisers, many starts and many steps at a time."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+import optax
+
+from ude.fitting.context import Context
+from ude.fitting.descent import Schedule, Walker, walk
+from ude.fitting.devices import GPU_TRAJECTORIES
+from ude.fitting.diagnosis import stop_on_bad_gradient
+from ude.fitting.objective import on_device
+from ude.fitting.penalty import Setting
+from ude.fitting.programs import signature
+from ude.fitting.starts import horizons
+
+# One object for all fits, so that they share its compiled program. The schedule sets its rate.
+ADAM = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(1.0, b2=0.99))
+_RATE = 0.02
+_CHUNK = 100
+_GROWING = 0.5  # The share of the steps over which the horizon grows.
+
+
+@eqx.filter_jit
+def _begin(optimizer: optax.GradientTransformation, zs: Any) -> Any:
+    return jax.vmap(optimizer.init)(zs)
+
+
+def batch_size(context: Context) -> int | None:
+    """None where every step takes all the trajectories."""
+    device: Any = jax.config.jax_default_device  # pyright: ignore[reportAttributeAccessIssue]
+    on_gpu = getattr(device, "platform", "cpu") == "gpu"
+    size = context.options.batch or (GPU_TRAJECTORIES if on_gpu else 64)
+    return size if size < context.task.count else None
+
+
+def descend(
+    context: Context,
+    zs: Sequence[np.ndarray],
+    settings: Sequence[Setting],
+    optimizer: optax.GradientTransformation | None,
+    steps: int,
+    *,
+    stage: str,
+    growing: bool,
+    error: Callable[[np.ndarray], tuple[int, float]] | None = None,
+    rate: float = _RATE,
+) -> list[np.ndarray]:
+    """Where each start ends. The default optimiser is Adam, at a rate that falls to near zero."""
+    task, monitor, batch = on_device(context.task), context.monitor, batch_size(context)
+    share = np.minimum(np.arange(steps + _CHUNK) / max(steps, 1), 1.0)
+    first = (horizons(context) or [1.0])[0] if growing else 1.0
+    horizon = first ** np.maximum(1 - share / _GROWING, 0.0)
+    late = np.clip((share - _GROWING) / (1 - _GROWING), 0, 1)
+    rates = rate * np.minimum(share * 50 + 0.05, 0.01 + 0.495 * (1 + np.cos(np.pi * late)))
+    rates, optimizer = (rates, ADAM) if optimizer is None else (np.ones_like(rates), optimizer)
+    start, ones = np.array(zs), np.ones(len(zs))
+    state = jax.device_get(_begin(optimizer, start))
+    walkers = Walker(start, state, start, ones, ones, np.full_like(start, np.nan))  # pyright: ignore[reportArgumentType]
+    stacked = jax.tree.map(lambda *parts: np.array(parts, float), *settings)
+    bounds, seeds = task.layout.bounds(task.count), context.rng(4)
+
+    def take(walkers: Walker, done: int, count: int) -> Walker:
+        seed = np.array(seeds.integers(2**31))
+        schedule = Schedule(horizon[done : done + _CHUNK], rates[done : done + _CHUNK], seed)
+        return jax.device_get(
+            walk(task, optimizer, walkers, stacked, bounds, schedule, np.array(count), batch)
+        )
+
+    with monitor.running((stage, len(zs), *signature(task, task.batches[0]))):
+        take(walkers, 0, 0)
+    checked = False
+    for done in range(0, steps, _CHUNK):
+        if monitor.should_stop():
+            break
+        count = min(_CHUNK, steps - done)
+        walkers = take(walkers, done, count)
+        spoiled = np.flatnonzero(~np.isnan(walkers.spoiled).all(axis=1))
+        if len(spoiled) and not checked:
+            stop_on_bad_gradient(context, np.asarray(walkers.spoiled[spoiled[0]]))
+            checked = True
+        leader = int(np.argmin(np.nan_to_num(walkers.loss, nan=np.inf)))
+        failed, held_out = error(np.asarray(walkers.safe[leader])) if error else (1, np.nan)
+        loss = float(walkers.loss[leader])
+        monitor.report(stage, done + count, steps, loss, np.nan if failed else held_out / 2)
+    return list(np.asarray(walkers.safe))

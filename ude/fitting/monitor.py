@@ -1,0 +1,61 @@
+"""The clock, the budget and the progress reports of one fit."""
+
+import contextlib
+import math
+import time
+from collections.abc import Callable, Hashable, Iterator
+from typing import NamedTuple
+
+
+class Progress(NamedTuple):
+    """Where a fit stands. Losses compare within one stage only."""
+
+    stage: str
+    step: int
+    total: int | None
+    loss: float | None
+    held_out: float | None
+    seconds: float
+
+
+class Monitor:
+    def __init__(
+        self,
+        progress: Callable[[Progress], bool | None] | None = None,
+        seconds: float | None = None,
+    ) -> None:
+        self.history: list[Progress] = []
+        self.compiling = 0.0
+        self.stopped = False
+        self._progress, self._budget = progress, math.inf if seconds is None else seconds
+        self._began = time.perf_counter()
+        self._seen: set[Hashable] = set()
+
+    @property
+    def elapsed(self) -> float:
+        return time.perf_counter() - self._began
+
+    def should_stop(self) -> bool:
+        self.stopped = self.stopped or self.elapsed - self.compiling > self._budget
+        return self.stopped
+
+    def report(
+        self, stage: str, step: int, total: int | None, loss: float, held_out: float = math.nan
+    ) -> None:
+        line = Progress(stage, step, total, finite(loss), finite(held_out), self.elapsed)
+        self.history.append(line)
+        if self._progress is not None and self._progress(line) is True:
+            self.stopped = True
+
+    @contextlib.contextmanager
+    def running(self, program: Hashable) -> Iterator[None]:
+        """Counts a program's first call as compilation."""
+        began = time.perf_counter()
+        yield
+        if program not in self._seen:
+            self._seen.add(program)
+            self.compiling += time.perf_counter() - began
+
+
+def finite(value: float) -> float | None:
+    return float(value) if math.isfinite(value) else None

@@ -1,0 +1,57 @@
+"""L-BFGS, and the stages that a user puts in place of the usual ones."""
+
+import equinox as eqx
+import jax
+import numpy as np
+import scipy.optimize
+
+from ude.fitting.context import Context
+from ude.fitting.descent import value_and_grad
+from ude.fitting.diagnosis import stop_on_bad_gradient
+from ude.fitting.objective import on_device
+from ude.fitting.penalty import Setting
+from ude.fitting.programs import signature
+
+_evaluate = eqx.filter_jit(value_and_grad)
+
+
+def lbfgs(context: Context, z: np.ndarray, setting: Setting, iterations: int) -> np.ndarray:
+    """The best point met. None with more failed trajectories than `z` can be that."""
+    task, monitor = on_device(context.task), context.monitor
+    setting = jax.tree.map(lambda a: np.asarray(a, float), setting)
+
+    def evaluate(z: np.ndarray) -> tuple[tuple[int, float], np.ndarray]:
+        with monitor.running(("gradient", *signature(task, task.batches[0]))):
+            cost, gradient = jax.device_get(_evaluate(task, z, setting))
+        return (int(cost.failed), float(cost.value)), gradient
+
+    first, gradient = evaluate(z)
+    if not np.isfinite(gradient).all():
+        stop_on_bad_gradient(context, z)
+        return z
+    best, scale, steps = (first, z), abs(first[1]) + 1e-300, iter(range(1, iterations + 2))
+
+    def objective(z: np.ndarray) -> tuple[float, np.ndarray]:
+        nonlocal best
+        rank, gradient = evaluate(z)
+        if rank[0] > best[0][0] or not np.isfinite([rank[1], *gradient]).all():
+            return first[1] / scale + 1.0, np.zeros(len(z))
+        best = (rank, z.copy()) if rank < best[0] else best
+        return rank[1] / scale, gradient / scale
+
+    def report(_: np.ndarray) -> None:
+        monitor.report("l-bfgs", next(steps), None, best[0][1])
+        if monitor.should_stop():
+            raise StopIteration
+
+    if not monitor.should_stop():
+        scipy.optimize.minimize(
+            objective,
+            z,
+            jac=True,
+            method="L-BFGS-B",
+            bounds=scipy.optimize.Bounds(*task.layout.bounds(task.count)),
+            callback=report,
+            options={"maxiter": iterations, "maxcor": 30, "ftol": 1e-12, "gtol": 1e-9},
+        )
+    return best[1]

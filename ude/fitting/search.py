@@ -1,0 +1,163 @@
+"""The search for the physical unknowns: many starts, a growing horizon and multiple shooting."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ude.fitting.context import Context
+from ude.fitting.diagnosis import stop_on_bad_gradient
+from ude.fitting.marquardt import Outcome, Search, marquardt, minimise, race
+from ude.fitting.objective import WIDTH, Objective, Quadratic
+from ude.fitting.penalty import Setting, first_setting
+from ude.fitting.preparing import guess_of
+from ude.fitting.programs import misfit
+from ude.fitting.shooting import make_shooting
+from ude.fitting.starts import horizons, informed_guess, measured_starts, observed_rows, scatter
+
+_TRAJECTORIES = 32  # The search looks at no more; the polish that follows sees all.
+_GOOD = 10.0  # The mean squared residual of a fit that leaves a tenth of the variance.
+
+
+class Found(NamedTuple):
+    z: np.ndarray
+    chaotic: bool
+    """Whether only segments can follow the data, because the system magnifies every error."""
+
+
+class _Contest:
+    """The starts that have finished, in the light of which the others are dropped early."""
+
+    def __init__(self, context: Context, objective: Objective) -> None:
+        self.context, self.objective = context, objective
+        self.setting = first_setting(context.task)
+        self.outcomes: list[Outcome] = []
+
+    @property
+    def best(self) -> Outcome:
+        return min(self.outcomes, key=lambda outcome: outcome.point.rank)
+
+    @property
+    def misfit(self) -> float:
+        point = self.best.point
+        return np.inf if point.failed.any() else 2 * point.cost / self.objective.points
+
+    @property
+    def agreeing(self) -> int:
+        failed, cost = self.best.point.rank
+        bar = (failed, cost * 1.001 + 1e-7 * self.objective.points)
+        return sum(outcome.point.rank <= bar for outcome in self.outcomes)
+
+    def _hopeless(self, trail: list[Quadratic]) -> bool:
+        if len(trail) < 8 or not self.outcomes or self.best.point.failed.any():
+            return False
+        pace = trail[-1].cost / (trail[-6].cost + 1e-300)
+        return trail[-1].cost * pace**20 > 1.5 * self.best.point.cost
+
+    def descend(self, z: np.ndarray, shares: list[float]) -> Search[None]:
+        for share in shares:
+            # A few rows leave much undetermined, and a weak anchor keeps that from wandering.
+            early = self.setting._replace(horizon=share, centre=z, precision=np.full(len(z), 0.1))
+            z = (yield from marquardt(self.objective, z, early, 12, 1e-2)).point.z
+        outcome = yield from marquardt(self.objective, z, self.setting, 80, 1e-5, self._hopeless)
+        self.outcomes.append(outcome)
+        self.context.monitor.report("search", len(self.outcomes), None, self.misfit / 2)
+
+
+def search(context: Context, thorough: bool = True) -> Found:
+    """The best shared values found, with each trajectory at the typical ones."""
+    layout, rows = context.task.layout, context.sample(_TRAJECTORIES)
+    # Initial values that each trajectory shows are its own from the outset.
+    tied = np.isnan(measured_starts(context))[layout.shared : layout.head]
+    z, chaotic = _search_few(context.subset(rows), tied, thorough)
+    head = layout.expand(z[: layout.head], context.task.count)
+    own = np.r_[np.zeros(layout.head, bool), np.tile(~tied, context.task.count)]
+    return Found(np.where(own, informed_guess(context), head), chaotic)
+
+
+def _search_few(context: Context, tied: np.ndarray, thorough: bool) -> Found:
+    task, options, monitor, rng = context.task, context.options, context.monitor, context.rng(1)
+    guess, informed, shares = guess_of(task), informed_guess(context), horizons(context)
+    work = sum(int(run.solution.steps.sum()) for run in context.run(informed))
+    work *= task.layout.physical + task.layout.own
+    objective = Objective(task, monitor, weights=False, tied=tied)
+    contest = _Contest(context, objective)
+    if thorough:
+        stop_on_bad_gradient(context, objective(informed, contest.setting))
+    # With a network to come, or a costly model, a second opinion is worth less than its time.
+    affordable = int(np.clip((2e6 if thorough else 2e5) / (work + 1), 2, 128 if thorough else 16))
+    wanted = options.starts if thorough else None
+    most = wanted or affordable
+    planned = [(informed, shares), (guess, [])]
+    for index, done in enumerate(range(0, most, WIDTH)):
+        count = min(WIDTH, most - done)
+        drawn = scatter(context, rng, count, 1.2 if index % 4 < 3 else 2.2)
+        starts = [*planned, *((z, shares if k % 2 else []) for k, z in enumerate(drawn))][:count]
+        race(objective, [contest.descend(z, grow) for z, grow in starts])
+        planned = []
+        settled = contest.agreeing >= 3 and contest.misfit < _GOOD
+        needed = options.shooting or (not settled and (thorough or observed_rows(context) > 40))
+        if index == 0 and needed and not monitor.should_stop():
+            seeds = [informed, contest.best.point.z, *drawn[-2:]][: 4 if thorough else 1]
+            if (chaotic := _shoot(context, contest, seeds, tied)) is not None:
+                return Found(chaotic, True)
+        enough = (done + count >= 16 and settled) or (done + count >= 64 and contest.agreeing >= 6)
+        if monitor.should_stop() or (enough and not wanted):
+            break
+    if thorough:
+        stop_on_bad_gradient(context, contest.best)
+    return Found(contest.best.point.z, False)
+
+
+def _shoot(
+    context: Context, contest: _Contest, seeds: list[np.ndarray], tied: np.ndarray
+) -> np.ndarray | None:
+    """Enters what shooting finds in the contest. Returns it if no single run can match it."""
+    shooting = make_shooting(context, weights=False, tied=tied)
+    if shooting is None:
+        return None
+    searches = [shooting.tighten(shooting.with_nodes(context, z), contest.setting) for z in seeds]
+    best = min((o.point for o in race(shooting.objective, searches)), key=lambda point: point.rank)
+    context.monitor.report("shooting", 1, 1, best.cost / shooting.objective.points)
+    z = best.z[: context.task.size]
+    race(contest.objective, [contest.descend(z, []), contest.descend(z, horizons(context))])
+    unmatched = (0, 2 * best.cost) < contest.best.point.rank and not best.failed.any()
+    return z if unmatched and shooting.growth(best) > 3 else None
+
+
+def search_each(
+    context: Context, objective: Objective, z: np.ndarray, setting: Setting
+) -> np.ndarray:
+    """Gives each trajectory the best of its own values from several starts."""
+    task, layout = context.task, context.task.layout
+    pooled = layout.each(lambda slot: slot.pool)[layout.shared :]
+    best = minimise(objective, z, setting, "each trajectory").point
+    if pooled.any() or objective.nodes:
+        return best.z
+    count = (context.options.starts or int(np.clip(20_000 / objective.points, 1, 8))) - 1
+    own, free = slice(layout.head, task.size), objective.free.copy()
+    z, costs = best.z.copy(), np.where(best.failed, np.inf, best.piece_costs)
+    objective.free[: layout.head] = False
+    for start in [informed_guess(context), *scatter(context, context.rng(2), 7, 1.2)][:count]:
+        start[: layout.head] = z[: layout.head]
+        for share in horizons(context):
+            start = minimise(
+                objective, start, setting._replace(horizon=share), None, 8, 1e-2
+            ).point.z
+        point = minimise(objective, start, setting, None, 40, 1e-4).point
+        # A tie keeps the values nearer to the others', since many models have mirror optima.
+        better = ~point.failed & (point.piece_costs < 0.99 * costs - 1e-6)
+        z[own] = np.where(np.repeat(better, layout.own), point.z[own], z[own])
+        costs = np.where(better, point.piece_costs, costs)
+    objective.free[:] = free
+    return z
+
+
+def stands_alone(context: Context, z: np.ndarray) -> bool:
+    """Whether the model at `z` explains at least half of the variance."""
+    failed, mean_square = misfit(context.run(z))
+    observed = np.concatenate(context.data.ys)
+    seen = np.isfinite(observed)
+    mean = np.nansum(observed, axis=0) / np.maximum(seen.sum(axis=0), 1)
+    loss = context.task.loss
+    flat = np.asarray(loss.residuals(mean, np.where(seen, observed, mean), loss.first_weight))  # pyright: ignore[reportArgumentType]
+    return not failed and mean_square < 0.5 * float(np.mean(flat[seen] ** 2))

@@ -1,0 +1,58 @@
+"""Multiple shooting: short segments, each from its own node, drawn together step by step."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ude.fitting.batches import segments
+from ude.fitting.context import Context
+from ude.fitting.marquardt import Outcome, Search, marquardt
+from ude.fitting.objective import Objective, Quadratic
+from ude.fitting.penalty import Setting
+
+LINKS = (10.0, 100.0, 1000.0)
+"""Weights of a gap of one spread. The first is that of an observation."""
+
+
+class Shooting(NamedTuple):
+    objective: Objective
+    pieces: np.ndarray
+    """Each piece's trajectory, first row and end row."""
+
+    def with_nodes(self, context: Context, z: np.ndarray) -> np.ndarray:
+        states = context.states(z)
+        nodes = np.array([states[i][row] * (row > 0) for i, row, _ in self.pieces])
+        return np.r_[z, (nodes / context.task.spread).ravel()]
+
+    def tighten(self, z: np.ndarray, setting: Setting) -> Search[Outcome]:
+        for link in LINKS[:-1]:
+            outcome = yield from marquardt(self.objective, z, setting._replace(link=link), 40, 1e-4)
+            z = outcome.point.z
+        return (yield from marquardt(self.objective, z, setting._replace(link=LINKS[-1]), 40, 1e-5))
+
+    def growth(self, point: Quadratic) -> float:
+        """The most that a trajectory magnifies a change in its start, as a power of ten."""
+        assert point.transfers is not None
+        most, total, product = 0.0, 0.0, 1.0
+        for (_, row, _), transfer in zip(self.pieces, point.transfers, strict=True):
+            product, total = (transfer @ product, total) if row else (transfer, 0.0)
+            size = float(np.abs(product).max()) + 1e-300
+            product, total = product / size, total + np.log10(size)
+            most = max(most, total)
+        return most
+
+
+def make_shooting(context: Context, **choices: object) -> Shooting | None:
+    """None if shooting is switched off, or the trajectories are too short to divide."""
+    wanted, rows = context.options.shooting, np.array([len(t) for t in context.data.ts])
+    observed = np.array([np.isfinite(y).any(axis=1).sum() for y in context.data.ys])
+    counts = np.minimum(observed // 3, 100) if wanted is None else np.minimum(rows, wanted)
+    if counts.max() < (2 if wanted else 4):
+        return None
+    pieces = segments(context.data, np.maximum(counts, 1).tolist())
+    objective = Objective(context.packed(pieces).task, context.monitor, nodes=True, **choices)  # pyright: ignore[reportArgumentType]
+    # A start that was read from a noisy observation may move; one that was given may not.
+    measured = np.array([c is not None for c in context.task.layout.system.plan.from_data])
+    later = np.array([piece.start > 0 for piece in pieces])
+    objective.free[context.task.size :] = (later[:, None] | measured).ravel()
+    return Shooting(objective, np.array(pieces))

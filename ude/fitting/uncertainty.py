@@ -1,0 +1,183 @@
+"""Intervals from the curvature at the optimum, and what the data leaves undetermined."""
+
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+import scipy.special
+
+from ude.fitting.context import Context
+from ude.fitting.losses import LOGARITHMIC
+from ude.fitting.marquardt import is_smooth, solve_damped
+from ude.fitting.noise import reweighted, variances
+from ude.fitting.objective import Objective, Quadratic
+from ude.fitting.penalty import Setting
+from ude.fitting.posterior import laplace
+from ude.fitting.record import Fit
+from ude.fitting.unknowns import knee
+
+_UNDETERMINED = 1e9  # How much the other unknowns may inflate a variance.
+_ABSORBED = 0.99  # The share of a parameter's effect that a network can imitate.
+
+
+def add_uncertainty(
+    fit: Fit, context: Context, objective: Objective, z: np.ndarray, setting: Setting
+) -> None:
+    """Sets the fit's noise, posterior and limits, and notes what they show."""
+    task, layout = context.task, context.task.layout
+    measured = np.array([column is not None for column in layout.system.plan.from_data])
+    noisy_start = measured.any() and not objective.nodes
+    if noisy_start:
+        free = objective.free
+        objective = Objective(
+            task, context.monitor, weights=bool(free[layout.weights].any()), nodes=True
+        )
+        objective.free = np.r_[free, np.zeros(objective.size - task.size, bool)]
+        z = np.r_[z, np.zeros(objective.size - task.size)]
+    point = objective(z, setting)
+    if not is_smooth(point) or point.failed.all():
+        return
+    used = _freedom(objective, point, setting)
+    variance = variances(objective, point, used, True)
+    if noisy_start:
+        variance, used = _without_start_error(objective, point, measured, variance, used)
+    spare = objective.points - used
+    if spare < 0.5:
+        fit.notes.append("There are too few observations to estimate the noise, or any interval.")
+        return
+    fit.weight = reweighted(objective, setting, variance).weight
+    # The fit's own weights, at the common level of noise; the sandwich allows for each column's.
+    common = reweighted(objective, setting, np.full_like(variance, variance.mean())).weight
+    ratio = (common[0] / setting.weight[0]) ** 2
+    weights = np.isin(np.arange(task.size), np.arange(layout.head)[layout.weights])
+    setting = setting._replace(weight=common, precision=setting.precision * weights * ratio)
+    setting = setting._replace(link=setting.link * ratio**0.5)
+    point = objective(z, setting)
+    meat = objective(z, setting._replace(weight=common**2 / fit.weight)).curvature
+    if noisy_start:
+        meat = meat + _start_meat(context, objective, point, fit.weight)
+    posterior = laplace(objective, point, meat)
+    if (repeats := _correlation(context, z[: task.size], fit)) > 1 and not setting.link:
+        posterior = posterior._replace(head=posterior.head * repeats, own=posterior.own * repeats)
+        fit.notes.append(
+            "Successive residuals are correlated, so the model misses some pattern. Intervals are "
+            f"{repeats**0.5:.1f} times wider to allow for it, and are only a guide."
+        )
+    if not np.isfinite(posterior.head).all():
+        return
+    fit.posterior, spread = posterior, np.maximum(posterior.variances(), 0)
+    inflation = (
+        np.maximum(laplace(objective, point).variances(), 0)
+        * point.curvature.diagonal()[: task.size]
+    )
+    lost = objective.free[: task.size] & ~((inflation > 1e-3) & (inflation < _UNDETERMINED))
+    reach = scipy.special.stdtrit(spare, 0.975) * np.sqrt(spread)
+    fit.limits = np.where(lost, np.nan, _limits(fit, reach))
+    fit.notes += _warnings(fit, lost, _absorbed(objective, point))
+
+
+def _freedom(objective: Objective, point: Quadratic, setting: Setting) -> float:
+    """How many of the unknowns the data, and not a penalty, has set."""
+    task = objective.task
+    free = objective.free[: task.size]
+    pull = setting.precision + np.r_[np.zeros(task.layout.head), np.tile(setting.pool, task.count)]
+    held = np.nan_to_num(pull * laplace(objective, point).variances()) if pull.any() else pull
+    return float(np.clip(1 - held, 0, 1)[free].sum())
+
+
+def _without_start_error(
+    objective: Objective, point: Quadratic, measured: np.ndarray, variance: np.ndarray, used: float
+) -> tuple[np.ndarray, float]:
+    """Takes out of the variance what a start at a noisy first observation has put in."""
+    free = objective.free.copy()
+    free[objective.task.size :] = np.tile(measured, objective.pieces)
+    free, extra = np.flatnonzero(free), measured.sum() * objective.pieces
+    matrix, gradient = point.curvature[free][:, free], point.gradient[free]
+    gain = gradient @ solve_damped(matrix, 1e-10 * (1 + matrix.diagonal()), gradient)
+    left, spare = 1 - gain / (point.squares.sum() + 1e-300), objective.points - used
+    left = float(np.clip(np.nan_to_num(left, nan=1.0), 1e-2, 1))
+    return variance * left * spare / max(spare - extra, 0.5), used + extra
+
+
+def _start_meat(
+    context: Context, objective: Objective, point: Quadratic, weight: np.ndarray
+) -> Any:
+    """The part of the gradient's covariance that comes from those first observations."""
+    task, first = context.task, np.abs(context.data.first)
+    kind = task.loss.kind
+    noise = first / weight if kind in LOGARITHMIC else 1 / weight + 0 * first
+    noise = np.sqrt(first) if kind == "poisson" else noise
+    sources = task.layout.system.plan.from_data
+    sd = np.stack([np.zeros(len(first)) if c is None else noise[:, c] for c in sources], axis=1)
+    coupling = point.curvature[:, task.size :] @ scipy.sparse.diags_array(
+        (sd / task.spread).ravel()
+    )
+    if scipy.sparse.issparse(coupling):
+        return scipy.sparse.csc_array(coupling @ coupling.T)
+    return coupling @ coupling.T
+
+
+def _correlation(context: Context, z: np.ndarray, fit: Fit) -> float:
+    """How many successive residuals count as one, if that is clearly more than one."""
+    together = apart = pairs = 0.0
+    runs = context.run(z, fit.weight)
+    for run in runs:
+        both = run.seen[:, 1:] & run.seen[:, :-1]
+        now, before = run.residuals[:, 1:][both], run.residuals[:, :-1][both]
+        together, apart = together + now @ before, apart + (now @ now + before @ before) / 2
+        pairs += both.sum()
+    if apart <= 0 or np.all(fit.weight > 1e3 * context.task.loss.first_weight):
+        return 1.0
+    rho = float(min(together / apart, 1 - 10 / max(pairs, 10)))
+    return (1 + rho) / (1 - rho) if rho > max(3 / np.sqrt(pairs), 0.3) else 1.0
+
+
+def _limits(fit: Fit, reach: np.ndarray) -> np.ndarray:
+    """Symmetric in the log for a positive value that is well known, and otherwise in the value."""
+    layout, sides = fit.task.layout, np.array([[-1.0], [1.0]])
+
+    def each(field: Any) -> np.ndarray:
+        return layout.expand(layout.each(field), len(fit.ids))
+
+    slope = np.hypot(fit.values, layout.expand(layout.unit, len(fit.ids)))
+    curved = [layout.to_values(fit.z + side * np.minimum(reach, 1.0)) for side in (-1, 1)]
+    straight = fit.values + sides * reach * slope
+    limits = np.where(each(lambda slot: slot.signed) & (reach <= 1), curved, straight)
+    return np.clip(limits, each(lambda slot: slot.bounds[0]), each(lambda slot: slot.bounds[1]))
+
+
+def _absorbed(objective: Objective, point: Quadratic) -> np.ndarray:
+    """Which shared parameters have an effect that a change of the weights could have instead."""
+    layout = objective.task.layout
+    weights, physical = layout.weights, slice(layout.physical)
+    if not objective.free[weights].any() or not layout.physical:
+        return np.zeros(layout.physical, bool)
+    matrix = point.curvature[: layout.shared, : layout.shared]
+    matrix = matrix.toarray() if scipy.sparse.issparse(matrix) else matrix
+    cross, inner = matrix[weights, physical], matrix[weights, weights]
+    shared = (cross * solve_damped(inner, 1e-12 * inner.diagonal().max(), cross)).sum(axis=0)
+    return shared > _ABSORBED * matrix.diagonal()[physical]
+
+
+def _warnings(fit: Fit, lost: np.ndarray, absorbed: np.ndarray) -> list[str]:
+    layout, groups = fit.task.layout, ([], [], [])
+    assert fit.limits is not None
+    size = layout.expand(layout.unit / layout.each(knee), len(fit.ids))
+    wide = fit.limits[1] - fit.limits[0] > 4 * np.maximum(np.abs(fit.values), 0.1 * size)
+    for name, slot, index in fit.named():
+        places = fit.own_places(index) if slot.own else index
+        name = f"{name} at the start" if slot.role == "initial" else name
+        if slot.role == "parameter" and not slot.own and absorbed[index].any():
+            groups[0].append(name)
+        elif lost[places].any() or wide[places].any():
+            groups[1 if lost[places].any() else 2].append(name)
+    sentences = (
+        "The network can absorb a change in {}, so the data does not fix {} apart from it.",
+        "The data cannot determine {}: other values of {} fit equally well.",
+        "The data says little about {}: see the intervals for {}.",
+    )
+    return [
+        sentence.format(", ".join(names), "them" if len(names) > 1 else "it")
+        for sentence, names in zip(sentences, groups, strict=True)
+        if names
+    ]

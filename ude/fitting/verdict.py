@@ -1,0 +1,94 @@
+"""Scores a fit beside the physics alone and a naive forecast, and says what they show."""
+
+from typing import Any
+
+import numpy as np
+from jaxtyping import PyTree
+
+from ude.core.errors import InputError
+from ude.data.dataset import Dataset
+from ude.fitting.context import Context
+from ude.fitting.losses import check_domain
+from ude.fitting.options import Options
+from ude.fitting.physics import Optimum
+from ude.fitting.predict import Prediction, aligned, predict
+from ude.fitting.record import Fit, Score
+from ude.fitting.scores import naive, score
+
+_DIVERGED = 10.0  # Times the largest size that a hidden state had before.
+
+
+def check_test(test: Context, options: Options) -> None:
+    check_domain(test.task.loss.kind, test.data)
+    if not any(np.isfinite(y[options.warmup :]).any() for y in test.data.ys):
+        after = f" after its first {options.warmup} rows (warmup)" if options.warmup else ""
+        raise InputError(f"The test data holds no observation{after}.")
+
+
+def add_scores(
+    fit: Fit,
+    physics: Fit | None,
+    learned: Any,
+    best: Optimum,
+    test: Dataset | None,
+    test_args: PyTree,
+) -> None:
+    data, monitor, warmup = best.context.data, best.context.monitor, best.context.options.warmup
+    trained = predict(fit, data, monitor=monitor)
+    fit.train = score(trained, data, fit.loss)
+    if fit.train.failed:
+        fit.notes.append(
+            f"{fit.train.failed} of {len(data)} training trajectories could not be solved, or "
+            "have no usable prediction. The scores leave them out."
+        )
+    if best.objective.nodes:
+        fit.notes.append(
+            "The system magnifies small errors so fast that no single run can follow the data. It "
+            "was fitted in linked segments; the scores are those of a free run, which departs."
+        )
+    if learned is not None:
+        fit.weight_decay, fit.held_out = learned.decay, learned.scores
+    if test is None:
+        others = {name: s for name, s in fit.held_out.items() if name != "model"}
+        fit.notes += _compare(fit.held_out.get("model"), others, "the held-out training data")
+        return
+    test = aligned(test, fit.columns)
+    forecast = predict(fit, test, args=test_args, warmup=warmup, monitor=monitor)
+    fit.test = score(forecast, test, fit.loss, warmup)
+    if physics is not None:
+        alone = predict(physics, test, args=test_args, warmup=warmup, monitor=monitor)
+        fit.baselines["physics"] = score(alone, test, fit.loss, warmup)
+    fit.baselines["naive"] = naive(data, test, fit.loss, warmup)
+    fit.notes += _compare(fit.test, fit.baselines, "the test data") + _diverged(
+        fit, trained, forecast
+    )
+
+
+def _text(found: Score) -> str:
+    error = "no score" if found.rmse is None else f"RMSE {found.rmse:.4g}"
+    return error + (f", {found.failed} failed" if found.failed else "")
+
+
+def _compare(model: Score | None, others: dict[str, Score], where: str) -> list[str]:
+    if model is None:
+        return []
+    names = {"physics": "the physics alone", "naive": "a naive forecast"}
+    parts = [
+        f"{'beats' if model.rank < other.rank else 'loses to'} {names[name]} ({_text(other)})"
+        for name, other in others.items()
+    ]
+    notes = [f"On {where} the model ({_text(model)}) {' and '.join(parts)}."]
+    if "physics" in others and not model.rank < others["physics"].rank:
+        notes.append("The network does not help to forecast this data.")
+    return notes
+
+
+def _diverged(fit: Fit, trained: Prediction, forecast: Prediction) -> list[str]:
+    before, after = (np.abs(np.concatenate(p.states)) for p in (trained, forecast))
+    before, after = (np.nan_to_num(a, posinf=np.inf).max(axis=0) for a in (before, after))
+    return [
+        f'The hidden state "{name}" diverges on the test data: it reaches {after[i]:.3g} in size, '
+        f"against {before[i]:.3g} in training."
+        for i, name in enumerate(fit.states)
+        if i not in fit.task.layout.system.plan.direct and after[i] > _DIVERGED * before[i] > 0
+    ]
