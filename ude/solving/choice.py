@@ -1,13 +1,22 @@
 """Choose the engine and the method, and say why."""
 
+import warnings
 from typing import Any
 
 import jax
 from jaxtyping import PyTree
 
-from ude.core.errors import InputError
+from ude.core import tableaus
+from ude.core.errors import InputError, UdeWarning
 from ude.core.problem import Field, Plan
+from ude.kernel import runtime
+from ude.kernel.survey import MOST_STIFF_STATES, survey
 from ude.solving.options import choose
+
+_METHODS = (*tableaus.METHODS, "kvaerno5")
+
+# Above this many multiply-adds in wide matrices, XLA's batched products beat a kernel's.
+_MOST_MATRIX_WORK = {"cpu": 100_000, "gpu": 20_000}
 
 
 def method_name(method: Any) -> str:
@@ -17,5 +26,65 @@ def method_name(method: Any) -> str:
 def make_plan(
     field: Field, engine: str, method: Any, fixed: bool, max_steps: int, y0: PyTree
 ) -> tuple[Plan, str]:
-    methods = ("tsit5",) if fixed else ("tsit5", "kvaerno5")
-    return Plan(field, "diffrax", methods if method is None else (method,), fixed, max_steps), ""
+    """The plan, and the reason for its engine."""
+    engine = choose("engine", engine, ("auto", "fused", "diffrax"))
+    method = _read_method(method, fixed)
+    engine, reason = _choose_engine(field, engine, method, _platform(y0))
+    stiff = "rodas5p" if engine == "fused" else "kvaerno5"
+    if method is None:
+        switches = not fixed and (engine == "diffrax" or field.size <= MOST_STIFF_STATES)
+        methods = ("tsit5", stiff) if switches else ("tsit5",)
+    elif method == "rodas5p" and engine == "diffrax":
+        methods, reason = (stiff,), f"{reason}; diffrax has no rodas5p, so {stiff} stands in"
+    else:
+        methods = (method,)
+    return Plan(field, engine, methods, fixed, max_steps), reason
+
+
+def _read_method(method: Any, fixed: bool) -> Any:
+    if method is None or isinstance(method, str):
+        return method and choose("method", method, _METHODS)
+    import diffrax
+
+    if not isinstance(method, diffrax.AbstractSolver):
+        raise InputError(
+            f"method={method!r} is neither a name ({', '.join(_METHODS)}) nor a diffrax solver, "
+            "such as diffrax.Dopri5()."
+        )
+    if not fixed and not isinstance(method, diffrax.AbstractAdaptiveSolver):
+        raise InputError(f"{type(method).__name__} has no error estimate. Give a step size, dt=.")
+    return method
+
+
+def _choose_engine(field: Field, engine: str, method: Any, platform: str) -> tuple[str, str]:
+    if engine == "diffrax":
+        return engine, "it was asked for"
+    theirs = method is not None and method not in tableaus.METHODS
+    if theirs:
+        obstacle = f"the method {method_name(method)} is diffrax's"
+    elif method == "rodas5p" and field.size > MOST_STIFF_STATES:
+        obstacle = f"rodas5p takes at most {MOST_STIFF_STATES} states, and there are {field.size}"
+    else:
+        obstacle = survey(field).obstacle or runtime.obstacle(platform)
+    if obstacle and engine == "fused":
+        raise InputError(f'This solve cannot be fused: {obstacle}. Use engine="auto" or "diffrax".')
+    if obstacle:
+        if not theirs:
+            message = f"Using the slower diffrax engine: {obstacle}."
+            warnings.warn(message, UdeWarning, stacklevel=5)
+        return "diffrax", obstacle
+    if engine == "fused":
+        return engine, "it was asked for"
+    if survey(field).matrix_work > _MOST_MATRIX_WORK[platform]:
+        return "diffrax", "the network is wide enough for batched matrix products to be faster"
+    return "fused", "every operation of the model has a fused form"
+
+
+def _platform(y0: PyTree) -> str:
+    """Where JAX will run the solve."""
+    for leaf in jax.tree.leaves(y0):
+        if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer) and leaf.committed:
+            return next(iter(leaf.devices())).platform
+    device = jax.config.jax_default_device  # pyright: ignore[reportAttributeAccessIssue]
+    platform = getattr(device, "platform", device) or jax.default_backend()
+    return "gpu" if platform == "cuda" else platform

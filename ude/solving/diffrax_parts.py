@@ -286,6 +286,8 @@ class _Landing(diffrax.AbstractAdaptiveStepSizeController):
                 state.pid,
             )  # fmt: skip
             step = jnp.where(keep & landed, jnp.maximum(step, state.step), step)
+            # Rounding can make a step longer than was asked, and a retry must still shrink.
+            step = jnp.where(keep, step, jnp.minimum(step, 0.9 * state.step))
             info = jnp.finfo(step.dtype)
             stuck = ~(step > 2 * info.eps * t0 + info.tiny)
             state = state._replace(pid=pid, step=step)

@@ -1,0 +1,104 @@
+"""The coefficients of the fused engine's methods."""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Tableau(NamedTuple):
+    """A method. `tables` holds its arrays under the names that the stepper uses."""
+
+    family: str
+    """"explicit", where the last stage is the next step's first, or "rosenbrock"."""
+    error_order: int
+    tables: dict[str, np.ndarray]
+
+
+def _lower(rows: list[list[float]]) -> np.ndarray:
+    size = len(rows) + 1
+    return np.array([[*row, *[0.0] * (size - len(row))] for row in [[], *rows]])
+
+
+def _tsit5() -> Tableau:
+    """Tsitouras (2011), with its free interpolant of order 4."""
+    a = _lower([
+        [0.161],
+        [-0.008480655492356989, 0.335480655492357],
+        [2.8971530571054935, -6.359448489975075, 4.3622954328695815],
+        [5.325864828439257, -11.748883564062828, 7.4955393428898365, -0.09249506636175525],
+        [5.86145544294642, -12.92096931784711, 8.159367898576159, -0.071584973281401,
+         -0.028269050394068383],
+        [0.09646076681806523, 0.01, 0.4798896504144996, 1.379008574103742, -3.290069515436081,
+         2.324710524099774],
+    ])  # fmt: skip
+    nodes = [0, 0.161, 0.327, 0.9, 0.9800255409045097, 1, 1]
+    error = [
+        0.0017800110522257773, 0.0008164344596567463, -0.007880878010261994, 0.1447110071732629,
+        -0.5823571654525552, 0.45808210592918686, -1 / 66,
+    ]  # fmt: skip
+    dense = [  # a row for each stage: the weights of theta, ..., theta^4
+        [1, -2.763706197274826, 2.9132554618219126, -1.0530884977290216],
+        [0, 0.1317, -0.2234, 0.1017],
+        [0, 3.9302962368947516, -5.941033872131505, 2.490627285651253],
+        [0, -12.411077166933676, 30.33818863028232, -16.548102889244902],
+        [0, 37.50931341651104, -88.1789048947664, 47.37952196281928],
+        [0, -27.896526289197286, 65.09189467479366, -34.87065786149661],
+        [0, 1.5, -4, 2.5],
+    ]
+    tables = {"A": a, "NODES": nodes, "ERROR": error, "DENSE": np.transpose(dense)}
+    return Tableau("explicit", 5, {name: np.array(x, float) for name, x in tables.items()})
+
+
+def _dopri8() -> Tableau:
+    """Prince and Dormand (1981). It has no interpolant of its order, so it lands on save times."""
+    from diffrax import Dopri8
+
+    source = Dopri8.tableau
+    a = _lower([list(row) for row in source.a_lower])
+    return Tableau(
+        "explicit", 8, {"A": a, "NODES": np.append(0, source.c), "ERROR": source.b_error}
+    )
+
+
+def _rodas5p() -> Tableau:
+    """Steinebach (2023). The last stage is the error estimate. It lands on save times, because an
+    interpolant's error in the stiff components is not controlled."""
+    late = [-7.502846399306121, 2.561846144803919, -11.627539656261098, -0.18268767659942256,
+            0.030198172008377946]  # fmt: skip
+    a = _lower([
+        [3.0],
+        [2.849394379747939, 0.45842242204463923],
+        [-6.954028509809101, 2.489845061869568, -10.358996098473584],
+        [2.8029986275628964, 0.5072464736228206, -0.3988312541770524, -0.04721187230404641],
+        late,
+        [*late, 1],
+        [*late, 1, 1],
+    ])  # fmt: skip
+    coupling = _lower([
+        [-14.155112264123755],
+        [-17.97296035885952, -2.859693295451294],
+        [147.12150275711716, -1.41221402718213, 71.68940251302358],
+        [165.43517024871676, -0.4592823456491126, 42.90938336958603, -5.961986721573306],
+        [24.854864614690072, -3.0009227002832186, 47.4931110020768, 5.5814197821558125,
+         -0.6610691825249471],
+        [30.91273214028599, -3.1208243349937974, 77.79954646070892, 34.28646028294783,
+         -19.097331116725623, -28.087943162872662],
+        [37.80277123390563, -3.2571969029072276, 112.26918849496327, 66.9347231244047,
+         -40.06618937091002, -54.66780262877968, -9.48861652309627],
+    ])  # fmt: skip
+    nodes = [0, 0.6358126895828704, 0.4095798393397535, 0.9769306725060716, 0.4288403609558664,
+             1, 1, 1]  # fmt: skip
+    gammas = [0.21193756319429014, -0.42387512638858027, -0.3384627126235924, 1.8046452872882734,
+              2.325825639765069, 0, 0, 0]  # fmt: skip
+    tables = {"A": a, "COUPLING": coupling, "NODES": np.array(nodes), "GAMMAS": np.array(gammas)}
+    return Tableau("rosenbrock", 5, tables)
+
+
+_BUILDERS = {"tsit5": _tsit5, "dopri8": _dopri8, "rodas5p": _rodas5p}
+METHODS = tuple(_BUILDERS)
+
+
+@functools.cache
+def tableau(name: str) -> Tableau:
+    return _BUILDERS[name]()

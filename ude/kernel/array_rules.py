@@ -1,0 +1,120 @@
+"""JAX's primitives that move, combine or reduce elements, by name, as functions of cells."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ude.kernel import indexing
+from ude.kernel.arrays import Arrays, Cells
+
+Rule = Callable[..., Cells | list[Cells]]
+"""`(arrays, *operands, **the primitive's parameters) -> results`."""
+
+
+def _broadcast(
+    a: Arrays, x: Cells, *, shape: tuple, broadcast_dimensions: tuple, **_: Any
+) -> Cells:
+    sizes = dict(zip(broadcast_dimensions, x.shape, strict=True))
+    return np.broadcast_to(x.reshape([sizes.get(axis, 1) for axis in range(len(shape))]), shape)
+
+
+def _reshape(a: Arrays, x: Cells, *, new_sizes: tuple, dimensions: tuple | None, **_: Any) -> Cells:
+    return (x if dimensions is None else x.transpose(dimensions)).reshape(new_sizes)
+
+
+def _slice(a: Arrays, x: Cells, *, start_indices: Any, limit_indices: Any, strides: Any) -> Cells:
+    return x[tuple(map(slice, start_indices, limit_indices, strides or [1] * x.ndim))]
+
+
+def _pad(a: Arrays, x: Cells, filler: Cells, *, padding_config: tuple) -> Cells:
+    for axis, (low, high, between) in enumerate(padding_config):
+        rows = np.moveaxis(x, axis, 0)
+        length = low + high + len(rows) + max(len(rows) - 1, 0) * between
+        places = low + np.arange(len(rows)) * (between + 1)
+        inside = (places >= 0) & (places < length)
+        padded = np.full((length, *rows.shape[1:]), filler)
+        padded[places[inside]] = rows[inside]
+        x = np.moveaxis(padded, 0, axis)
+    return x
+
+
+def _iota(a: Arrays, *, shape: tuple, dimension: int, **_: Any) -> Cells:
+    return a.constant(np.indices(shape)[dimension])
+
+
+def _reduction(op: str, empty: float) -> Rule:
+    def rule(a: Arrays, x: Cells, *, axes: tuple, **_: Any) -> Cells:
+        for axis in sorted(axes, reverse=True):
+            x = a.reduce(op, x, axis, empty)
+        return x
+
+    return rule
+
+
+def _running(op: str) -> Rule:
+    def rule(a: Arrays, x: Cells, *, axis: int, reverse: bool) -> Cells:
+        step = -1 if reverse else 1
+        rows = np.moveaxis(x, axis, 0)[::step].copy()
+        for i in range(1, len(rows)):
+            rows[i] = a.op(op, np.asarray(rows[i - 1]), np.asarray(rows[i]))
+        return np.moveaxis(rows[::step], 0, axis)
+
+    return rule
+
+
+def _dot_general(a: Arrays, x: Cells, y: Cells, *, dimension_numbers: tuple, **_: Any) -> Cells:
+    def blocks(array: Cells, summed: tuple, batch: tuple) -> tuple[Cells, list[int]]:
+        free = [axis for axis in range(array.ndim) if axis not in (*summed, *batch)]
+        sizes = [math.prod(array.shape[axis] for axis in axes) for axes in (batch, free, summed)]
+        moved = array.transpose([*batch, *free, *summed])
+        return moved.reshape(sizes), [array.shape[axis] for axis in free]
+
+    (x_summed, y_summed), (x_batch, y_batch) = dimension_numbers
+    (left, rows), (right, columns) = blocks(x, x_summed, x_batch), blocks(y, y_summed, y_batch)
+    products = [a.matmul(u, v.T) for u, v in zip(left, right, strict=True)]
+    return np.array(products, np.int64).reshape([*(x.shape[i] for i in x_batch), *rows, *columns])
+
+
+def _unchanged(a: Arrays, x: Cells, **_: Any) -> Cells:
+    return x
+
+
+ARRAY_RULES: dict[str, Rule] = {
+    "add_any": lambda a, x, y: a.add(x, y),
+    "broadcast_in_dim": _broadcast,
+    "concatenate": lambda a, *xs, dimension: np.concatenate(xs, dimension),
+    "copy": _unchanged,
+    "cumprod": _running("mul"),
+    "cumsum": _running("add"),
+    "dot_general": _dot_general,
+    "dynamic_slice": indexing.dynamic_slice,
+    "dynamic_update_slice": indexing.dynamic_update_slice,
+    "gather": indexing.gather,
+    "iota": _iota,
+    "name": _unchanged,
+    "pad": _pad,
+    "real": _unchanged,
+    "reduce_and": _reduction("and", 1),
+    "reduce_max": _reduction("max", -math.inf),
+    "reduce_min": _reduction("min", math.inf),
+    "reduce_or": _reduction("or", 0),
+    "reduce_prod": _reduction("mul", 1),
+    "reduce_sum": _reduction("add", 0),
+    "reshape": _reshape,
+    "rev": lambda a, x, *, dimensions: np.flip(x, dimensions),
+    "scatter": functools.partial(indexing.scatter, None),
+    "scatter-add": functools.partial(indexing.scatter, "add"),
+    "scatter-mul": functools.partial(indexing.scatter, "mul"),
+    "scatter-sub": functools.partial(indexing.scatter, "sub"),
+    "slice": _slice,
+    "split": lambda a, x, *, sizes, axis: np.split(x, np.cumsum(sizes)[:-1], axis),
+    "squeeze": lambda a, x, *, dimensions: np.squeeze(x, tuple(dimensions)),
+    "stack": lambda a, *xs, axis: np.stack(xs, axis),
+    "stop_gradient": _unchanged,
+    "tile": lambda a, x, *, reps: np.tile(x, reps),
+    "transpose": lambda a, x, *, permutation: x.transpose(permutation),
+    "unstack": lambda a, x, *, axis: list(np.moveaxis(x, axis, 0)),
+}

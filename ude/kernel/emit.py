@@ -1,0 +1,230 @@
+"""Write a `Program` as C++, which the headers make into a CPU or a CUDA kernel.
+
+Only numbers reach the text: no name from a user's model does.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+from ude.kernel.graph import Node
+from ude.kernel.operations import OPERATIONS
+from ude.kernel.program import Function, Program, Slot
+from ude.kernel.schedule import Block, blocks, cost, needed
+
+_WORTH_KEEPING = 6  # the cost per element at which a backward pass reads a value, not recomputes it
+_SIGNATURES = {
+    "": "(const Weights& w, V t, const V* y, V* out, V* memo)",
+    "_vjp": "(const Weights& w, V t, const V* y, const V* memo, const V* ct, M live, V* out, "
+    "Sums& a)",
+}
+
+
+class Target(NamedTuple):
+    cuda: bool
+    lanes: int = 1
+    """GPU threads for each trajectory."""
+
+
+def literal(value: float) -> str:
+    if math.isfinite(value):
+        return f"real({value!r})"
+    return "NOT_A_NUMBER" if math.isnan(value) else "INFINITE" if value > 0 else "-INFINITE"
+
+
+class Emitter:
+    def __init__(self, program: Program, target: Target) -> None:
+        self.program, self.target = program, target
+        self.loads: dict[Node, str] = {}
+        self.slots: dict[Any, str] = {}
+        self.memo: dict[Node, int] = {}
+        self.memo_size = 0
+        functions = program.functions
+        # On the GPU, arithmetic is cheaper than the memory traffic that would save it.
+        if "rhs_vjp" in functions and "linear" not in functions and not target.cuda:
+            forward = needed(functions["rhs"].outputs)
+            dear = {node for node in forward if cost(node) >= _WORTH_KEEPING * node.width}
+            for node in needed(_roots(functions["rhs_vjp"]), dear):
+                if node in dear:
+                    self.memo[node] = self.memo_size
+                    self.memo_size += node.width
+
+    def text(self) -> str:
+        functions = [self._function(*item) for item in self.program.functions.items()]
+        return "\n".join([*self._weights(), *self._sums(), *functions])
+
+    def _weights(self) -> list[str]:
+        members, fill = [], {"shared": ["    matrices = from;"], "own": []}
+        for node, name in self.loads.items():
+            buffer, offset, stride = node.data  # pyright: ignore[reportGeneralTypeIssues]
+            kind, lane = ("real", "") if buffer == "shared" else ("V", ", l")
+            members.append(f"  {kind} {name}[PER({node.width})];")
+            fill[buffer].append(
+                f"    fetch<{node.width}, {stride}>({name}{lane}, from + {offset});"
+            )
+        return [
+            "struct Weights {",
+            "  const real* matrices;",
+            "  V row[ROW + 1];",
+            *members,
+            "  FN void load_shared(const real* from) {",
+            *fill["shared"],
+            "  }",
+            "  FN void load_own(int l, const real* from) {",
+            *fill["own"],
+            "  }",
+            "};",
+        ]
+
+    def _sums(self) -> list[str]:
+        members, flush = [], {"shared": [], "own": []}
+        for slot, name in self.slots.items():
+            members.append(f"  V {name}[PER({slot.rows}) * {slot.columns}];")
+            shape = f"{slot.rows}, {slot.down}, {slot.columns}, {slot.across}"
+            lane = ", l" if slot.buffer == "own" else ""
+            flush[slot.buffer].append(f"    flush<{shape}>({name}{lane}, to + {slot.offset});")
+        return [
+            "struct Sums {",
+            "  V row[ROW + 1];",
+            *members,
+            "  FN void clear() {",
+            "    zero<ROW + 1>(row);",
+            *(f"    zero<sizeof {name} / sizeof(V)>({name});" for name in self.slots.values()),
+            "  }",
+            "  FN void flush_shared(real* to) {",
+            *flush["shared"],
+            "  }",
+            "  FN void flush_own(int l, real* to) {",
+            *flush["own"],
+            "  }",
+            "};",
+        ]
+
+    def _function(self, name: str, function: Function) -> str:
+        backward = name.endswith("_vjp")
+        writer = _Writer(self, function, self.memo if backward else {})
+        lines = writer.lines(self.memo if name == "rhs" else {})
+        small = self.target.cuda or sum(map(cost, writer.nodes)) < 100
+        head = f"{'FN' if small else 'CALLED'} void {name}{_SIGNATURES['_vjp' * backward]} {{"
+        return "\n".join([head, *(f"  {line}" for line in lines), "}"])
+
+    def slot(self, slot: Slot) -> str:
+        if slot.buffer == "row":
+            return f"(a.row + {slot.offset})"
+        return "a." + self.slots.setdefault(slot, f"s{len(self.slots)}")
+
+
+def _roots(function: Function) -> list[Node]:
+    return [*function.outputs, *function.sums]
+
+
+class _Writer:
+    """Writes the body of one function."""
+
+    def __init__(self, emitter: Emitter, function: Function, given: dict[Node, int]) -> None:
+        self.emitter, self.function, self.given = emitter, function, given
+        self.nodes = [
+            node
+            for node in needed(_roots(function), given)
+            if node not in given and node.op not in ("const", "name", "load")
+        ]
+        self.names = {node: f"v{i}" for i, node in enumerate(self.nodes)}
+        self.blocks = blocks(self.nodes)
+        home = {node: i for i, block in enumerate(self.blocks) for node in block.nodes}
+        self.arrays = {node for node in self.nodes if node.op in ("pack", "matvec")} | {
+            arg
+            for node in self.nodes
+            for arg in node.args
+            if arg.width > 1 and home.get(arg, home[node]) != home[node]
+        }
+
+    def lines(self, memo: dict[Node, int]) -> list[str]:
+        lines = []
+        for block in self.blocks:
+            if block.width > 1:
+                lines += self._loop(block, memo)
+            else:
+                lines += [line for node in block.nodes for line in self._statement(node, memo)]
+        outputs = enumerate(self.function.outputs)
+        return lines + [f"out[{i}] = {self._value(node)};" for i, node in outputs]
+
+    def _value(self, node: Node, copy: int = 0) -> str:
+        """A node's C expression. A vector is read at the loop's index, plus `copy`."""
+        index = f"r + {copy}" if node.width > 1 else "0"
+        if node in self.given:
+            return f"memo[{self.given[node]} + {index}]"
+        if node.op == "const":
+            return f"all({literal(node.value)})"
+        if node.op == "name":
+            return str(node.data)
+        if node.op == "load":
+            return f"all({self._array(node)}[{index}])"
+        name = self.names[node]
+        return (
+            name
+            if node.width == 1
+            else f"{name}[{index}]"
+            if node in self.arrays
+            else f"{name}_{copy}"
+        )
+
+    def _array(self, node: Node) -> str:
+        if node in self.given:
+            return f"(memo + {self.given[node]})"
+        if node.op == "load":
+            loads = self.emitter.loads
+            return "w." + loads.setdefault(node, f"p{len(loads)}")
+        return self.names[node]
+
+    def _statement(self, node: Node, memo: dict[Node, int]) -> list[str]:
+        name, data, args = self.names[node], node.data, node.args
+        if node.op == "pack":
+            puts = (f"put_element<{i}>({name}, {self._value(x)});" for i, x in enumerate(args))
+            return [f"V {name}[PER({node.width})] = {{}};", *puts]
+        if node.op == "matvec":
+            offset, down, across = self.emitter.program.variant.layout.by_columns(*data)  # pyright: ignore
+            shape = f"{node.width}, {down}, {args[0].width}, {across}"
+            return [
+                f"V {name}[PER({node.width})];",
+                f"matvec<{shape}>(w.matrices + {offset}, {self._array(args[0])}, {name});",
+                *[f"copy<{node.width}>(memo + {memo.get(node)}, {name});"] * (node in memo),
+            ]
+        if node.op == "outer_to":
+            target, vectors = self.emitter.slot(data), ", ".join(map(self._array, args))  # pyright: ignore
+            return [f"add_outer<{args[0].width}, {args[1].width}>({target}, {vectors});"]
+        if node.op == "pick":
+            return [f"const V {name} = element<{data}>({self._array(args[0])});"]
+        return self._elementwise(node, 0, memo)
+
+    def _elementwise(self, node: Node, copy: int, memo: dict[Node, int]) -> list[str]:
+        operands = [self._value(arg, copy) for arg in node.args]
+        index = f"r + {copy}" if node.width > 1 else "0"
+        if node.op in ("sum", "add_to"):
+            if node.op == "sum":
+                total, inside = f"{self.names[node]}_sum", f"inside<{node.args[0].width}>(r)"
+            else:
+                total, inside = f"{self.emitter.slot(node.data)}[{index}]", "true"  # pyright: ignore
+            return [f"if ({inside}) gather({total}, {', '.join(operands)});"]
+        value = self._value(node, copy)
+        kind = "" if node in self.arrays else "const M " if node.is_mask else "const V "
+        lines = [f"{kind}{value} = {OPERATIONS[node.op].text.format(*operands)};"]
+        return lines + [f"memo[{memo.get(node)} + {index}] = {value};"] * (node in memo)
+
+    def _loop(self, block: Block, memo: dict[Node, int]) -> list[str]:
+        # A CPU hides the latency of one element behind the next ones if they are interleaved.
+        copies = 1 if self.emitter.target.cuda or len(block.nodes) > 48 else 4
+        copies = math.gcd(copies, block.width)
+        sums = [node for node in block.nodes if node.op == "sum"]
+        lines = [f"V {self.names[node]}_sum = all(real(0));" for node in sums]
+        lines += [
+            f"{'M' if node.is_mask else 'V'} {self.names[node]}[PER({block.width})];"
+            for node in block.nodes
+            if node in self.arrays
+        ]
+        lines.append(f"OVER(r, {block.width}, {copies}) {{")
+        for node in block.nodes:
+            lines += [f"  {x}" for c in range(copies) for x in self._elementwise(node, c, memo)]
+        lines.append("}")
+        for node in sums:
+            lines.append(f"const V {self.names[node]} = total({self.names[node]}_sum);")
+            lines += [f"memo[{memo.get(node)}] = {self.names[node]};"] * (node in memo)
+        return lines

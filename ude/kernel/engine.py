@@ -1,0 +1,149 @@
+"""The fused engine: pack the operands, and call the kernels through `jax.ffi`."""
+
+import functools
+from collections.abc import Sequence
+from itertools import compress
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from ude.core.errors import UdeError
+from ude.core.problem import Operand, Plan, Problem, Trail
+from ude.kernel import geometry, runtime
+from ude.kernel.emit import Target
+from ude.kernel.layout import Layout
+from ude.kernel.program import Role, Variant
+from ude.kernel.source import kernel_source
+from ude.kernel.survey import survey
+
+
+@functools.lru_cache(maxsize=1024)
+def _kernel(variant: Variant, method: str, target: Target, lazy: bool) -> int:
+    write = functools.partial(kernel_source, variant, method, target)
+    return runtime.register(write, target.cuda, lazy=lazy)
+
+
+class FusedEngine:
+    def __init__(self, plan: Plan, platform: str | None, groups: int, members: int) -> None:
+        if cause := runtime.obstacle(platform):
+            raise UdeError(f'This solve cannot be fused here: {cause}. Pass engine="diffrax".')
+        self.plan, self.lead, self.dtype = plan, (groups, members), plan.field.dtype
+        cuda = platform == "cuda"
+        self.target = Target(cuda, geometry.gpu_lanes(survey(plan.field)) if cuda else 1)
+
+    def solve(self, problem: Problem[Operand]) -> tuple[Array, Trail[Array]]:
+        variant, packed = self._pack("solve", problem.params, [False] * (1 + len(problem.params)))
+        results = [jax.ShapeDtypeStruct(self.lead, jnp.int32)] * len(Trail._fields)
+        operands = [*(x.value for x in problem[:-1]), *packed]  # pyright: ignore
+        *trail, ys = self._call(variant, operands, [*results, self._like_ys(problem)])
+        return ys, Trail(*trail)
+
+    def tangent(
+        self, problem: Problem[Operand], trail: Trail[Operand], tangents: Problem[Operand | None]
+    ) -> Array:
+        def paired(x: Operand, tangent: Operand | None) -> Array:
+            other = jnp.zeros_like(x.value) if tangent is None else tangent.value
+            return jnp.concatenate(jnp.broadcast_arrays(x.value, other), axis=-1)
+
+        given = [t for t in tangents.params if t is not None]
+        moving = [t is not None for t in (tangents.rows, *tangents.params)]
+        variant, packed = self._pack("tangent", [*problem.params, *given], moving)
+        values = Problem.of([x.value for x in problem.flat()])._replace(
+            y0=paired(problem.y0, tangents.y0),
+            jumps=paired(problem.jumps, tangents.jumps),
+            rows=paired(problem.rows, tangents.rows) if moving[0] else problem.rows.value,
+        )
+        operands = [*values[:-1], *packed, *(x.value for x in trail)]
+        return self._call(variant, operands, [self._like_ys(problem)])[0]  # pyright: ignore
+
+    def cotangent(
+        self,
+        problem: Problem[Operand],
+        trail: Trail[Operand],
+        cotangent: Operand,
+        wanted: Problem[bool],
+    ) -> Problem[Operand | None]:
+        variant, packed = self._pack("cotangent", problem.params, [wanted.rows, *wanted.params])
+        layout, shape = variant.gradients, self._geometry(True)
+        per_member = [
+            (
+                *self.lead,
+                *(getattr(problem, name).value.shape[2:] if getattr(wanted, name) else [0]),
+            )
+            for name in ("y0", "jumps", "rows")
+        ]
+        record, checkpoint = self._scratch_sizes()
+        scratch = (shape.tape * record + shape.checkpoints * checkpoint) * 32 // self.target.lanes
+        shapes = [
+            *per_member,
+            (self.lead[0], shape.slices, layout.size("shared")),
+            (*self.lead, layout.size("own")),
+            (shape.workers, 1, scratch + scratch % 2 if self.target.cuda else 0),
+        ]
+        operands = [*(x.value for x in problem[:-1]), *packed]  # pyright: ignore
+        operands += [x.value for x in (*trail, cotangent)]
+        results = [jax.ShapeDtypeStruct(s, self.dtype) for s in shapes]
+        y0, jumps, rows, shared, own, _ = self._call(variant, operands, results)
+        buffers = {"shared": shared.sum(axis=1, keepdims=True), "own": own}
+        places = iter(layout.places)
+
+        def gradient(like: Operand) -> Operand:
+            place = next(places)
+            part = buffers[place.buffer][..., place.offset : place.end].astype(like.value.dtype)
+            return Operand(part.reshape(*part.shape[:2], *place.shape), like.own)
+
+        pairs = zip(problem.params, wanted.params, strict=True)
+        params = tuple(gradient(x) if w else None for x, w in pairs)
+        y0, jumps, rows = (
+            Operand(x, True) if w else None
+            for x, w in ((y0, wanted.y0), (jumps, wanted.jumps), (rows, wanted.rows))
+        )
+        return Problem(y0, None, None, jumps, rows, None, None, params)
+
+    def _like_ys(self, problem: Problem[Operand]) -> jax.ShapeDtypeStruct:
+        shape = (*self.lead, problem.saves.value.shape[2], self.plan.field.size)
+        return jax.ShapeDtypeStruct(shape, self.dtype)
+
+    def _pack(
+        self, role: Role, params: Sequence[Operand], moving: Sequence[bool]
+    ) -> tuple[Variant, list[Array]]:
+        shapes, own = [x.value.shape[2:] for x in params], [x.own for x in params]
+        layout = Layout.of(shapes, own, mirror=self.target.cuda)
+        wanted = moving[1:] if role == "cotangent" else []
+        gradients = Layout.of([*compress(shapes, wanted)], [*compress(own, wanted)])
+        variant = Variant(self.plan.field, role, tuple(moving), layout, gradients)
+        return variant, layout.pack([x.value for x in params], self.dtype)
+
+    def _scratch_sizes(self) -> tuple[int, int]:
+        size = self.plan.field.size
+        return geometry.record_size(size, self.plan.methods), geometry.checkpoint_size(size)
+
+    def _geometry(self, backward: bool) -> geometry.Geometry:
+        task = (*(max(n, 1) for n in self.lead), backward, self.plan.max_steps)
+        if not self.target.cuda:
+            return geometry.cpu_geometry(*task)  # pyright: ignore[reportArgumentType]
+        record, checkpoint = (n * self.dtype.itemsize for n in self._scratch_sizes())
+        return geometry.gpu_geometry(*task, self.target.lanes, (record, checkpoint))  # pyright: ignore
+
+    def _call(
+        self, variant: Variant, operands: list[Array], results: list[jax.ShapeDtypeStruct]
+    ) -> Sequence[Array]:
+        if 0 in self.lead:
+            return [jnp.zeros(x.shape, x.dtype) for x in results]
+        plan, shape = self.plan, self._geometry(variant.role == "cotangent")
+        ids = [_kernel(variant, m, self.target, i > 0) for i, m in enumerate(plan.methods)]
+        settings = [  # `Settings` in launch.h
+            *[*ids, 0][:2],
+            variant.role != "solve",
+            shape.workers,
+            *self.lead,
+            operands[1].shape[2],
+            operands[2].shape[2],
+            plan.max_steps,
+            plan.fixed,
+            *shape[1:],
+        ]
+        call = jax.ffi.ffi_call(runtime.TARGET, results)
+        return call(*operands, settings=np.array(settings, np.int64))

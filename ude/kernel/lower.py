@@ -1,0 +1,112 @@
+"""Run a jaxpr over cells, which builds its IR."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+from ude.core.jaxprs import live_equations, user_line
+from ude.kernel.array_rules import ARRAY_RULES
+from ude.kernel.arrays import Arrays, Cells
+from ude.kernel.graph import Unsupported
+from ude.kernel.scalar_rules import SCALAR_RULES, select_n
+
+# A call is opened. Its derivative rule, if it has one, was applied when the jaxpr was traced.
+_CALLS = {
+    "checkpoint": "jaxpr",
+    "closed_call": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+    "jit": "jaxpr",
+    "remat2": "jaxpr",
+}
+_LONGEST_SCAN = 256
+PRIMITIVES = frozenset((*SCALAR_RULES, *ARRAY_RULES, *_CALLS, "cond", "scan"))
+
+
+def lower(arrays: Arrays, closed: Any, inputs: Sequence[Cells]) -> list[Cells]:
+    """The jaxpr's outputs. Raises `Unsupported`, with the user's line."""
+    return _run(arrays, closed, inputs, outermost=True)
+
+
+def _run(arrays: Arrays, closed: Any, inputs: Sequence[Cells], outermost: bool = False) -> list:
+    jaxpr = getattr(closed, "jaxpr", closed)
+    known = dict(zip(jaxpr.invars, inputs, strict=True))
+    for var, value in zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True):
+        known[var] = _constant(arrays, value)
+
+    def read(atom: Any) -> Cells:
+        return _constant(arrays, atom.val) if isinstance(atom, core.Literal) else known[atom]
+
+    for eqn in live_equations(jaxpr.eqns, jaxpr.outvars):
+        try:
+            results = _apply(arrays, eqn, [read(atom) for atom in eqn.invars])
+        except Unsupported as error:
+            line = user_line(eqn) if outermost else None
+            raise Unsupported(f"{error} ({line})" if line else str(error)) from None
+        results = results if eqn.primitive.multiple_results else [results]
+        known.update(zip(eqn.outvars, map(np.asarray, results), strict=True))
+    return [read(atom) for atom in jaxpr.outvars]
+
+
+def _constant(arrays: Arrays, value: Any) -> Cells:
+    _check_type(jnp.result_type(value))
+    return arrays.constant(np.asarray(value))
+
+
+def _check_type(dtype: Any) -> None:
+    if not any(jnp.issubdtype(dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_)):
+        raise Unsupported(f"the model computes with {dtype} values")
+
+
+def _apply(arrays: Arrays, eqn: Any, operands: list[Cells]) -> Any:
+    name, params, graph = eqn.primitive.name, eqn.params, arrays.graph
+    if name not in PRIMITIVES:
+        raise Unsupported(f'the operation "{name}" has no fused form')
+    if name in _CALLS:
+        return _run(arrays, params[_CALLS[name]], operands)
+    if name == "cond":
+        # Every branch runs, and one result is selected.
+        branches = [_run(arrays, branch, operands[1:]) for branch in params["branches"]]
+        choose = functools.partial(select_n, graph)
+        return [arrays.map(choose, operands[0], *cases) for cases in zip(*branches, strict=True)]
+    if name == "scan":
+        return _scan(arrays, eqn, operands)
+    for atom in (*eqn.invars, *eqn.outvars):
+        _check_type(atom.aval.dtype)
+    if name in ARRAY_RULES:
+        return ARRAY_RULES[name](arrays, *operands, **params)
+    dtype = eqn.invars[0].aval.dtype
+    if name == "convert_element_type":
+        params = {**params, "source": dtype}
+        if jnp.issubdtype(params["new_dtype"], jnp.floating):
+            return operands[0]
+    # Integers are held as floats.
+    if name in ("and", "or", "xor", "not") and dtype != jnp.bool_:
+        raise Unsupported("the model works on the bits of integers")
+    result = arrays.map(functools.partial(SCALAR_RULES[name], graph, **params), *operands)
+    whole = name == "div" and jnp.issubdtype(dtype, jnp.integer)
+    return arrays.op("trunc", result) if whole else result
+
+
+def _scan(arrays: Arrays, eqn: Any, operands: list[Cells]) -> list[Cells]:
+    """Unroll a loop of known length."""
+    body, length = eqn.params["jaxpr"], eqn.params["length"]
+    if not 0 < length <= _LONGEST_SCAN:
+        raise Unsupported(f"a loop runs {length} times, and only 1 to {_LONGEST_SCAN} are unrolled")
+    # What is sliced or stacked has one more axis outside the loop than inside it.
+    inner = body.jaxpr
+    whole = sum(x.ndim == v.aval.ndim for x, v in zip(operands, inner.invars, strict=True))
+    carried = sum(
+        a.aval.ndim == b.aval.ndim for a, b in zip(eqn.outvars, inner.outvars, strict=True)
+    )
+    fixed, carry, rows = operands[: whole - carried], operands[whole - carried : whole], {}
+    for i in range(length)[:: -1 if eqn.params["reverse"] else 1]:
+        results = _run(
+            arrays, body, [*fixed, *carry, *(np.asarray(x[i]) for x in operands[whole:])]
+        )
+        carry, rows[i] = results[:carried], results[carried:]
+    return [*carry, *map(np.stack, zip(*(rows[i] for i in range(length)), strict=True))]

@@ -1,0 +1,146 @@
+// The CPU kernel. Every thread of the pool calls it, and takes work until none is left.
+
+extern "C" int posix_memalign(void**, decltype(sizeof 0), decltype(sizeof 0));
+extern "C" void free(void*);
+
+FN i64 take(i64& counter, i64 count) { return __atomic_fetch_add(&counter, count, __ATOMIC_RELAXED); }
+FN i64 least(i64 a, i64 b) { return a < b ? a : b; }
+
+// Too large for a stack when the network is wide.
+struct Workspace {
+  Weights w;
+  Sums sums;
+};
+
+#if BACKWARD
+
+constexpr i64 TAPE_BYTES = 1 << 22;
+constexpr i64 MOST_RECORDS = TAPE_BYTES / (RECORD * sizeof(V)) + 8;
+constexpr int WINDOW = 256;
+
+static i64 extra_bytes(const Launch& launch) {
+  return least(launch.tape, MOST_RECORDS) * RECORD * sizeof(V) + launch.checkpoints * sizeof(Checkpoint);
+}
+
+// Lanes run in step, so trajectories of similar length go together.
+static int sort_by_attempts(const Launch& launch, i64 group, i64 first, i64 last, i64* keys) {
+  int count = 0;
+  for (i64 member = first; member < last; ++member) {
+    if (!launch.pass) clear_gradients(launch, group, member);
+    if (!is_due(launch, group, member)) continue;
+    keys[count++] = *cell<int>(launch, ATTEMPTS, group, member) * i64(WINDOW) + member - first;
+  }
+  for (int gap = 40; gap; gap /= 3) {
+    for (int i = gap; i < count; ++i) {
+      const i64 key = keys[i];
+      int j = i;
+      for (; j >= gap && keys[j - gap] > key; j -= gap) keys[j] = keys[j - gap];
+      keys[j] = key;
+    }
+  }
+  return count;
+}
+
+// A slice's members are fixed by their indices, so no sum depends on the number of threads.
+static void work(const Launch& launch, Workspace& space) {
+  const i64 capacity = least(launch.tape, MOST_RECORDS);
+  V* tape = reinterpret_cast<V*>(&space + 1);
+  Checkpoint* stack = reinterpret_cast<Checkpoint*>(tape + capacity * RECORD);
+  const i64 size = ((launch.members + launch.slices - 1) / launch.slices + W - 1) / W * W;
+  for (i64 task; (task = take(launch.counters[0], 1)) < launch.groups * launch.slices;) {
+    const i64 group = task / launch.slices, slice = task % launch.slices;
+    const i64 last = least(launch.members, (slice + 1) * size);
+    if (!launch.pass) clear(launch, D_SHARED, group, slice, SHARED_GRADIENT);
+    Stepper lanes = {};
+    lanes.group = group;
+    space.w.load_shared(cell(launch, SHARED, group, 0));
+    for (i64 first = slice * size, keys[WINDOW]; first < last; first += WINDOW) {
+      const int count = sort_by_attempts(launch, group, first, least(last, first + WINDOW), keys);
+      if (count) space.sums.clear();
+      for (int i = 0; i < count; i += W) {
+        M used = {};
+        const int n = least(W, count - i);
+        for (int l = 0; l < n; ++l) used[l] = -1, lanes.member[l] = first + keys[i + l] % WINDOW;
+        const i64 attempts = keys[i + n - 1] / WINDOW;
+        differentiate(launch, lanes, space.w, space.sums, used, attempts, {tape}, capacity, stack);
+      }
+      if (count) space.sums.flush_shared(cell(launch, D_SHARED, group, slice));
+    }
+  }
+}
+
+#else
+
+static i64 extra_bytes(const Launch&) { return 0; }
+
+// A lane whose trajectory has ended takes the next one. Starting lanes costs about as much as a
+// step, so it waits until the idle lanes have wasted as much as that.
+static void drain(const Launch& launch, Weights& w, i64 group) {
+  Stepper lanes = {};
+  lanes.group = group;
+  w.load_shared(cell(launch, SHARED, group, 0));
+  const i64 batch = W * (1 + least(launch.members / (256 * W), 31));
+  i64 next = 0, last = 0;
+  bool more = true;
+  V nowhere[1];
+  for (int wasted = 0; more || any(lanes.active);) {
+    const int idle = __builtin_popcount(bits(no(lanes.active)));
+    wasted += idle;
+    if (more && (wasted >= W * REFILL_COST || idle == W)) {
+      M fresh = {};
+      EACH(l, no(lanes.active)) {
+        for (; more && !fresh[l]; ++next) {
+          if (next == last) {
+            next = take(launch.counters[1 + group], batch);
+            last = least(next + batch, launch.members);
+            if (!(more = next < last)) break;
+          }
+          if (is_due(launch, group, next)) fresh[l] = -1, lanes.member[l] = next;
+          else if (TANGENT && !launch.pass) clear(launch, YS, group, next, launch.saves * DC);
+        }
+      }
+      if (any(fresh)) lanes.start(launch, w, fresh);
+      wasted = 0;
+    }
+    if (any(lanes.active)) lanes.attempt(launch, w, {nowhere});
+  }
+}
+
+// Several threads may drain one group.
+static void work(const Launch& launch, Workspace& space) {
+  const i64 visits = least(launch.slices, launch.workers);
+  for (i64 task; (task = take(launch.counters[0], 1)) < launch.groups * visits;) {
+    drain(launch, space.w, task % launch.groups);
+  }
+}
+
+#endif
+
+// Denormal numbers are slow, and XLA's own threads flush them. So every thread here does.
+struct FlushDenormals {
+#if defined(__x86_64__)
+  const unsigned saved = __builtin_ia32_stmxcsr();
+  FlushDenormals() { __builtin_ia32_ldmxcsr(saved | 0x8040); }
+  ~FlushDenormals() { __builtin_ia32_ldmxcsr(saved); }
+#elif defined(__aarch64__)
+  unsigned long long saved;
+  FlushDenormals() {
+    asm volatile("mrs %0, fpcr" : "=r"(saved));
+    asm volatile("msr fpcr, %0" ::"r"(saved | 1 << 24));
+  }
+  ~FlushDenormals() { asm volatile("msr fpcr, %0" ::"r"(saved)); }
+#endif
+};
+
+// Returns 0, or 1 if there was no memory.
+extern "C" __attribute__((visibility("default"))) int ude_kernel(const Launch* given) {
+  const Launch launch = *given;
+  void* memory;
+  if (posix_memalign(&memory, 64, sizeof(Workspace) + extra_bytes(launch))) return 1;
+  Workspace& space = *static_cast<Workspace*>(memory);
+  __builtin_memset(&space.w, 0, sizeof space.w);
+  [[maybe_unused]] FlushDenormals scope;
+  work(launch, space);
+  free(memory);
+  return 0;
+}

@@ -1,0 +1,94 @@
+// An explicit Runge-Kutta step whose last stage is the next step's first.
+
+constexpr int STAGE_RECORD = D + MEMO, RECORD = HEADING + S * STAGE_RECORD;
+constexpr bool REUSES_SLOPE = true;
+// The exponents of this step's error and of the last one's, in the PI controller.
+constexpr real PRESENT = 0.85 / ERROR_ORDER, PAST = 0.2 / ERROR_ORDER;
+
+struct Step {
+  V k[S][D], y1[D], error[DC];
+
+  // `start + h * (weights . k)`, over the first `count` stages.
+  template <int N> FN void combine(V* out, const real* weights, int count, V h, const V* start) const {
+    STATES(d, N) {
+      V sum = weights[0] * k[0][d];
+      STAGES (int j = 1; j < count; ++j) if (weights[j] != 0) gather(sum, all(weights[j]), k[j][d]);
+      out[d] = start ? m_fma(h, sum, start[d]) : h * sum;
+    }
+  }
+
+  FN void take(const Weights& w, Span span, const V* y, const V* slope, Record record) {
+    const bool restart = any(span.restart);
+    STAGES (int i = 0; i < S; ++i) {
+      if (i > 0 || restart) {
+        if (i > 0) combine<D>(y1, A[i], i, span.h, y);
+        else STATES(d, D) y1[d] = y[d];
+        const Record stage = record + i * STAGE_RECORD;
+        if (BACKWARD) STATES(d, D) stage[d] = y1[d];
+        rhs(w, m_fma(all(NODES[i]), span.h, span.t), y1, k[i], MEMO ? &stage[D] : nullptr);
+      }
+      if (i == 0) STATES(d, D) k[0][d] = restart ? select(span.restart, k[0][d], slope[d]) : slope[d];
+    }
+    combine<DC>(error, ERROR, S, span.h, nullptr);
+  }
+
+  FN const V* last_slope() const { return k[S - 1]; }
+
+#if DENSE_ORDER
+  // y(theta) = y + sum of terms[p] * theta^(p + 1).
+  FN void interpolant(V h, V (*terms)[D]) const {
+    UNROLL for (int p = 0; p < DENSE_ORDER; ++p) combine<D>(terms[p], DENSE[p], S, h, nullptr);
+  }
+#endif
+
+#if WATCHES
+  // Whether stability set this step's size. See stiffness.py.
+  FN M pinned(const V* scale) const {
+    V slopes = all(real(0)), states = all(real(0));
+    STATES(d, DC) {
+      V apart = all(real(0));
+      UNROLL for (int j = 0; j < S - 1; ++j) gather(apart, all(A[S - 1][j] - A[S - 2][j]), k[j][d]);
+      const V a = rough_ratio(k[S - 1][d] - k[S - 2][d], scale[d]), b = rough_ratio(apart, scale[d]);
+      gather(slopes, a, a);
+      gather(states, b, b);
+    }
+    return slopes > PINNED * PINNED * states;
+  }
+#endif
+};
+
+#if BACKWARD
+// The exact transpose of `Step::take` and of the interpolant.
+FN void undo_step(const Weights& w, Span span, M live, Record record, Pull& pull, Sums& sums) {
+  V k[S][D], start[D];  // cotangents
+  STAGES (int i = 0; i < S; ++i) STATES(d, D) {
+    V sum = all(real(0));
+#if DENSE_ORDER
+    UNROLL for (int p = 0; p < DENSE_ORDER; ++p) {
+      if (DENSE[p][i] != 0) gather(sum, all(DENSE[p][i]), pull.dense[p + 1][d]);
+    }
+#endif
+    k[i][d] = i == S - 1 ? m_fma(span.h, sum, pull.slope[d]) : span.h * sum;
+  }
+  STATES(d, D) start[d] = pull.dense[0][d];
+  const bool restart = any(span.restart);
+  STAGES (int i = S - 1; i >= 0; --i) {
+    if (i == 0 && !restart) continue;
+    const Record stage = record + i * STAGE_RECORD;
+    const M used = i > 0 ? live : span.restart;
+    V y[D], g[D];
+    STATES(d, D) y[d] = stage[d];
+    rhs_vjp(w, m_fma(all(NODES[i]), span.h, span.t), y, MEMO ? &stage[D] : nullptr, k[i], used, g, sums);
+    STATES(d, D) {
+      if (i == S - 1) g[d] += pull.end[d];
+      start[d] += i > 0 ? g[d] : keep(used, g[d]);
+      const V scaled = span.h * g[d];
+      STAGES (int j = 0; j < i; ++j) if (A[i][j] != 0) gather(k[j][d], all(A[i][j]), scaled);
+    }
+  }
+  STATES(d, D) {
+    pull.end[d] = select(live, start[d], pull.end[d]);
+    pull.slope[d] = select(live, keep(no(span.restart), k[0][d]), pull.slope[d]);
+  }
+}
+#endif

@@ -1,0 +1,72 @@
+// Lanes on the CPU: one SIMD register holds one number of each of W trajectories.
+// V is a real for each lane, I an integer, and M a truth value.
+
+#if DOUBLE
+typedef double real;
+typedef long long integer;
+#define LIBM(name) __builtin_##name
+#else
+typedef float real;
+typedef int integer;
+#define LIBM(name) __builtin_##name##f
+#endif
+
+#if defined(__AVX512DQ__) && !defined(__clang__)
+#define BYTES 64
+#elif defined(__AVX2__)
+#define BYTES 32
+#else
+#define BYTES 16
+#endif
+
+constexpr int W = BYTES / sizeof(real);
+typedef real V __attribute__((vector_size(BYTES)));
+typedef decltype(V() < V()) I;
+typedef I M;
+
+#define FN inline __attribute__((always_inline))
+#define CALLED static __attribute__((noinline))
+#define TABLE static constexpr
+#define UNROLL _Pragma("GCC unroll 16")
+#define NO_UNROLL _Pragma("GCC unroll 1")
+#define INFINITE LIBM(inf)()
+#define NOT_A_NUMBER LIBM(nan)("")
+
+FN V all(real x) { return x - V{}; }
+FN V all(V x) { return x; }
+FN I all_int(integer x) { return x + I{}; }
+FN M no(M m) { return ~m; }
+FN I ones(M m) { return -m; }
+FN V select(M m, V a, V b) { return m < 0 ? a : b; }
+FN I select(M m, I a, I b) { return m < 0 ? a : b; }
+FN V keep(M m, V x) { return (V)(m & (I)x); }
+FN V to_real(I x) { return __builtin_convertvector(x, V); }
+
+// The builtins are used directly, because <immintrin.h> takes longer to compile than a kernel.
+FN unsigned bits(M m) {
+#if BYTES == 64 && DOUBLE
+  return __builtin_ia32_cvtq2mask512((long long __attribute__((vector_size(64))))m);
+#elif BYTES == 64
+  return __builtin_ia32_cvtd2mask512(m);
+#elif BYTES == 32 && DOUBLE
+  return __builtin_ia32_movmskpd256((V)m);
+#elif BYTES == 32
+  return __builtin_ia32_movmskps256((V)m);
+#else
+  unsigned result = 0;
+  UNROLL for (int l = 0; l < W; ++l) result |= unsigned(m[l] & 1) << l;
+  return result;
+#endif
+}
+
+FN bool any(M m) { return bits(m) != 0; }
+
+// Runs the statement for each lane `l` of a mask.
+#define EACH(l, mask) \
+  for (int rest_ = bits(mask), l = 0; rest_ && (l = __builtin_ctz(rest_), true); rest_ &= rest_ - 1)
+#define LANE(x, l) (x)[l]
+
+// On the GPU several threads carry one trajectory. Here there is one.
+FN bool leader() { return true; }
+FN void settle() {}
+constexpr int TAPE_STRIDE = 1;

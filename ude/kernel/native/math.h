@@ -1,0 +1,40 @@
+// Loops and arithmetic that are the same on both devices.
+
+#if UNROLL_STATES
+#define STATES(d, n) UNROLL for (int d = 0; d < (n); ++d)
+#else
+#define STATES(d, n) NO_UNROLL for (int d = 0; d < (n); ++d)
+#endif
+#if UNROLL_STAGES
+#define STAGES UNROLL for
+#else
+#define STAGES NO_UNROLL for
+#endif
+
+constexpr real EPS = DOUBLE ? 2.220446049250313e-16 : 1.1920928955078125e-7;
+constexpr real TINY = DOUBLE ? 2.2250738585072014e-308 : 1.1754943508222875e-38;
+
+FN V m_fma(V a, V b, V c);
+
+// These two give `x` if either operand is NaN.
+FN V at_most(V x, V high) { return high < x ? high : x; }
+FN V at_least(V x, V low) { return low > x ? low : x; }
+// These two give NaN, as JAX's do.
+FN V m_max(V a, V b) { return select(b != b, b, at_least(a, b)); }
+FN V m_min(V a, V b) { return select(b != b, b, at_most(a, b)); }
+
+FN void gather(V& sum, V x) { sum += x; }
+FN void gather(V& sum, V a, V b) { sum = m_fma(a, b, sum); }
+
+// A polynomial from its coefficients, lowest power first.
+FN V horner(V, double last) { return all(real(last)); }
+template <class... Rest>
+FN V horner(V x, double first, Rest... rest) { return m_fma(horner(x, rest...), x, all(real(first))); }
+
+// tanh(x) = x P(x^2) / Q(x^2) in float32: a minimax fit on [0, 9] with relative error 2.2e-8.
+// Up to the limit its rounded value stays at or below 1, and there it is exactly 1.
+constexpr real TANH_LIMIT = 7.9;
+FN V tanh_above(V x, V z) {
+  return x * horner(z, 1, 0.133839804, 0.0034989962, 2.06612647e-05, 1.34198249e-08);
+}
+FN V tanh_below(V z) { return horner(z, 1, 0.467173019, 0.0258902068, 0.000329103858, 7.80473058e-07); }

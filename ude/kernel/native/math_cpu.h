@@ -1,0 +1,201 @@
+// Elementary functions on SIMD registers. A lane's result never depends on another lane.
+
+constexpr int FRACTION = DOUBLE ? 52 : 23, BIAS = DOUBLE ? 1023 : 127;
+constexpr integer SIGN_BIT = DOUBLE ? -0x7fffffffffffffffLL - 1 : -0x7fffffff - 1;
+// Adding this rounds to a whole number, and leaves that number in the low bits.
+constexpr real ROUNDER = DOUBLE ? 6755399441055744.0 : 12582912.0;
+constexpr real LN2_HIGH = DOUBLE ? 0.6931471803691238 : 0.693359375;
+constexpr real LN2_LOW = DOUBLE ? 1.9082149292705877e-10 : -2.1219444005469057e-4;
+
+#define BY_LANE(expression) ({ V r_; UNROLL for (int l = 0; l < W; ++l) r_[l] = expression; r_; })
+
+#if defined(__FMA__) || defined(__ARM_FEATURE_FMA)
+#define HAS_FMA 1
+#else
+#define HAS_FMA 0
+#endif
+#if HAS_FMA && BYTES >= 32 && !defined(__clang__)
+#define GCC_X86 BYTES
+#else
+#define GCC_X86 0
+#endif
+
+FN V m_fma(V a, V b, V c) {
+#if GCC_X86 == 64 && DOUBLE
+  return __builtin_ia32_vfmaddpd512_mask(a, b, c, 0xff, 4);
+#elif GCC_X86 == 64
+  return __builtin_ia32_vfmaddps512_mask(a, b, c, 0xffff, 4);
+#elif GCC_X86 && DOUBLE
+  return __builtin_ia32_vfmaddpd256(a, b, c);
+#elif GCC_X86
+  return __builtin_ia32_vfmaddps256(a, b, c);
+#elif HAS_FMA
+  return BY_LANE(LIBM(fma)(a[l], b[l], c[l]));
+#else
+  return a * b + c;
+#endif
+}
+
+FN V m_sqrt(V x) {
+#if GCC_X86 == 32 && DOUBLE
+  return __builtin_ia32_sqrtpd256(x);
+#elif GCC_X86 == 32
+  return __builtin_ia32_sqrtps256(x);
+#else
+  return BY_LANE(LIBM(sqrt)(x[l]));
+#endif
+}
+
+FN V m_abs(V x) { return (V)((I)x & ~SIGN_BIT); }
+FN V m_floor(V x) { return BY_LANE(LIBM(floor)(x[l])); }
+FN V m_ceil(V x) { return BY_LANE(LIBM(ceil)(x[l])); }
+FN V m_trunc(V x) { return BY_LANE(LIBM(trunc)(x[l])); }
+FN V m_rint(V x) { return BY_LANE(LIBM(rint)(x[l])); }
+
+// The rarer functions call the C library, once for each run of lanes with equal operands.
+CALLED V by_library(real (*function)(real, real), V x, V y) {
+  V result = all(real(0));
+  for (int l = 0; l < W; ++l) {
+    const bool same = l && ((I)x)[l] == ((I)x)[l - 1] && ((I)y)[l] == ((I)y)[l - 1];
+    result[l] = same ? result[l - 1] : function(x[l], y[l]);
+  }
+  return result;
+}
+#define LIBRARY_1(name, x) by_library([](real a, real) { return LIBM(name)(a); }, x, x)
+#define LIBRARY_2(name, x, y) by_library([](real a, real b) { return LIBM(name)(a, b); }, x, y)
+#define m_asin(x) LIBRARY_1(asin, x)
+#define m_acos(x) LIBRARY_1(acos, x)
+#define m_atan(x) LIBRARY_1(atan, x)
+#define m_asinh(x) LIBRARY_1(asinh, x)
+#define m_acosh(x) LIBRARY_1(acosh, x)
+#define m_atanh(x) LIBRARY_1(atanh, x)
+#define m_cbrt(x) LIBRARY_1(cbrt, x)
+#define m_erf(x) LIBRARY_1(erf, x)
+#define m_erfc(x) LIBRARY_1(erfc, x)
+#define m_atan2(x, y) LIBRARY_2(atan2, x, y)
+#define m_fmod(x, y) LIBRARY_2(fmod, x, y)
+
+#if DOUBLE
+typedef unsigned long long U __attribute__((vector_size(BYTES)));
+#else
+typedef unsigned U __attribute__((vector_size(BYTES)));
+#endif
+
+// 2^n, from n + ROUNDER.
+FN V power_of_two(V rounded) { return (V)(((U)rounded + BIAS) << FRACTION); }
+
+// Splits exp(x) into 2^n (1 + p). Returns p, and sets `rounded` to n + ROUNDER.
+FN V exp_parts(V x, V& rounded) {
+  rounded = m_fma(x, all(real(1.4426950408889634)), all(ROUNDER));
+  const V n = rounded - ROUNDER;
+  const V r = m_fma(n, all(-LN2_LOW), m_fma(n, all(-LN2_HIGH), x)), z = r * r;
+#if DOUBLE
+  const V even = horner(z, 1. / 2, 1. / 24, 1. / 720, 1. / 40320, 1. / 3628800, 1. / 479001600);
+  const V odd = horner(z, 1. / 6, 1. / 120, 1. / 5040, 1. / 362880, 1. / 39916800, 1. / 6227020800);
+#else
+  const V even = horner(z, 1. / 2, 1. / 24, 1. / 720), odd = horner(z, 1. / 6, 1. / 120, 1. / 5040);
+#endif
+  return m_fma(m_fma(odd, r, even), z, r);
+}
+
+FN V m_exp(V x) {
+  constexpr real low = DOUBLE ? -707.5 : -86.5, high = DOUBLE ? 710 : 89;
+  V rounded;
+  const V p = exp_parts(at_most(at_least(x, all(low)), all(high)), rounded);
+  // 2^n itself would overflow a little before the result does.
+  return keep(no(x < low), m_fma(p, all(real(2)), all(real(2))) * power_of_two(rounded - 1));
+}
+
+FN V expm1_in_range(V x) {
+  V rounded;
+  const V p = exp_parts(x, rounded), half = power_of_two(rounded - 1);
+  return 2 * m_fma(half, p, half - real(0.5));
+}
+
+FN V m_expm1(V x) {
+  return expm1_in_range(at_most(at_least(x, all(real(-50))), all(real(DOUBLE ? 710 : 89))));
+}
+
+FN V m_tanh(V x) {
+#if DOUBLE
+  const V e = expm1_in_range(at_most(at_least(x + x, all(real(-50))), all(real(50))));
+  return e / (e + 2);
+#else
+  x = at_most(at_least(x, all(-TANH_LIMIT)), all(TANH_LIMIT));
+  const V z = x * x;
+  return tanh_above(x, z) / tanh_below(z);
+#endif
+}
+
+// Splits x > 0 into 2^n m, with m between 1/sqrt(2) and sqrt(2). Returns m.
+FN V log_parts(V x, V& n) {
+  const U biased = ((U)x + ((U)all(real(1)) - (U)all(real(0.7071067811865476)))) >> FRACTION;
+  n = (V)(biased + (U)all(ROUNDER)) - (ROUNDER + BIAS);
+  return (V)((U)x - ((biased - BIAS) << FRACTION));
+}
+
+FN V m_log(V x) {
+  V n;
+  const V f = log_parts(x, n) - 1, s = f / (f + 2), z = s * s;
+#if DOUBLE
+  const V tail = horner(z, 2. / 3, 2. / 5, 2. / 7, 2. / 9, 2. / 11, 2. / 13, 2. / 15, 2. / 17,
+                        2. / 19, 2. / 21);
+#else
+  const V tail = horner(z, 2. / 3, 2. / 5, 2. / 7, 2. / 9);
+#endif
+  // log(1 + f) = 2 atanh(s), and 2 s = f - s f.
+  const V small = m_fma(s, m_fma(z, tail, -f), f);
+  const V result = m_fma(n, all(LN2_HIGH), m_fma(n, all(LN2_LOW), small));
+  const V edge = select(x == 0, all(-INFINITE), select(x > 0, x, all(NOT_A_NUMBER)));
+  return select((x > 0) & (x < INFINITE), result, edge);
+}
+
+FN V m_log1p(V x) {
+  const V u = 1 + x;
+  return m_log(u) + keep((u > 0) & (u < INFINITE), (x - (u - 1)) / u);
+}
+
+CALLED V m_pow(V x, V y) {
+  const M plain = (x > 0) & (x < INFINITE) & (m_abs(y) < INFINITE);
+  const V result = m_exp(y * m_log(x));
+  return any(no(plain)) ? select(plain, result, LIBRARY_2(pow, keep(no(plain), x), y)) : result;
+}
+
+// sin(x + quarter pi/2).
+CALLED V sine(V x, int quarter) {
+  constexpr real high = 1.5707963267948966;
+  constexpr real middle = DOUBLE ? 6.123233995736766e-17 : -4.371139000186243e-8;
+  constexpr real low = DOUBLE ? -1.4973849048591698e-33 : -1.7151245100058819e-15;
+  const V rounded = m_fma(x, all(real(0.6366197723675814)), all(ROUNDER)), n = ROUNDER - rounded;
+  const V r = m_fma(n, all(low), m_fma(n, all(middle), m_fma(n, all(high), x))), z = r * r;
+#if DOUBLE
+  const V s = horner(z, -1. / 6, 1. / 120, -1. / 5040, 1. / 362880, -1. / 39916800, 1. / 6227020800,
+                     -1. / 1307674368000, 1. / 355687428096000);
+  const V c = horner(z, 1, -1. / 2, 1. / 24, -1. / 720, 1. / 40320, -1. / 3628800, 1. / 479001600,
+                     -1. / 87178291200, 1. / 20922789888000);
+#else
+  const V s = horner(z, -1. / 6, 1. / 120, -1. / 5040, 1. / 362880);
+  const V c = horner(z, 1, -1. / 2, 1. / 24, -1. / 720, 1. / 40320, -1. / 3628800);
+#endif
+  const U turn = (U)rounded + quarter;
+  const V size = select((turn & 1) != 0, c, m_fma(s * z, r, r));
+  const V result = select((turn & 2) != 0, -size, size);
+  // The reduction above needs a fused multiply-add, and an argument that is not huge.
+  const M far = m_abs(x) > real(!HAS_FMA ? 0.75 : DOUBLE ? 1e9 : 1e5);
+  if (!any(far)) return result;
+  return select(far, quarter ? LIBRARY_1(cos, x) : LIBRARY_1(sin, x), result);
+}
+FN V m_sin(V x) { return sine(x, 0); }
+FN V m_cos(V x) { return sine(x, 1); }
+
+// For step-size control, where a per cent is precise enough. Infinity gives a large number.
+FN V rough_log2(V x) {
+  V n;
+  const V f = log_parts(x, n) - 1;
+  return m_fma(horner(f, 1.4527, -0.7106), f, n);
+}
+FN V rough_exp2(V x) {
+  const V rounded = x + ROUNDER;
+  return horner(x - (rounded - ROUNDER), 1, 0.7034, 0.2402) * power_of_two(rounded);
+}
+FN V rough_ratio(V a, V b) { return a / b; }

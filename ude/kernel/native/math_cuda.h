@@ -1,0 +1,67 @@
+// Elementary functions on the GPU: CUDA's own, but for tanh in float32.
+
+#if DOUBLE
+#define LIBM(name) name
+#else
+#define LIBM(name) name##f
+#endif
+
+FN V m_fma(V a, V b, V c) { return LIBM(fma)(a, b, c); }
+#define m_abs LIBM(fabs)
+#define m_sqrt LIBM(sqrt)
+#define m_floor LIBM(floor)
+#define m_ceil LIBM(ceil)
+#define m_trunc LIBM(trunc)
+#define m_rint LIBM(rint)
+#define m_exp LIBM(exp)
+#define m_expm1 LIBM(expm1)
+#define m_log LIBM(log)
+#define m_log1p LIBM(log1p)
+#define m_pow LIBM(pow)
+#define m_sin LIBM(sin)
+#define m_cos LIBM(cos)
+#define m_asin LIBM(asin)
+#define m_acos LIBM(acos)
+#define m_atan LIBM(atan)
+#define m_asinh LIBM(asinh)
+#define m_acosh LIBM(acosh)
+#define m_atanh LIBM(atanh)
+#define m_cbrt LIBM(cbrt)
+#define m_erf LIBM(erf)
+#define m_erfc LIBM(erfc)
+#define m_atan2 LIBM(atan2)
+#define m_fmod LIBM(fmod)
+
+FN float quick_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+FN V m_tanh(V x) {
+#if DOUBLE
+  return tanh(x);
+#else
+#if __CUDA_ARCH__ >= 860
+  asm("min.NaN.xorsign.abs.f32 %0, %0, %1;" : "+f"(x) : "f"(TANH_LIMIT));
+#else
+  x = at_most(at_least(x, -TANH_LIMIT), TANH_LIMIT);
+#endif
+  const V z = x * x;
+  x = tanh_above(x, z) * quick_reciprocal(tanh_below(z));
+  // The reciprocal's last bit could carry the result past 1.
+#if __CUDA_ARCH__ >= 860
+  asm("min.NaN.xorsign.abs.f32 %0, %0, 0f3F800000;" : "+f"(x));
+  return x;
+#else
+  return at_most(at_least(x, -1.f), 1.f);
+#endif
+#endif
+}
+
+// For step-size control, where a per cent is precise enough.
+FN V rough_log2(V x) {
+  return DOUBLE && !(x > 1e-30 && x < 1e30) ? fmin(fmax(LIBM(log2)(x), real(-2e3)), real(2e3))
+                                            : fminf(fmaxf(__log2f(x), -200.f), 200.f);
+}
+FN V rough_exp2(V x) { return exp2f(x); }
+FN V rough_ratio(V a, V b) { return DOUBLE ? a / b : a * quick_reciprocal(b); }

@@ -1,0 +1,168 @@
+"""Load the handler, and build kernels for it in the background or when it first asks for them."""
+
+import atexit
+import ctypes
+import functools
+import itertools
+import math
+import os
+import re
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import jax
+import jaxlib.version
+
+from ude.kernel import cache
+from ude.kernel.cxx import CompileError, compiler
+from ude.kernel.graph import Unsupported
+from ude.kernel.nvrtc import Nvrtc, nvrtc
+from ude.kernel.source import header
+
+TARGET = "ude_fused"
+_Resolver = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)
+
+_ids = itertools.count(1)
+_kernels: dict[int, Callable[[], Future]] = {}
+_compilers = ThreadPoolExecutor(4, thread_name_prefix="ude-compile")
+_answering = threading.Lock()
+
+
+def thread_limit() -> int:
+    """`$UDE_THREADS`, or the processors that this process may use, within its control group's quota."""
+    if (named := os.environ.get("UDE_THREADS", "")).isdigit() and int(named):
+        return int(named)
+    count = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
+    root = Path("/sys/fs/cgroup")
+    own = Path(_read(Path("/proc/self/cgroup")).rpartition("0::/")[2].strip())
+    quotas = [_read(root / folder / "cpu.max") for folder in (own, *own.parents)]
+    quotas.append(_read(root / "cpu/cpu.cfs_quota_us") + _read(root / "cpu/cpu.cfs_period_us"))
+    for match in filter(None, (re.fullmatch(r"(\d+)\s+(\d+)\s*", text) for text in quotas)):
+        count = min(count, math.ceil(int(match[1]) / int(match[2])))
+    return max(count, 1)
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""
+
+
+def obstacle(platform: str | None) -> str | None:
+    """Why this machine cannot run fused kernels on a platform, if it cannot."""
+    return _prepare("cuda" if platform == "gpu" else platform)
+
+
+@functools.cache
+def _prepare(platform: str | None) -> str | None:
+    try:
+        if platform not in ("cpu", "cuda"):
+            raise Unsupported("fused kernels run on CPUs and NVIDIA GPUs only")
+        if platform == "cuda":
+            _gpu()
+        function = getattr(_handler(), f"ude_{platform}")
+    except Unsupported as error:
+        return str(error)
+    except (CompileError, OSError) as error:
+        return f"the kernel launcher could not be built; {_keep_log(error)}"
+    name = "CUDA" if platform == "cuda" else "cpu"
+    jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(function), platform=name)
+    return None
+
+
+@functools.cache
+def _handler() -> ctypes.CDLL:
+    parts = [
+        f"// jaxlib {jaxlib.version.__version__}",
+        *map(header, ("launch.h", "pool.h", "handler.h")),
+    ]
+    flags = (f"-I{jax.ffi.include_dir()}", "-O1", "-pthread", "-ldl")
+    library = ctypes.CDLL(str(compiler().build("\n".join(parts), *flags)))
+    threads = ctypes.c_int64(thread_limit())
+    library.ude_configure(_resolve, threads)
+
+    @atexit.register
+    def stop_answering() -> None:
+        library.ude_configure(None, threads)
+        with _answering:
+            pass
+
+    return library
+
+
+@functools.cache
+def _gpu() -> tuple[Nvrtc, int]:
+    device = jax.local_devices(backend="gpu")[0]
+    version = re.search(r"cuda (\d+)\d{3}", device.client.platform_version, re.IGNORECASE)
+    if not version:
+        raise Unsupported("fused kernels run on CPUs and NVIDIA GPUs only")
+    tool = nvrtc(int(version[1]))
+    architecture = int(device.compute_capability.replace(".", ""))
+    if architecture not in tool.architectures:
+        raise Unsupported(f"NVRTC {tool.version} cannot compile for this GPU (sm_{architecture})")
+    return tool, architecture
+
+
+def register(write: Callable[[], str], cuda: bool, *, lazy: bool) -> int:
+    """An id for the kernel whose source `write` gives. A lazy one is written when first launched."""
+    x64 = jax.config.jax_enable_x64  # pyright: ignore[reportAttributeAccessIssue]
+
+    @functools.cache
+    def start() -> Future:
+        with jax.enable_x64(x64):
+            source = write()
+        if lazy:
+            future: Future = Future()
+            future.set_result(_build(source, cuda))
+            return future
+        return _compilers.submit(_build, source, cuda)
+
+    if not lazy:
+        start()
+    number = next(_ids)
+    _kernels[number] = start
+    return number
+
+
+@functools.cache
+def _load(path: Path, cuda: bool) -> Any:
+    return (
+        ctypes.create_string_buffer(path.read_bytes())
+        if cuda
+        else ctypes.CDLL(str(path)).ude_kernel
+    )
+
+
+def _build(source: str, cuda: bool) -> Any:
+    return _load(_gpu()[0].build(source, _gpu()[1]) if cuda else compiler().build(source), cuda)
+
+
+@_Resolver
+def _resolve(number: int, message: int, size: int) -> int | None:
+    """Called from one of XLA's threads, which waits."""
+    try:
+        with _answering:
+            return ctypes.cast(_kernels[number]().result(), ctypes.c_void_p).value
+    except BaseException as error:
+        cause = str(error) if isinstance(error, Unsupported) else _keep_log(error)
+        text = f'A fused kernel could not be built: {cause}. Pass engine="diffrax" to go on.'
+        encoded = text.encode()[: size - 1] + b"\0"
+        ctypes.memmove(message, encoded, len(encoded))
+        return None
+
+
+def _keep_log(error: BaseException) -> str:
+    if not isinstance(error, CompileError):
+        return f"{type(error).__name__}: {error}"
+    path = cache.directory() / "last-failure.log"
+    try:
+        path.write_text(str(error))
+    except OSError as cause:
+        return f"its log could not be written to {path} ({cause.strerror})"
+    return f"the compiler's log is in {path}"

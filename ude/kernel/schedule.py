@@ -1,0 +1,62 @@
+"""Order a function's nodes into scalar statements and as few loops as possible."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+from ude.kernel.graph import Node
+from ude.kernel.operations import OPERATIONS
+
+_NEEDS_WHOLE = ("pick", "matvec", "outer_to")  # these read a vector after its loop has ended
+
+
+class Block(NamedTuple):
+    width: int
+    """1 for statements outside any loop."""
+    nodes: list[Node]
+
+
+def needed(roots: Iterable[Node], given: Collection[Node] = ()) -> list[Node]:
+    """The nodes behind `roots`, in order. It does not look behind those that are `given`."""
+    found, stack = set(), list(roots)
+    while stack:
+        node = stack.pop()
+        if node not in found:
+            found.add(node)
+            stack.extend(() if node in given else node.args)
+    return sorted(found, key=lambda node: node.index)
+
+
+def loop_width(node: Node) -> int:
+    """The length of the loop in which a node is computed."""
+    if node.op == "sum":
+        return node.args[0].width
+    return node.width if node.op in OPERATIONS or node.op == "add_to" else 1
+
+
+def blocks(nodes: list[Node]) -> list[Block]:
+    """Each round has its statements, then one loop for each width. Other operands are at hand."""
+    rounds: dict[Node, int] = {}
+    grouped: dict[tuple[int, int], list[Node]] = defaultdict(list)
+    for node in nodes:
+        rounds[node] = max(
+            (
+                rounds[arg] + (arg.op == "sum" or (node.op in _NEEDS_WHOLE and loop_width(arg) > 1))
+                for arg in node.args
+                if arg in rounds
+            ),
+            default=0,
+        )
+        grouped[rounds[node], loop_width(node)].append(node)
+    return [Block(width, members) for (_, width), members in sorted(grouped.items())]
+
+
+def cost(node: Node) -> int:
+    """Roughly, in machine instructions."""
+    if node.op == "matvec":
+        return node.width * node.args[0].width
+    if node.op == "outer_to":
+        return node.args[0].width * node.args[1].width
+    if node.op in ("const", "name", "load"):
+        return 0
+    return loop_width(node) * (OPERATIONS[node.op].cost if node.op in OPERATIONS else 1)
