@@ -4,10 +4,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ude.api.result import Result
+    from ude.api.train import load, train
     from ude.core.errors import InputError, UdeError, UdeWarning
     from ude.core.forcing import Doses, Input
     from ude.core.solution import Solution, Status
     from ude.data.dataset import Dataset
+    from ude.data.read import read_data
     from ude.models.network import Network
     from ude.models.parameters import Parameter
     from ude.solving.solve import solve, solve_ensemble
@@ -20,12 +23,16 @@ _HOMES = {
     "InputError": "core.errors",
     "Network": "models.network",
     "Parameter": "models.parameters",
+    "Result": "api.result",
     "Solution": "core.solution",
     "Status": "core.solution",
     "UdeError": "core.errors",
     "UdeWarning": "core.errors",
+    "load": "api.train",
+    "read_data": "data.read",
     "solve": "solving.solve",
     "solve_ensemble": "solving.solve",
+    "train": "api.train",
 }
 
 __all__ = [
@@ -35,12 +42,16 @@ __all__ = [
     "InputError",
     "Network",
     "Parameter",
+    "Result",
     "Solution",
     "Status",
     "UdeError",
     "UdeWarning",
+    "load",
+    "read_data",
     "solve",
     "solve_ensemble",
+    "train",
 ]
 
 

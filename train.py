@@ -1,0 +1,8 @@
+"""`python train.py CONFIG ...` is `ude train CONFIG ...`."""
+
+import sys
+
+from ude.cli.main import main
+
+if __name__ == "__main__":
+    main(["train", *sys.argv[1:]])

@@ -1,0 +1,79 @@
+"""`ude check`: how a config was understood, and how its model solves at the guesses."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ude.api.simulate import ensemble
+from ude.core.errors import UdeError
+from ude.data.dataset import Dataset
+from ude.models.source import listing
+from ude.runs import forward, schema
+from ude.runs.config import Config
+from ude.runs.setup import prepare
+
+_SOLVED = 64
+
+
+def describe(config: Config) -> Iterator[str]:
+    spec, solver, given = config.keys.model, config.keys.solver, config.keys.data
+    if given is not None and (given.path or given.generate or config.keys.simulate is None):
+        setup = prepare(config)
+        setup.options()
+        parts, data = setup.parts, setup.data
+        yield from _data("Data", data)
+        yield from _data("Test data", setup.test) if setup.test else ()
+        if config.keys.simulate is not None:
+            ensemble(config)
+    else:
+        parts, data = ensemble(config)
+        yield f"Simulation: {_extent(data)}"
+
+    if parts.states:
+        hidden = [s for s in parts.states if s not in parts.sources]
+        some = f" (not observed directly: {listing(hidden)})" if hidden else ""
+        yield f"States: {listing(parts.states)}{some}"
+    unknowns = {**spec.parameters, **{f"{k}(0)": v for k, v in spec.states.items()}}
+    estimated = [
+        name + (" for each id" if value.per or value.pool else "")
+        for name, value in unknowns.items()
+        if isinstance(value, schema.Estimated)
+    ]
+    if not parts.is_python:
+        yield f"Estimated: {listing(estimated)}"
+    for name, network in parts.equations.networks.items():
+        count = sum(np.size(part) for part in (*network.weights, *network.biases))
+        yield f"Network {name}: {'-'.join(map(str, network.sizes))}, {count:,} weights"
+
+    if not parts.states:
+        parts = forward.columns_as_states(parts, data)
+    data = data.take(np.arange(min(len(data), _SOLVED)))
+    run = forward.simulate(parts, data, solver)
+    yield f"Engine: {run.engine}, on the {run.device.upper()}, in {solver.precision}. {run.reason}"
+    if failure := forward.explain_failure(parts, data, solver, run):
+        raise UdeError(f"The config is valid, but the model fails at its guesses.\n{failure}")
+    yield f"At the guesses: {run.method} takes up to {run.steps.max():,} steps a trajectory."
+
+
+def _extent(data: Dataset) -> str:
+    count = "1 trajectory" if len(data) == 1 else f"{len(data):,} trajectories"
+    return f"{count}, t from {data.t0.min():.10g} to {max(t[-1] for t in data.ts):.10g}"
+
+
+def _data(title: str, data: Dataset) -> Iterator[str]:
+    yield f"{title}: {_extent(data)}"
+    for name, values in zip(data.columns, np.concatenate(data.ys).T, strict=True):
+        seen = values[np.isfinite(values)]
+        spread = (
+            f", from {seen.min():.6g} to {seen.max():.6g}, mean {seen.mean():.6g}"
+            if len(seen)
+            else ""
+        )
+        yield f"  {name}: {len(seen):,} observations{spread}"
+    for name, signals in data.inputs.items():
+        yield f"  input {name} ({signals[0].kind}): {sum(np.size(s.ts) for s in signals):,} values"
+    for state, doses in data.doses.items():
+        amounts = np.concatenate([d.amounts for d in doses])
+        yield f"  doses to {state}: {len(amounts):,}, adding up to {amounts.sum():.6g}"
+    if data.covariates:
+        yield f"  covariates: {listing(data.covariates)}"

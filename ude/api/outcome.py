@@ -1,0 +1,87 @@
+"""A fit beside its data and, if it has one, its config: all that a `Result` holds."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+import pandas as pd
+from jaxtyping import PyTree
+
+from ude.data import frames
+from ude.data.dataset import Dataset
+from ude.fitting.monitor import Progress
+from ude.fitting.predict import Prediction, aligned, predict
+from ude.fitting.record import Fit
+from ude.models.switches import Breaks
+from ude.runs import forward
+from ude.runs.setup import Setup
+from ude.runs.summary import summarise
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The config that a fit came from, as it stood when the fit began."""
+
+    setup: Setup
+    name: str
+    text: str
+    tables: dict[str, bytes]
+    """The data files, by their names in the run folder."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    record: Fit
+    data: Dataset
+    test: Dataset | None
+    test_args: PyTree = None
+    warmup: int = 0
+    origin: Origin | None = None
+
+    @property
+    def axes(self) -> dict[str, str]:
+        """The names of the time and id columns."""
+        keys = self.origin.setup.config.keys.data if self.origin else None
+        return {"time": keys.time if keys else "t", "id": (keys.id if keys else None) or "id"}
+
+    def summary(self) -> dict[str, Any]:
+        return summarise(self.record, self.origin.setup.declared.names if self.origin else ())
+
+    def history(self) -> pd.DataFrame:
+        return pd.DataFrame(self.record.history, columns=pd.Index(Progress._fields))
+
+    def predict(self, data: Dataset, **options: Any) -> Prediction:
+        record = self.record
+        if self.origin and isinstance(record.task.layout.system.breaker, Breaks):
+            # The switches were counted over the fitted span, and these data may reach past it.
+            breaks = self.switches(data)
+            task = eqx.tree_at(lambda task: task.layout.system.breaker, record.task, breaks)
+            record = dataclasses.replace(record, task=task)
+        return predict(record, data, **options)
+
+    def switches(self, data: Dataset) -> Breaks | None:
+        """The fitted model's switches over `data`, with room for every trajectory's values."""
+        assert self.origin is not None
+        model, own = self.record.model, {}
+        for name, value in model.parameters.items():
+            if np.ndim(value):
+                rows = dict(zip(self.record.ids, value, strict=True))
+                own[name] = np.array([rows.get(id, np.median(value)) for id in data.ids])
+        with jax.enable_x64():
+            return forward.breaks_for(self.origin.setup.parts, data, model=model, args=own)
+
+    def frame(self, data: Dataset, prediction: Prediction) -> pd.DataFrame:
+        names, states = self.record.columns, self.record.states
+        columns = frames.named(names, prediction.columns)
+        if prediction.lower is not None and prediction.upper is not None:
+            columns += frames.named(names, prediction.lower, "_lower")
+            columns += frames.named(names, prediction.upper, "_upper")
+        if data.points:
+            columns += frames.named(names, aligned(data, names).ys, "_observed")
+        direct = self.record.task.layout.system.plan.direct
+        each = frames.named(states, prediction.states)
+        columns += [column for i, column in enumerate(each) if i not in direct]
+        return frames.long_frame(data, columns, **self.axes)

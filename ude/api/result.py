@@ -1,0 +1,125 @@
+"""What `fit`, `train` and `load` return."""
+
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+from jaxtyping import PyTree
+from numpy.typing import ArrayLike
+
+from ude.api.outcome import Outcome
+from ude.api.saving import write_run
+from ude.core.errors import InputError, UdeWarning
+from ude.core.solution import Status
+from ude.data.dataset import Dataset
+from ude.fitting.record import Fit
+from ude.runs import folder, summary
+from ude.runs.tables import read_dataset
+
+
+class Result:
+    """A fitted model, with its data and scores. Printing it shows the estimates."""
+
+    def __init__(
+        self,
+        record: Fit,
+        data: Dataset,
+        test: Dataset | None,
+        *,
+        test_args: PyTree = None,
+        warmup: int = 0,
+    ) -> None:
+        self._outcome = Outcome(record, data, test, test_args, warmup)
+
+    def __repr__(self) -> str:
+        return summary.as_text(self.summary)
+
+    @property
+    def model(self) -> Any:
+        """The model with its estimates in place, in JAX's default float type.
+
+        A value that is estimated for each id has a leading axis of trajectories.
+        """
+        return jax.tree.map(
+            lambda leaf: jnp.asarray(leaf, float) if eqx.is_inexact_array(leaf) else leaf,
+            self._outcome.record.model,
+        )
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        """The contents of `summary.json`."""
+        return self._outcome.summary()
+
+    @property
+    def history(self) -> pd.DataFrame:
+        """The loss through each stage of the fit."""
+        return self._outcome.history()
+
+    def predict(
+        self,
+        data: "Dataset | pd.DataFrame | str | os.PathLike[str] | ArrayLike | None" = None,
+        *,
+        times: ArrayLike | None = None,
+        args: PyTree = None,
+        warmup: int = 0,
+        bands: bool = False,
+    ) -> pd.DataFrame:
+        """Run the fitted model freely, and return one row for each trajectory and time.
+
+        Args:
+            data: The trajectories; by default those that were fitted. A run from a config also
+                takes a table that is laid out as its own. Plain numbers are taken as `times`.
+            times: Times to predict at, in place of the data's.
+            args: As in `fit`, for trajectories that were not fitted.
+            warmup: How many first rows of each trajectory set its estimated initial values.
+            bands: Whether to add the 95 % band of each curve.
+        """
+        outcome = self._outcome
+        if isinstance(data, pd.DataFrame | str | os.PathLike):
+            if outcome.origin is None:
+                raise InputError("Read the table with ude.read_data first, and pass the Dataset.")
+            source = data if isinstance(data, pd.DataFrame) else Path(data)
+            data = read_dataset(
+                outcome.origin.setup.declared, source, like=outcome.data, optional=True
+            )
+        elif data is not None and not isinstance(data, Dataset):
+            data, times = None, data
+        if warmup < 0 or (warmup and times is not None):
+            raise InputError("warmup counts the data's own rows, from 0, and cannot go with times.")
+        data = outcome.data if data is None else data
+        if times is not None:
+            data = data.at(times if isinstance(times, list) else np.asarray(times))
+        prediction = outcome.predict(data, args=args, warmup=warmup, bands=bands)
+        failed = np.flatnonzero(prediction.status != Status.OK)
+        if len(failed):
+            warnings.warn(
+                f"{len(failed)} of {len(data)} trajectories failed, and are empty from there on. "
+                f'The first is "{data.ids[failed[0]]}": {Status(prediction.status[failed[0]])}.',
+                UdeWarning,
+                stacklevel=2,
+            )
+        frame = outcome.frame(data, prediction)
+        frame.attrs = {"trajectories": len(data), "failed_trajectories": len(failed)}
+        return frame
+
+    def save(self, path: "str | os.PathLike[str]", *, overwrite: bool = False) -> Path:
+        """Write a run folder, which `ude.load` opens. It replaces a run only with `overwrite`."""
+        with folder.claim(Path(path), overwrite=overwrite) as claimed:
+            write_run(self._outcome, claimed)
+        return claimed
+
+
+def outcome_of(result: Result) -> Outcome:
+    return result._outcome
+
+
+def result_of(outcome: Outcome) -> Result:
+    result = Result.__new__(Result)
+    result._outcome = outcome
+    return result

@@ -1,0 +1,90 @@
+"""`ude simulate`: a config's model at its written values, with no fitting."""
+
+import time
+import warnings
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from ude.core.errors import UdeError, UdeWarning
+from ude.core.solution import Status
+from ude.data import frames
+from ude.data.dataset import Dataset
+from ude.models.faults import blind_spots
+from ude.runs import folder, forward
+from ude.runs.assemble import Assembled
+from ude.runs.config import Config
+from ude.runs.declarations import declare
+from ude.runs.generate import design_ensemble
+from ude.runs.resolved import resolved
+from ude.runs.setup import prepare, read_all
+
+
+def ensemble(config: Config) -> tuple[Assembled, Dataset]:
+    """What `simulate` asks for; without that section, the data's own trajectories."""
+    keys = config.keys
+    if keys.simulate is None:
+        if keys.data is None:
+            fix = "Add `simulate: {times: {from: 0, to: 10, step: 0.1}}`, or `data`."
+            raise config.document.key_error((), "the config gives no times to solve at.", fix)
+        setup = prepare(config)
+        if not setup.parts.states:
+            raise config.document.key_error(
+                ("model",), "to be simulated, the model needs `states`."
+            )
+        return setup.parts, setup.data
+    with jax.enable_x64():
+        declared = declare(config)
+        base = (
+            read_all(declared)[0] if keys.data and (keys.data.path or keys.data.generate) else None
+        )
+        parts, data = design_ensemble(declared, keys.simulate, ("simulate",), base)
+    for note in blind_spots(parts.equations, None):
+        warnings.warn(note, UdeWarning, stacklevel=2)
+    return parts, data
+
+
+def write_simulation(config: Config, path: Path) -> dict[str, Any]:
+    (parts, data), solver, names = ensemble(config), config.keys.solver, config.keys.data
+    began = time.perf_counter()
+    run = forward.simulate(parts, data, solver)
+    summary = {
+        "format": folder.FORMAT,
+        "engine": run.engine,
+        "device": run.device,
+        "trajectories": len(data),
+        "failed_trajectories": int(np.sum(run.status != Status.OK)),
+        "seconds": {"solve": time.perf_counter() - began},
+        "steps": int(run.steps.sum()),
+        "method": run.method,
+        "reason": run.reason,
+    }
+    columns = frames.named(parts.states, run.states)
+    if parts.observe is not None:
+        observed = frames.named(data.columns, run.columns)
+        # An observable that is named as a state keeps the name, so the table can be fitted.
+        columns = [
+            *observed,
+            *(c for c in columns if parts.sources.get(c[0]) is None or c[0] not in data.columns),
+        ]
+    frame = frames.long_frame(
+        data,
+        [*columns, *frames.covariate_columns(data)],
+        time=names.time if names else "t",
+        id=(names and names.id) or "id",
+    )
+    folder.write_files(
+        path,
+        {
+            "config.yaml": resolved(config, {}),
+            "simulation.csv": lambda file: frames.write_csv(frame, file),
+            folder.SUMMARY: folder.to_json(summary),
+        },
+    )
+    if failure := forward.explain_failure(parts, data, solver, run):
+        if summary["failed_trajectories"] == len(data):
+            raise UdeError(f"{failure}\nThe values up to there are in {path / 'simulation.csv'}.")
+        warnings.warn(failure, UdeWarning, stacklevel=2)
+    return summary

@@ -1,0 +1,46 @@
+"""The `ude` command. Each command imports what it needs when it runs, so help needs no JAX."""
+
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import typer
+
+from ude.cli.check import check
+from ude.cli.predict import predict
+from ude.cli.simulate import simulate
+from ude.cli.train import train
+from ude.core.errors import InputError, UdeError, UdeWarning
+
+app = typer.Typer(
+    help="Fit differential equations, with neural networks in them, to data.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (train, check, simulate, predict):
+    app.command()(command)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Exit with 0 on success, 2 on bad input and 1 when the work fails."""
+    with warnings.catch_warnings():
+        shown, show = set(), warnings.showwarning
+
+        def show_plainly(message: Any, category: type[Warning], *rest: Any) -> None:
+            if not issubclass(category, UdeWarning):
+                show(message, category, *rest)
+            elif str(message) not in shown:
+                shown.add(str(message))
+                print(f"Warning: {message}", file=sys.stderr)
+
+        warnings.showwarning = show_plainly  # pyright: ignore[reportAttributeAccessIssue]
+        warnings.simplefilter("always", UdeWarning)
+        try:
+            app(None if arguments is None else list(arguments), prog_name="ude")
+        except UdeError as error:
+            print(error, file=sys.stderr)
+            sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,0 +1,91 @@
+"""Shows a fit's progress on stderr, and turns Ctrl-C into a request to stop."""
+
+import contextlib
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+_QUIET_SECONDS = 5.0
+
+
+def _losses(line: Any) -> str:
+    pairs = (("loss", line.loss), ("held out", line.held_out))
+    return ", ".join(f"{name} {value:.5g}" for name, value in pairs if value is not None)
+
+
+@contextlib.contextmanager
+def _bar() -> Iterator[Callable[[Any], None]]:
+    from rich import progress
+    from rich.console import Console
+
+    with progress.Progress(
+        progress.SpinnerColumn(),
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.TextColumn("{task.fields[losses]}"),
+        progress.TimeElapsedColumn(),
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+        refresh_per_second=5,
+    ) as bar:
+        task = bar.add_task("compiling", total=None, losses="")
+
+        def show(line: Any) -> None:
+            # One more than the total, since a bar that is full stops its clock.
+            total, text = (line.total or 2 * line.step) + 1, f"{line.stage}, step {line.step}"
+            bar.update(
+                task, description=text, completed=line.step, total=total, losses=_losses(line)
+            )
+
+        yield show
+
+
+def _lines() -> Callable[[Any], None]:
+    last: Any = None
+
+    def show(line: Any) -> None:
+        nonlocal last
+        if last is None or line.stage != last.stage or line.seconds > last.seconds + _QUIET_SECONDS:
+            last, step = line, f"{line.step}/{line.total}" if line.total else line.step
+            print(
+                f"{line.seconds:6.1f} s  {line.stage}, step {step}: {_losses(line)}",
+                file=sys.stderr,
+            )
+
+    return show
+
+
+class Watcher:
+    """A `progress` function for `ude.fit`. It asks the fit to stop once a signal has come."""
+
+    def __init__(self) -> None:
+        self.interrupted = False
+        self._stack = contextlib.ExitStack()
+
+    def __enter__(self) -> "Watcher":
+        self._show = self._stack.enter_context(_bar()) if sys.stderr.isatty() else _lines()
+        self._armed = threading.current_thread() is not threading.main_thread()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def __call__(self, line: Any) -> bool:
+        # Until the first report there is nothing to save, so signals keep their usual effect.
+        if not self._armed:
+            self._armed = True
+            for number in (signal.SIGINT, signal.SIGTERM):
+                self._stack.callback(signal.signal, number, signal.signal(number, self._interrupt))
+        self._show(line)
+        return self.interrupted
+
+    def _interrupt(self, *_: object) -> None:
+        if self.interrupted:
+            raise KeyboardInterrupt
+        self.interrupted = True
+        print(
+            "Stopping, and saving the best fit so far. Ctrl-C again discards it.", file=sys.stderr
+        )

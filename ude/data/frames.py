@@ -1,0 +1,54 @@
+"""Tables for the user: one row for each trajectory and time."""
+
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, TextIO
+
+import numpy as np
+import pandas as pd
+
+from ude.data.dataset import Dataset
+
+
+def long_frame(
+    data: Dataset, columns: Iterable[tuple[str, np.ndarray]], *, time: str, id: str
+) -> pd.DataFrame:
+    """The ids and times of `data`, then `columns`. A name that is taken gets an underscore."""
+    lengths = [len(t) for t in data.ts]
+    ids = pd.Categorical.from_codes(np.repeat(np.arange(len(data)), lengths), pd.Index(data.ids))
+    table: dict[str, Any] = {}
+    for name, values in [
+        *([] if data.single else [(id, ids)]),
+        (time, np.concatenate(data.ts)),
+        *columns,
+    ]:
+        while name in table:
+            name += "_"
+        table[name] = values
+    return pd.DataFrame(table)
+
+
+def named(
+    names: Sequence[str], each: Sequence[np.ndarray], suffix: str = ""
+) -> list[tuple[str, np.ndarray]]:
+    """The columns of one `(T, C)` array a trajectory."""
+    return list(zip((name + suffix for name in names), np.concatenate(each).T, strict=True))
+
+
+def covariate_columns(data: Dataset) -> list[tuple[str, np.ndarray]]:
+    lengths = [len(t) for t in data.ts]
+    return [(name, np.repeat(values, lengths)) for name, values in data.covariates.items()]
+
+
+def write_csv(frame: pd.DataFrame, target: Path | TextIO) -> None:
+    """Text that a spreadsheet would run as a formula is marked as text, with an apostrophe."""
+    frame = frame.rename(columns=_inert)
+    for name in frame.select_dtypes(exclude=["number", "bool"]):
+        frame[name] = frame[name].astype("category").map(_inert)
+    frame.to_csv(target, index=False, lineterminator="\n")
+
+
+def _inert(text: Any) -> Any:
+    risky = isinstance(text, str) and re.match(r"\s*[=+\-@]|[\t\r]", text)
+    return f"'{text}" if risky and not re.fullmatch(r"[-+][0-9.]+", text) else text

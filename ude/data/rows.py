@@ -1,0 +1,128 @@
+"""Sorts a table's rows into trajectories, and reads what acts on each from its columns."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from ude.core.errors import UdeWarning
+from ude.core.forcing import Doses, Input
+from ude.data.table import Table
+
+
+def group(table: Table, id: str | None) -> tuple[list[str] | None, np.ndarray]:
+    """The ids in the order they first appear, and each row's position among them."""
+    if id is None:
+        return None, np.zeros(len(table), np.int64)
+    cells = table.text(id)
+    if (empty := cells == "").any():
+        raise table.error(id, int(empty.argmax()), "is empty", "Give every row its id.")
+    starts = np.flatnonzero(np.append(True, cells[1:] != cells[:-1]))
+    known: dict[str, int] = {}
+    runs = [known.setdefault(name, len(known)) for name in cells[starts].tolist()]
+    return list(known), np.repeat(runs, np.diff(starts, append=len(cells)))
+
+
+@dataclass
+class Rows:
+    """A table's rows, ordered by trajectory, then time, then position in the table."""
+
+    table: Table
+    ids: list[str] | None
+    order: np.ndarray
+    groups: np.ndarray
+    times: np.ndarray
+    t0: np.ndarray
+
+    @classmethod
+    def sort(
+        cls,
+        table: Table,
+        ids: list[str] | None,
+        groups: np.ndarray,
+        times: np.ndarray,
+        start: float | None,
+    ) -> "Rows":
+        order = np.lexsort((times, groups))
+        groups, times = groups[order], times[order]
+        first = np.append(True, groups[1:] != groups[:-1])
+        span = times[np.roll(first, -1)] - times[first]
+        # Times that differ by rounding alone, such as 0.3 and 3 x 0.1, are one time.
+        near = np.maximum(4 * np.finfo(float).eps * np.abs(times), 1e-14 * span[groups])
+        if start is not None:
+            times = np.where(np.abs(times - start) <= near, start, times)
+        new = first | (np.diff(times, prepend=times[0]) > near)
+        moment = np.cumsum(new) - 1
+        times, order = times[new][moment], order[np.lexsort((order, moment))]
+        t0 = times[first] if start is None else np.full(len(span), start)
+        return cls(table, ids, order, groups, times, t0)
+
+    def numbers(self, name: str) -> np.ndarray:
+        return self.table.numbers(name)[self.order]
+
+    def each(self, values: np.ndarray, keep: np.ndarray) -> list[np.ndarray]:
+        """The kept values, as one array a trajectory."""
+        counts = np.bincount(self.groups[keep], minlength=len(self.t0))
+        return np.split(values[keep], np.cumsum(counts)[:-1])
+
+    def refuse(self, bad: np.ndarray, name: str, problem: str, fix: str = "") -> None:
+        if bad.any():
+            raise self.table.error(name, int(self.order[bad].min()), problem, fix)
+
+    def _require(self, name: str, given: np.ndarray) -> None:
+        counts = np.bincount(self.groups[given], minlength=len(self.t0))
+        problem = "is empty, as it is in every row of this trajectory"
+        self.refuse(counts[self.groups] == 0, name, problem, "Give it a value in at least one.")
+
+    def covariate(self, name: str) -> np.ndarray:
+        values = self.numbers(name)
+        given = ~np.isnan(values)
+        self._require(name, given)
+        firsts = values[given][np.unique(self.groups[given], return_index=True)[1]]
+        fix = (
+            f"A column used by its name must be constant in a trajectory. If {name} changes "
+            f"with time, declare it with `inputs: {{{name}: hold}}`."
+        )
+        problem = "differs from an earlier row of its trajectory"
+        self.refuse(given & (values != firsts[self.groups]), name, problem, fix)
+        return firsts
+
+    def signal(self, name: str, values: np.ndarray, kind: Literal["hold", "linear"]) -> list[Input]:
+        given = ~np.isnan(values)
+        self._require(name, given)
+        knots = self.each(self.times, given)
+        ends = self.times[np.append(self.groups[1:] != self.groups[:-1], True)]
+        for i, t in enumerate(knots):
+            if t[0] > self.t0[i] or t[-1] < ends[i]:
+                whose = f' of "{self.ids[i]}"' if self.ids else ""
+                message = (
+                    f"{self.table.file}: the input {name}{whose} is given from {t[0]:g} to "
+                    f"{t[-1]:g}, but needed from {self.t0[i]:g} to {ends[i]:g}. Outside its own "
+                    "times it keeps its nearest value."
+                )
+                warnings.warn(message, UdeWarning, stacklevel=4)
+                break
+        return [Input(t, v, kind) for t, v in zip(knots, self.each(values, given), strict=True)]
+
+    def boluses(self, amounts: np.ndarray, samples: np.ndarray) -> list[Doses]:
+        """`samples` marks the rows that the Dataset keeps. One on a dose's row precedes it."""
+        given, count = amounts != 0, np.cumsum(samples)
+        before = (count - samples)[np.unique(self.groups, return_index=True)[1]]
+        parts = (self.each(v, given) for v in (self.times, amounts, count - before[self.groups]))
+        return [Doses(*dose) for dose in zip(*parts, strict=True)]
+
+    def infusion(self, amounts: np.ndarray, durations: np.ndarray) -> list[Input]:
+        """The total rate of the doses that take time, which may overlap."""
+        parts = (
+            self.each(v, (amounts != 0) & (durations > 0)) for v in (self.times, amounts, durations)
+        )
+        signals = []
+        for t0, starts, total, lengths in zip(self.t0, *parts, strict=True):
+            edges = np.concatenate([[t0], starts, starts + lengths])
+            knots, where = np.unique(edges, return_inverse=True)
+            signs = np.repeat([0.0, 1.0, -1.0], [1, len(starts), len(starts)])
+            rates = signs * np.concatenate([[0.0], total / lengths, total / lengths])
+            running = np.bincount(where, signs).cumsum() > 0
+            signals.append(Input(knots, np.where(running, np.bincount(where, rates).cumsum(), 0)))
+        return signals

@@ -1,0 +1,63 @@
+"""Reads the user's text files, whichever editor or spreadsheet saved them."""
+
+import codecs
+from pathlib import Path
+
+from ude.core.errors import InputError
+from ude.models.source import suggestion
+
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+
+def missing_file(path: Path) -> str:
+    """What to try instead of a path that is not a file."""
+    try:
+        if path.is_dir():
+            return "It is a folder; name a file in it."
+        names = sorted(p.name for p in path.parent.iterdir() if p.suffix == path.suffix)
+    except (OSError, ValueError):
+        return f"There is no folder {path.parent} either."
+    return suggestion(path.name, names, f"Such files in {path.parent.resolve()}")
+
+
+def is_file(path: Path) -> bool:
+    try:
+        return path.is_file()
+    except (OSError, ValueError):
+        return False
+
+
+def read_bytes(path: Path, limit: int | None = None) -> bytes:
+    if not is_file(path):
+        raise InputError(f"{path}: there is no such file.\n{missing_file(path)}")
+    try:
+        if limit is not None and path.stat().st_size > limit:
+            fix = "Keep long lists of numbers in a data file."
+            raise InputError(f"{path}: the file is larger than {limit // 2**20} MB.\n{fix}")
+        return path.read_bytes()
+    except OSError as error:
+        raise InputError(f"{path}: the file cannot be read: {error.strerror}.") from None
+
+
+def decode(raw: bytes, name: str) -> str:
+    """The text, with every kind of line end as a newline."""
+    encoding = next((e for mark, e in _MARKS.items() if raw.startswith(mark)), "utf-8-sig")
+    if encoding == "utf-8-sig" and 4 * raw[:1000].count(0) > len(raw[:1000]):
+        encoding = "utf-16-be" if raw[0] == 0 else "utf-16-le"
+    try:
+        text = raw.decode(encoding)
+    except UnicodeDecodeError:
+        try:
+            text = raw.decode("cp1252")
+        except UnicodeDecodeError:
+            text = "\0"
+    if "\0" in text:
+        raise InputError(f"{name}: this is not text in a known encoding.\nSave it as UTF-8.")
+    # Old DOS tools end a file with Ctrl-Z, and joined files keep their byte-order marks.
+    text = text.rstrip("\x1a").replace("\ufeff", "")
+    return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")

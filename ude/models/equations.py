@@ -1,0 +1,82 @@
+"""The module that a config's expressions become."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float
+
+from ude.models.evaluate import Evaluation
+from ude.models.graph import Graph
+from ude.models.network import Network
+from ude.models.parameters import unwrap
+
+
+@dataclass(frozen=True)
+class System:
+    """Which nodes of a graph are a model's rates and observables."""
+
+    graph: Graph
+    states: tuple[str, ...]
+    rates: tuple[int, ...]
+    observed: tuple[int, ...]
+
+    def __repr__(self) -> str:
+        return f"System(states={self.states})"
+
+
+class Equations(eqx.Module):
+    """A right-hand side written as expressions. The state is a vector, in the written order.
+
+    `args` is None or maps names to numbers: the covariates, and any parameter to replace.
+    """
+
+    parameters: dict[str, Any]
+    networks: dict[str, Network]
+    slack: dict[str, float]
+    """How far each state may stray outside a function's domain."""
+    system: System = eqx.field(static=True)
+
+    def __call__(self, t: ArrayLike, y: Float[Array, " n"], args: Any = None) -> Float[Array, " n"]:
+        return jnp.stack(self.at(t, y, args)(self.system.rates))
+
+    def observe(self, t: ArrayLike, y: Float[Array, " n"], args: Any = None) -> Float[Array, " c"]:
+        return jnp.stack(self.at(t, y, args)(self.system.observed))
+
+    def at(self, t: Any, y: Any, args: Any) -> Evaluation:
+        """The values of the expressions at one point. With no `y`, those that need no state."""
+        args, inputs = args if isinstance(args, tuple) else (args, None)
+        leaves: dict[str, Mapping[str, Any]] = {
+            "state": {} if y is None else dict(zip(self.system.states, y, strict=True)),
+            "parameter": unwrap(self.parameters) | (args or {}),
+            "covariate": args or {},
+            "input": inputs or {},
+            "network": self.networks,
+        }
+        dtype = jnp.result_type(float if y is None else jnp.asarray(y), 0.0)
+        return Evaluation(self.system.graph, t, leaves, self.slack, dtype)
+
+    def uses(self, op: str, nodes: Iterable[int] | None = None) -> list[str]:
+        return self.system.graph.uses(self.system.rates if nodes is None else nodes, op)
+
+
+@dataclass(frozen=True)
+class InitialValue:
+    """An initial value that is an expression of parameters and covariates."""
+
+    graph: Graph
+    node: int
+
+    def __call__(self, model: Any, args: Any) -> Array:
+        return self.at(model, args)([self.node])[0]
+
+    def at(self, model: Any, args: Any) -> Evaluation:
+        leaves = {"covariate": args or {}}
+        if isinstance(model, Equations):
+            leaves |= {
+                "parameter": unwrap(model.parameters) | (args or {}),
+                "network": model.networks,
+            }
+        return Evaluation(self.graph, None, leaves, {}, jnp.result_type(float))

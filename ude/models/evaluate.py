@@ -1,0 +1,196 @@
+"""Computes a graph's nodes in JAX.
+
+A solver leaves a state a little on the wrong side of zero, by about its tolerance. So each state
+has a `slack`, and an argument that is outside a function's domain by no more than the states' slack
+can explain counts as on the edge. Further out the value is NaN, and the trajectory fails.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.special import erf
+from jaxtyping import Array
+
+from ude.models import arithmetic
+from ude.models.graph import LEAVES, Graph
+from ude.models.syntax import COMPARISONS
+
+_INF = math.inf
+DOMAINS = {
+    **dict.fromkeys(("sqrt", "log", "^"), (0, _INF)),
+    **dict.fromkeys(("asin", "acos", "atanh"), (-1, 1)),
+    **{"log1p": (-1, _INF), "acosh": (1, _INF)},
+}
+_OVERFLOWING = ("expm1", "sinh", "cosh")
+_TESTS = dict(zip(COMPARISONS, ("lt", "le", "gt", "ge", "eq", "ne"), strict=True))
+# The derivatives of these are finite whatever the arguments.
+_ALWAYS_SAFE: dict[str, Any] = {
+    **{"+": operator.add, "-": operator.sub, "neg": operator.neg, "abs": jnp.abs},
+    **{"min": jnp.minimum, "max": jnp.maximum, "sign": jnp.sign, "floor": jnp.floor},
+    **{"/": arithmetic.divide, "sqrt": arithmetic.sqrt, "log": arithmetic.log},
+    **{"exp": arithmetic.exp, "^": arithmetic.power},
+}
+_SMOOTH: dict[str, Callable[..., Array]] = {
+    **{name: getattr(jnp, name) for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
+    **{name: getattr(jnp, name) for name in ("asin", "acos", "atan", "asinh", "acosh", "atanh")},
+    **{"expm1": jnp.expm1, "log1p": jnp.log1p, "atan2": jnp.atan2, "erf": erf},
+    **{"sigmoid": jax.nn.sigmoid, "softplus": jax.nn.softplus},
+}
+
+
+class Evaluation:
+    """The nodes' values at one point. `leaves[kind][name]` gives a leaf, or a network."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        t: Any,
+        leaves: Mapping[str, Mapping[str, Any]],
+        slack: Mapping[str, float],
+        dtype: Any,
+    ) -> None:
+        self.graph, self.t, self.leaves, self.slack, self.dtype = graph, t, leaves, slack, dtype
+        self.values: dict[int, Array] = {}
+        self._constants: dict[int, float] = {}
+        self._risky: set[int] = set()  # the nodes that can be infinite or NaN
+        self._off: dict[int, Array] = {}  # where a product has a false comparison as a factor
+        self._errors: dict[int, Any] = {}
+
+    def __call__(self, outputs: Iterable[int]) -> list[Array]:
+        outputs = list(outputs)
+        for index in self.graph.needed(outputs):
+            if index not in self.values:
+                self.values[index] = self._compute(index)
+        return [self.values[index] for index in outputs]
+
+    def _compute(self, index: int) -> Array:
+        op, args, value = self.graph.nodes[index]
+        if op in LEAVES:
+            leaf = {"number": value, "time": self.t}.get(op)
+            leaf = self.leaves[op][str(value)] if leaf is None else leaf
+            if isinstance(leaf, float):
+                self._constants[index] = leaf
+            return jnp.asarray(leaf, self.dtype)
+        xs = [self.values[a] for a in args]
+        risky = not self._risky.isdisjoint(args)
+        if risky:
+            self._risky.add(index)
+        if op in _TESTS:
+            holds = getattr(operator, _TESTS[op])(*xs)
+            out = holds.astype(self.dtype)
+            out = jnp.where(jnp.isnan(xs[0]) | jnp.isnan(xs[1]), jnp.nan, out) if risky else out
+            self._off[index] = out == 0
+            return out
+        if op == "where":
+            out = jnp.where(xs[0] != 0, xs[1], xs[2])
+            if 0.0 in (self._constants.get(args[1]), self._constants.get(args[2])):
+                self._off[index] = (xs[0] == 0) == (self._constants.get(args[2]) == 0.0)
+            return jnp.where(jnp.isnan(xs[0]), jnp.nan, out) if args[0] in self._risky else out
+        if op == "network":
+            return self._network(self.leaves[op][str(value)], jnp.stack(xs), risky)
+        if op == "output":
+            return xs[0][value]
+        if op in ("*", "/", "neg"):
+            return self._product(index, xs, risky)
+        if op == "^" and self._constants.get(args[1], 0.5).is_integer():
+            return self._whole_power(index, xs[0], int(self._constants[args[1]]), risky)
+        return self._function(index, xs, risky)
+
+    def _network(self, network: Callable[[Array], Array], x: Array, risky: bool) -> Array:
+        if not risky:
+            return network(x).astype(self.dtype)
+        finite = jnp.isfinite(x)
+        spoiled = jnp.sum(jnp.where(finite, 0, jnp.nan).astype(self.dtype))
+        return network(jnp.where(finite, x, 0)).astype(self.dtype) + spoiled
+
+    def _product(self, index: int, xs: list[Array], risky: bool) -> Array:
+        op, args, _ = self.graph.nodes[index]
+        if op == "neg":
+            out = -xs[0]
+        elif op == "*":
+            out = arithmetic.multiply(*xs) if risky else xs[0] * xs[1]
+            for factor, other in ((0, 1), (1, 0)):
+                if self.graph.nodes[args[factor]].op == "log":  # x*log(x) is 0 at x = 0
+                    out = jnp.where((xs[other] == 0) & jnp.isinf(xs[factor]), 0, out)
+        elif self._constants.get(args[1]):
+            out = xs[0] / xs[1]
+        else:
+            self._risky.add(index)
+            out = arithmetic.divide(*xs)
+        # (y > 1)*sqrt(y - 1) is a branch, like where().
+        switches = [self._off[a] for a in (args if op == "*" else args[:1]) if a in self._off]
+        if switches:
+            self._off[index] = switches[0] | switches[-1]
+            if index in self._risky:
+                out = jnp.where(self._off[index], 0, out)
+        return out
+
+    def _whole_power(self, index: int, x: Array, n: int, risky: bool) -> Array:
+        if abs(n) > 64:
+            self._risky.add(index)
+            return arithmetic.power(x, jnp.asarray(float(n), self.dtype))
+        if risky:
+            limit = float(np.finfo(self.dtype).max) ** (1 / (abs(n) + 1))
+            out = arithmetic.gated(jnp.abs(x) < limit, lambda x: x ** abs(n), x)
+        else:
+            out = x ** abs(n)
+        if n < 0:
+            self._risky.add(index)
+            out = arithmetic.divide(jnp.ones_like(out), out)
+        return out
+
+    def _function(self, index: int, xs: list[Array], risky: bool) -> Array:
+        op, args, _ = self.graph.nodes[index]
+        x, smooth = xs[0], None
+        if op in DOMAINS or op in _OVERFLOWING or op == "exp":
+            self._risky.add(index)
+        if op in DOMAINS:
+            low, high = DOMAINS[op]
+            margin = self._error(args[0]) + 4 * np.finfo(self.dtype).eps * (low != 0)
+            below = (x < low) & (x >= low - margin)
+            if op == "^" and args[1] not in self._constants:
+                below &= xs[1] != jnp.floor(xs[1])
+            edge = jnp.where(below, low, x)
+            if high < _INF:
+                edge = jnp.where((x > high) & (x <= high + margin), high, edge)
+            xs, smooth = [edge, *xs[1:]], (x > low) & (x < high)
+        if op in _ALWAYS_SAFE:
+            return _ALWAYS_SAFE[op](*xs)
+        if op in _OVERFLOWING:
+            smooth = jnp.abs(x) < math.log(np.finfo(self.dtype).max)
+        elif op == "atan2":
+            smooth = jnp.isfinite(x) & jnp.isfinite(xs[1]) & ((x != 0) | (xs[1] != 0))
+        elif risky and smooth is None:
+            smooth = jnp.isfinite(x)
+        return _SMOOTH[op](*xs) if smooth is None else arithmetic.gated(smooth, _SMOOTH[op], *xs)
+
+    def _error(self, target: int) -> Any:
+        """How far the states' slack can move a node."""
+        for index in self.graph.needed([target]):
+            if index not in self._errors:
+                self._errors[index] = self._propagate(index)
+        return 0.0 if self._errors[target] is None else self._errors[target]
+
+    def _propagate(self, index: int) -> Any:
+        op, args, value = self.graph.nodes[index]
+        if op == "state":
+            return self.slack[str(value)]
+        moved = [(i, self._errors[a]) for i, a in enumerate(args) if self._errors[a] is not None]
+        if not moved or op in (*_TESTS, "sign", "floor", "network"):
+            return None
+        xs = [jax.lax.stop_gradient(self.values[a]) for a in args]
+        if op == "*":
+            return sum(error * jnp.abs(xs[1 - i]) for i, error in moved)
+        if op in ("+", "-", "neg", "abs", "min", "max", "where"):
+            return sum(error for _, error in moved)
+        function, total = _ALWAYS_SAFE.get(op) or _SMOOTH[op], 0
+        for i, error in moved:
+            shifted = function(*xs[:i], xs[i] + error, *xs[i + 1 :])
+            change = jnp.abs(shifted - jax.lax.stop_gradient(self.values[index]))
+            total += jnp.where(jnp.isfinite(change), change, 0)
+        return total

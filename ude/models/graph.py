@@ -1,0 +1,220 @@
+"""Parsed expressions, joined into one graph in which each distinct operation appears once."""
+
+import graphlib
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ude.models.source import suggestion
+from ude.models.syntax import Expression, Step
+
+LEAVES = ("number", "time", "state", "parameter", "input", "covariate")
+_ALIASES = {"ln": "log", "pow": "^", "mod": "%", "step": "heaviside"} | {
+    f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")
+}
+_ARITY = {
+    **dict.fromkeys(("sqrt", "exp", "expm1", "log", "log1p", "log2", "log10", "erf"), 1),
+    **dict.fromkeys(("sin", "cos", "tan", "cot", "asin", "acos", "atan"), 1),
+    **dict.fromkeys(("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"), 1),
+    **dict.fromkeys(("abs", "sign", "floor", "ceil", "heaviside", "not"), 1),
+    **dict.fromkeys(("sigmoid", "softplus", "relu"), 1),
+    **{"atan2": 2, "^": 2, "%": 2, "where": 3, "clip": 3, "min": None, "max": None},
+}
+FUNCTIONS = sorted(name for name in (*_ARITY, *_ALIASES) if name.isidentifier())
+
+
+class Node(NamedTuple):
+    op: str
+    args: tuple[int, ...] = ()
+    value: float | str | int | None = None
+
+
+class Origin(NamedTuple):
+    """The text that a node was first written as."""
+
+    expression: Expression
+    start: int
+    end: int
+
+    @property
+    def text(self) -> str:
+        return self.expression.text[self.start : self.end]
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Nodes in an order in which each comes after its arguments."""
+
+    nodes: tuple[Node, ...]
+    origins: tuple[Origin, ...] = field(compare=False, repr=False)
+
+    def needed(self, outputs: Iterable[int]) -> list[int]:
+        """The nodes that `outputs` are computed from, themselves included, in order."""
+        found = set(outputs)
+        for index in range(max(found, default=-1), -1, -1):
+            if index in found:
+                found.update(self.nodes[index].args)
+        return sorted(found)
+
+    def uses(self, outputs: Iterable[int], op: str) -> list:
+        """The names of the leaves, or networks, of one kind behind `outputs`."""
+        nodes = (self.nodes[i] for i in self.needed(outputs))
+        return list(dict.fromkeys(node.value for node in nodes if node.op == op))
+
+    def depends(self, *ops: str) -> list[bool]:
+        """For each node, whether it is, or is computed from, an operation among `ops`."""
+        flags: list[bool] = []
+        for node in self.nodes:
+            flags.append(node.op in ops or any(flags[a] for a in node.args))
+        return flags
+
+
+class GraphBuilder:
+    """Resolves names and checks calls. `leaves` maps each name to its kind, one of `LEAVES`."""
+
+    def __init__(
+        self,
+        leaves: Mapping[str, str],
+        networks: Mapping[str, int],
+        definitions: Mapping[str, Expression],
+    ) -> None:
+        self.leaves, self.outputs = leaves, networks
+        self.network_inputs: dict[str, int] = {}
+        self._nodes: list[Node] = []
+        self._origins: list[Origin] = []
+        self._known: dict[Node, int] = {}
+        self.defined = dict.fromkeys(definitions, -1)
+        needs = {k: [n for n in e.names if n in definitions] for k, e in definitions.items()}
+        try:
+            order = list(graphlib.TopologicalSorter(needs).static_order())
+        except graphlib.CycleError as error:
+            cycle = error.args[1][::-1]
+            cause = f"depends on itself: {' -> '.join(cycle)}."
+            raise definitions[cycle[0]].error(cause, 0, len(definitions[cycle[0]].text)) from None
+        for name in order:
+            self.defined[name] = self.add(definitions[name], whole_network=True)
+
+    def graph(self) -> Graph:
+        return Graph(tuple(self._nodes), tuple(self._origins))
+
+    def add(self, expression: Expression, *, whole_network: bool = False) -> int:
+        """Add an expression and return its node."""
+        stack: list[tuple[int, Step]] = []
+        for step in expression.steps:
+            self._at = Origin(expression, step.start, step.end)
+            taken = [stack.pop() for _ in range(step.arity)][::-1]
+            if step.kind == "index":
+                stack.append((self._index(taken[0][0], int(step.value)), step))
+            else:
+                stack.append((self._step(step, [self._scalar(*item) for item in taken]), step))
+        return stack[0][0] if whole_network else self._scalar(*stack[0])
+
+    def node(self, op: str, *args: int, value: float | str | int | None = None) -> int:
+        node = Node(op, args, value)
+        if node not in self._known:
+            self._known[node] = len(self._nodes)
+            self._nodes.append(node)
+            self._origins.append(self._at)
+        return self._known[node]
+
+    def _number(self, value: float) -> int:
+        return self.node("number", value=value)
+
+    def _step(self, step: Step, args: list[int]) -> int:
+        if step.kind == "number":
+            return self._number(float(step.value))
+        if step.kind == "name":
+            return self._name(step)
+        if step.kind == "chain":
+            tests = [self.node(op, *args[i : i + 2]) for i, op in enumerate(step.value.split())]
+            for test in tests[1:]:
+                tests[0] = self._apply("and", [tests[0], test])
+            return tests[0]
+        if step.kind == "call":
+            return self._call(step, args)
+        return self._apply(step.value, args)
+
+    def _name(self, step: Step) -> int:
+        name, (expression, start, end) = step.value, self._at
+        if name == "t":
+            return self.node("time")
+        if name == "pi":
+            return self._number(math.pi)
+        if name in self.defined:
+            return self.defined[name]
+        if name in self.leaves:
+            return self.node(self.leaves[name], value=name)
+        if name in self.outputs:
+            fix = f"Give it its inputs, as in {name}(x, y)."
+            raise expression.error(f'uses the network "{name}" as a number.', start, end, fix)
+        fix = suggestion(name, [*self.leaves, *self.defined], "Names in this model")
+        raise expression.error(f'uses "{name}", which is not defined.', start, end, fix)
+
+    def _call(self, step: Step, args: list[int]) -> int:
+        name, (expression, start, end) = step.value, self._at
+        if name in self.outputs:
+            wanted = self.network_inputs.setdefault(name, len(args))
+            if not args or wanted != len(args):
+                elsewhere = f", but {wanted} elsewhere" if wanted else ""
+                cause = f"gives the network {name} {len(args)} inputs{elsewhere}."
+                raise expression.error(cause, start, end)
+            return self.node("network", *args, value=name)
+        op = _ALIASES.get(name, name)
+        if op not in _ARITY:
+            fix = suggestion(name, [*self.outputs, *FUNCTIONS], "Networks and functions")
+            if name in self.leaves or name in self.defined:
+                fix = f"Use {name} with no brackets, or write a product as {name}*(...)."
+            cause = f'calls "{name}", which is not a function or a network.'
+            raise expression.error(cause, start, start + len(name), fix)
+        if len(args) != (_ARITY[op] or max(len(args), 2)):
+            cause = f"gives {name} {len(args)} arguments; it takes {_ARITY[op] or '2 or more'}."
+            raise expression.error(cause, start, end)
+        return self._apply(op, args)
+
+    def _apply(self, op: str, args: list[int]) -> int:
+        """Add an operation, rewritten in terms of the few that are evaluated directly."""
+        node, number, x = self.node, self._number, args[0]
+        match op:
+            case "neg" if self._nodes[x].op == "number":
+                return number(-float(self._nodes[x].value or 0))
+            case "and":
+                return node("where", x, node("!=", args[1], number(0.0)), number(0.0))
+            case "or":
+                return node("where", x, number(1.0), node("!=", args[1], number(0.0)))
+            case "not" | "heaviside" | "relu":
+                return node({"not": "==", "heaviside": ">=", "relu": "max"}[op], x, number(0.0))
+            case "log2" | "log10":
+                return node("/", node("log", x), number(math.log(int(op[3:]))))
+            case "cot":
+                return node("/", node("cos", x), node("sin", x))
+            case "ceil":
+                return node("neg", node("floor", node("neg", x)))
+            case "%":
+                return node("-", x, node("*", args[1], node("floor", node("/", *args))))
+            case "clip":
+                return node("min", node("max", x, args[1]), args[2])
+            case "min" | "max":
+                for other in args[1:]:
+                    x = node(op, x, other)
+                return x
+        return node(op, *args)
+
+    def _index(self, target: int, index: int) -> int:
+        node, (expression, start, end) = self._nodes[target], self._at
+        if node.op != "network":
+            raise expression.error("indexes something that is not a network.", start, end)
+        count = self.outputs[str(node.value)]
+        if index >= count:
+            cause = f"asks for output {index} of {node.value}, which has outputs 0 to {count - 1}."
+            raise expression.error(cause, start, end, "Count from 0, or raise its `outputs`.")
+        return self.node("output", target, value=index)
+
+    def _scalar(self, index: int, step: Step) -> int:
+        node = self._nodes[index]
+        if node.op != "network":
+            return index
+        if (count := self.outputs[str(node.value)]) > 1:
+            cause = f"uses all {count} outputs of {node.value} as one number."
+            raise self._at.expression.error(cause, step.start, step.end, "Choose one, as in [0].")
+        return self.node("output", index, value=0)

@@ -1,0 +1,1 @@
+"""Configs, the problems that they describe, and run folders."""

@@ -1,0 +1,59 @@
+"""A validated config, with the document that it came from."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ude.core.errors import InputError
+from ude.data.text import is_file, missing_file
+from ude.models.source import suggestion
+from ude.runs import schema
+from ude.runs.document import Document, KeyPath, read_document
+from ude.runs.values import validate
+
+EXAMPLE = "example:"
+
+
+@dataclass(frozen=True)
+class Config:
+    keys: schema.Config
+    document: Document
+
+    @property
+    def name(self) -> str:
+        return Path(self.document.file).stem
+
+    def file(self, text: str, *at: str | int) -> Path:
+        """An existing file, relative to the config; in an override, to the current folder first."""
+        path = Path(os.path.expanduser(text))
+        overridden = any(at[: len(done)] == done for done in self.document.overridden)
+        if not (overridden and is_file(path)):
+            path = self.document.folder / path
+        if not is_file(path) and is_file(Path(str(path).replace("\\", "/"))):
+            path = Path(str(path).replace("\\", "/"))
+        if not is_file(path):
+            raise self.document.value_error(at, f"there is no file {path}.", missing_file(path))
+        return path
+
+    def blame(self, at: KeyPath, error: InputError) -> InputError:
+        """An error from a part that knows nothing of configs, with the place added."""
+        return self.document.key_error(at, str(error))
+
+
+def read_config(path: "str | os.PathLike[str]", overrides: Sequence[str] = ()) -> Config:
+    document = read_document(_example(str(path)) if str(path).startswith(EXAMPLE) else Path(path))
+    for assignment in [overrides] if isinstance(overrides, str) else overrides:
+        document.override(assignment)
+    return Config(validate(schema.Config, document, document.data), document)
+
+
+def _example(reference: str) -> Path:
+    package = Path(__file__).resolve().parents[1]
+    # A wheel holds the examples inside the package; a checkout holds them beside it.
+    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+    examples = {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+    name = reference.removeprefix(EXAMPLE).removesuffix(".yaml")
+    if name not in examples:
+        raise InputError(f'There is no example "{name}".\n{suggestion(name, examples, "Examples")}')
+    return examples[name]

@@ -1,0 +1,102 @@
+"""Checks the names that a config's model declares, and parses its expressions."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ude.models.source import suggestion
+from ude.models.syntax import Expression, parse
+from ude.runs import schema
+from ude.runs.config import Config
+from ude.runs.document import KeyPath
+
+RESERVED = {"t": "the time", "pi": "the constant", "data": "the first observation"}
+_KINDS = {"parameters": "a parameter", "states": "a state", "networks": "a network"}
+
+
+@dataclass(frozen=True)
+class Declarations:
+    config: Config
+    spec: schema.Model
+    at: KeyPath
+    """Where `spec` is in the config."""
+    definitions: dict[str, Expression]
+    rates: dict[str, Expression]
+    initial: dict[str, Expression]
+    """The initial values that are numbers or expressions."""
+    observed: dict[str, Expression]
+
+    @property
+    def names(self) -> list[str]:
+        spec = self.spec
+        return [*spec.states, *spec.parameters, *spec.define, *spec.networks]
+
+    def free_names(self) -> list[str]:
+        """The names that are used but not declared, which may be columns of the data."""
+        parts = (self.definitions, self.rates, self.initial, self.observed)
+        used = dict.fromkeys(name for part in parts for e in part.values() for name in e.names)
+        known = {*self.names, *RESERVED}
+        return [name for name in used if name not in known]
+
+
+def declare(
+    config: Config,
+    spec: schema.Model | None = None,
+    at: KeyPath = ("model",),
+    *,
+    observe: bool = True,
+) -> Declarations:
+    spec, data, document = spec or config.keys.model, config.keys.data, config.document
+
+    def section(name: str) -> KeyPath:
+        # The model that generates data takes the sections that it lacks from the fitted one.
+        return (*at, name) if (*at, name) in document.keys else ("model", name)
+
+    def declared() -> Iterator[tuple[KeyPath, str]]:
+        for name, kind in (*_KINDS.items(), ("define", "a definition")):
+            yield from (((*section(name), key), kind) for key in getattr(spec, name))
+        yield from ((("data", "inputs", key), "an input") for key in (data.inputs if data else ()))
+
+    seen: dict[str | int, tuple[KeyPath, str]] = {}
+    for path, kind in declared():
+        name = str(path[-1])
+        if name in RESERVED:
+            raise document.key_error(path, f'"{name}" stands for {RESERVED[name]}.', "Rename it.")
+        if not name.strip() or "`" in name or name.endswith("(0)"):
+            raise document.key_error(path, f'"{name}" cannot be used as a name.', "Rename it.")
+        if name in seen:
+            cause = (
+                f'"{name}" is {kind}, but also {seen[name][1]} ({document.key(*seen[name][0])}).'
+            )
+            raise document.key_error(path, cause, "Remove or rename one.")
+        seen[name] = path, kind
+
+    if spec.python is not None:
+        for name in ("parameters", "networks", "define", "equations"):
+            if getattr(spec, name):
+                cause = f"a Python model cannot also have `{name}`."
+                raise document.key_error(section(name), cause, "Only `states` may go with it.")
+    elif not spec.states:
+        raise document.key_error(at, "the model needs `states`, each with its initial value.")
+    for name in spec.equations:
+        if name not in spec.states:
+            cause = f'there is an equation for "{name}", which is not a state.'
+            fix = suggestion(name, spec.states, "States")
+            raise document.key_error((*section("equations"), name), cause, fix)
+    for name in () if spec.python else spec.states:
+        if name not in spec.equations:
+            fix = "Give its rate of change under `equations`; 0 keeps it constant."
+            raise document.key_error((*section("states"), name), f"{name} has no equation.", fix)
+
+    def parsed(path: KeyPath, texts: dict, role: str) -> dict[str, Expression]:
+        return {k: parse(v, document.value(*path, k), role.format(k)) for k, v in texts.items()}
+
+    written = {k: v for k, v in spec.states.items() if isinstance(v, str) and v != "data"}
+    return Declarations(
+        config,
+        spec,
+        section("states")[:-1],
+        parsed(section("define"), spec.define, "the definition of {}"),
+        parsed(section("equations"), spec.equations, "the equation for {}"),
+        parsed(section("states"), written, "the initial value of {}"),
+        parsed(("data", "observe"), data.observe if data and observe else {}, "the observable {}"),
+    )

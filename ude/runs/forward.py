@@ -1,0 +1,195 @@
+"""Solves a config's model at its written values and guesses, with no fitting."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from ude.core.errors import InputError
+from ude.core.solution import Status
+from ude.data.dataset import Dataset
+from ude.fitting.batches import pack, whole
+from ude.fitting.system import Plan, ravel
+from ude.fitting.task import cast
+from ude.models import faults
+from ude.models.equations import Equations, InitialValue
+from ude.models.parameters import unwrap
+from ude.models.switches import Breaks, plan_breaks
+from ude.runs import schema
+from ude.runs.assemble import Assembled
+from ude.solving.solve import solve_ensemble
+
+
+@dataclass(frozen=True)
+class Simulation:
+    """`states` and `columns` hold one array a trajectory."""
+
+    states: list[np.ndarray]
+    columns: list[np.ndarray]
+    status: np.ndarray
+    steps: np.ndarray
+    engine: str
+    reason: str
+    method: str
+    device: str
+
+
+@contextlib.contextmanager
+def on_device(solver: schema.Solver) -> Iterator[jax.Device]:  # pyright: ignore[reportInvalidTypeForm]
+    try:
+        device = jax.devices(None if solver.device == "auto" else solver.device)[0]
+    except RuntimeError:
+        fix = "Install ude[cuda12] or ude[cuda13] on a machine with one, or set solver.device=cpu."
+        raise InputError(f"solver.device is gpu, but JAX finds no GPU.\n{fix}") from None
+    with jax.default_device(device), jax.enable_x64():
+        yield device
+
+
+def breaks_for(
+    parts: Assembled, *sets: Dataset | None, model: Any = None, args: dict | None = None
+) -> Breaks | None:
+    """The model's switches over the span of all these data.
+
+    `model` is the fitted one, and `args` its values for each trajectory.
+    """
+    given = [data for data in sets if data is not None]
+    if parts.is_python:
+        return None
+    names = given[0].covariates
+    own = {name: np.concatenate([data.covariates[name] for data in given]) for name in names}
+    start, end = min(d.t0.min() for d in given), max(t[-1] for d in given for t in d.ts)
+    return plan_breaks(parts.equations if model is None else model, own | (args or {}), start, end)
+
+
+def with_slack(parts: Assembled, data: Dataset, solver: schema.Solver) -> Assembled:
+    """Size each state from its initial values, observations and doses."""
+    if not parts.states:
+        return parts
+    sizes = np.nan_to_num(np.abs(parts.initial(data.covariates, data.first)), posinf=0).max(axis=0)
+    observed = np.nan_to_num(np.abs(np.concatenate(data.ys))).max(axis=0)
+    for i, state in enumerate(parts.states):
+        doses = [np.abs(d.amounts).max(initial=0) for d in data.doses.get(state, ())]
+        sizes[i] = max(
+            sizes[i], observed[parts.sources[state]] if state in parts.sources else 0, *doses
+        )
+    return parts.with_slack(sizes, solver)
+
+
+def columns_as_states(parts: Assembled, data: Dataset) -> Assembled:
+    """A Python model with no `states` has the columns as its states, and starts from the data."""
+    sources = {name: c for c, name in enumerate(data.columns)}
+    return dataclasses.replace(
+        parts, states=data.columns, y0=["data"] * len(sources), sources=sources
+    )
+
+
+def _batches(parts: Assembled, data: Dataset) -> tuple[Any, ...]:
+    starts = zip(parts.states, parts.y0, strict=True)
+    from_data = tuple(parts.sources[s] if isinstance(e, str) else None for s, e in starts)
+    plan = Plan(parts.states, data.columns, ((),) * len(parts.states), True, (), from_data)
+    return pack(data, data.covariates or None, plan, whole(data), False)
+
+
+def simulate(parts: Assembled, data: Dataset, solver: schema.Solver) -> Simulation:
+    options = solver.model_dump(exclude={"precision", "device"})
+    states: list[Any] = [None] * len(data)
+    columns: list[Any] = [None] * len(data)
+    status, steps = np.zeros(len(data), int), np.zeros(len(data), int)
+    with on_device(solver) as device:
+        if parts.is_python:
+            parts = dataclasses.replace(parts, model=cast(unwrap(parts.model), solver.precision))
+        y0 = parts.initial(data.covariates, data.first).astype(solver.precision)
+        breaks, observe, solutions = breaks_for(parts, data), parts.observe, []
+
+        def rate(t: Any, y: Any, args: Any) -> Any:
+            return ravel(parts.model(t, y, args))
+
+        for batch in _batches(parts, data):
+            rows = np.asarray(batch.trajectory)
+            times = None
+            if breaks is not None:
+                each = jax.vmap(lambda a: breaks(parts.equations, a), axis_size=len(rows))
+                times = np.asarray(jax.jit(each)(batch.args))
+            solution = solve_ensemble(
+                rate,
+                y0[rows],
+                batch.ts,
+                batch.args,
+                t0=batch.t0,
+                inputs=batch.inputs or None,
+                doses=batch.doses,
+                breaks=times,
+                **options,
+            )
+            ys = np.asarray(solution.ys)
+            if observe is None:
+                seen = ys[..., [parts.states.index(name) for name in data.columns]]
+            else:
+                seen = np.asarray(_observe(observe, batch, solution.ys))
+            status[rows], steps[rows] = solution.status, solution.steps
+            for k, i in enumerate(rows):
+                states[i], columns[i] = ys[k, : len(data.ts[i])], seen[k, : len(data.ts[i])]
+            solutions.append(solution)
+    last = solutions[-1]
+    return Simulation(
+        states, columns, status, steps, last.engine, last.reason, last.method, device.platform
+    )
+
+
+def _observe(observe: Any, batch: Any, ys: Any) -> Any:
+    def one(t: Any, y: Any, args: Any, inputs: Any) -> Any:
+        return ravel(observe(t, y, (args, inputs) if inputs else args))
+
+    return jax.jit(jax.vmap(jax.vmap(one, (0, 0, None, 0))))(
+        batch.ts, ys, batch.args, batch.signals
+    )
+
+
+def explain_failure(parts: Assembled, data: Dataset, solver: schema.Solver, run: Simulation) -> str:
+    """How many trajectories failed, and why the first did. Empty if none did."""
+    failed = np.flatnonzero(run.status != Status.OK)
+    if not len(failed):
+        return ""
+    i = int(failed[0])
+    lost = np.isnan(run.states[i]).any(axis=1)
+    end = data.ts[i][lost.argmax() if lost.any() else -1]
+    who = f'{len(failed)} of {len(data)} trajectories failed; the first, "{data.ids[i]}", stopped'
+    status = Status(run.status[i])
+    message = f"{'The solve stopped' if len(data) == 1 else who} by t = {end:g}: {status}."
+    if not parts.is_python:
+        with on_device(solver):
+            one = data.take([i]).at(np.linspace(data.t0[i], end, 2001))
+            if cause := _find_fault(parts, one, solver):
+                return f"{message}\n{cause}"
+    if status == Status.STEP_LIMIT:
+        return f"{message} Raise solver.max_steps, or loosen solver.rtol."
+    return f"{message} A state may grow without bound there."
+
+
+def _find_fault(parts: Assembled, data: Dataset, solver: schema.Solver) -> str | None:
+    """Solve with the domains relaxed, and find where the path first leaves one."""
+    model, (batch,) = parts.equations, _batches(parts, data)
+    args = {name: values[0] for name, values in data.covariates.items()}
+    for entry in parts.y0:
+        if isinstance(entry, InitialValue) and (
+            cause := faults.explain(entry.at(model, args), [entry.node], "at the start")
+        ):
+            return cause
+    slack = {name: 1e12 * value for name, value in model.slack.items()}
+    relaxed = Equations(model.parameters, model.networks, slack, model.system)
+    ys = simulate(
+        dataclasses.replace(parts, model=relaxed, equations=relaxed), data, solver
+    ).states[0]
+    ys = np.concatenate([parts.initial(data.covariates, data.first), ys[1:]])
+    ts, signals = data.ts[0], {name: values[0] for name, values in batch.signals.items()}
+    rates = jax.jit(jax.vmap(lambda t, y, u: model(t, y, (args, u))))(ts, ys, signals)
+    rows = np.flatnonzero(np.isfinite(ys).all(axis=1) & ~np.isfinite(rates).all(axis=1))
+    if not len(rows):
+        return None
+    k = rows[0]
+    point = model.at(ts[k], ys[k], (args, {name: values[k] for name, values in signals.items()}))
+    return faults.explain(point, model.system.rates, f"at t = {ts[k]:.4g}")

@@ -1,0 +1,121 @@
+"""Simulated trajectories: those of `ude simulate`, and those that stand in for measured data."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+
+from ude.core.errors import UdeError, UdeWarning
+from ude.core.solution import Status
+from ude.data.dataset import Dataset
+from ude.models.source import suggestion
+from ude.runs import design, forward, schema
+from ude.runs.assemble import Assembled, assemble, start_name
+from ude.runs.code import model_of
+from ude.runs.config import Config, read_config
+from ude.runs.declarations import Declarations, declare
+from ude.runs.document import KeyPath
+from ude.runs.values import as_number
+
+_AT = ("data", "generate")
+
+
+def design_ensemble(
+    declared: Declarations, spec: schema.Simulate, at: KeyPath, base: Dataset | None = None
+) -> tuple[Assembled, Dataset]:
+    """The model and trajectories of `spec`. `base` supplies inputs, doses and covariates."""
+    document = declared.config.document
+    if not declared.spec.states:
+        raise document.key_error(("model",), "to be simulated, the model needs `states`.")
+    times = design.sample_times(declared, spec, at)
+    count, values = design.draw(declared, spec, at)
+    if base is None:
+        for state, value in declared.spec.states.items():
+            if value == "data" and start_name(state) not in values:
+                cause = f"{state} is to start from the data, but here there are none."
+                fix = "Give it a number, or list it under `vary`."
+                raise document.value_error((*declared.at, "states", state), cause, fix)
+        data = design.blank_data(
+            times, count, values, list(declared.observed or declared.spec.states)
+        )
+    elif len(base) > 1 and (count > 1 or values):
+        cause = "the data has several trajectories, so they cannot also be varied."
+        raise document.key_error(at, cause, "Remove `vary` and `trajectories`, or `data`.")
+    else:
+        data = base.at(times)
+        if count > 1 or values:
+            data = data.take(np.zeros(count, int))
+            data.ids, data.single = tuple(map(str, range(count))), count == 1
+            data.covariates |= values
+    parts = assemble(declared, data, python=model_of(declared))
+    return forward.with_slack(parts, data, declared.config.keys.solver), data
+
+
+def generate(declared: Declarations, spec: schema.Generate) -> Dataset:
+    config, truth = declared.config, _true_model(declared.config, spec)
+    parts, blank = design_ensemble(truth, spec, _AT)
+    # The data are to be exact, whatever the tolerances of the fit.
+    solver = config.keys.solver.model_copy(
+        update={"precision": "float64", "rtol": 1e-9, "atol": None, "dt": None, "max_steps": None}
+    )
+    run = forward.simulate(parts, blank, solver)
+    good = np.flatnonzero(run.status == Status.OK)
+    if failure := forward.explain_failure(parts, blank, solver, run):
+        if not len(good):
+            raise UdeError(f"The data could not be generated. {failure}")
+        warnings.warn(f"Left out of the generated data: {failure}", UdeWarning, stacklevel=2)
+
+    columns = [c for c in blank.columns if truth.observed or c in (declared.spec.states or [c])]
+    if not columns:
+        raise config.document.key_error(_AT, "the two models have no state in common.")
+    ys = np.stack(run.columns)[good][..., [blank.columns.index(c) for c in columns]]
+    noise = np.random.default_rng([spec.seed, 0]).normal(size=ys.shape)
+    known = {k: v[good] for k, v in blank.covariates.items() if _is_known(declared, k)}
+    data = Dataset(
+        blank.ts[0],
+        ys + noise * _noise(config, spec, columns, ys),
+        columns=columns,
+        ids=[blank.ids[i] for i in good],
+        covariates=known,
+    )
+    data.single = blank.single
+    return data
+
+
+def _true_model(config: Config, spec: schema.Generate) -> Declarations:
+    if isinstance(spec.model, str):
+        return declare(read_config(config.file(spec.model, *_AT, "model")))
+    if spec.model is None:
+        return declare(config)
+    own: dict[str, Any] = {key: getattr(spec.model, key) for key in spec.model.model_fields_set}
+    if "equations" in own:
+        own = {"python": None, "networks": {}, "define": {}} | own
+    base = schema.Model() if spec.model.python else config.keys.model
+    base = base.model_copy(update={"states": config.keys.model.states})
+    return declare(config, base.model_copy(update=own), (*_AT, "model"))
+
+
+def _is_known(declared: Declarations, name: str) -> bool:
+    """Whether the fit is told a varied value: not if it estimates it, or reads it from the data."""
+    spec = declared.spec
+    starts = {start_name(state): value for state, value in spec.states.items()}
+    if name.endswith("(0)"):
+        return isinstance(starts.get(name), str) and starts[name] != "data"
+    return not isinstance(spec.parameters.get(name), schema.Estimated)
+
+
+def _noise(config: Config, spec: schema.Generate, columns: list[str], ys: np.ndarray) -> np.ndarray:
+    """Each column's standard deviation."""
+    each = spec.noise if isinstance(spec.noise, dict) else dict.fromkeys(columns, spec.noise or "0")
+    sds = np.zeros(len(columns))
+    for name, text in each.items():
+        at = (*_AT, "noise", name) if isinstance(spec.noise, dict) else (*_AT, "noise")
+        if name not in columns:
+            fix = suggestion(name, columns, "Columns")
+            raise config.document.key_error(at, f'"{name}" is not a generated column.', fix)
+        level, c = as_number(text.removesuffix("%").strip()), columns.index(name)
+        if level is None or not 0 <= level < np.inf:
+            fix = "Give a standard deviation, as in 0.1, or a share of the column's, as in 2%."
+            raise config.document.value_error(at, f'the noise cannot be "{text}".', fix)
+        sds[c] = level * ys[..., c].std() / 100 if text.endswith("%") else level
+    return sds

@@ -1,0 +1,139 @@
+"""The keys of a config, and what each may hold."""
+
+# Pydantic copies a default that is mutable.
+# ruff: noqa: RUF012
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from ude.runs.values import Bound, Count, Names, Number, Positive, Section, Seed, Text, either
+
+Pair = Annotated[list[Number], Field(min_length=2, max_length=2)]
+Share = Annotated[Number, Field(gt=0, lt=1)]
+
+
+class OneOf(Section):
+    _one_of = True
+
+
+class Prior(OneOf):
+    normal: Pair | None = None
+    lognormal: Pair | None = None
+
+
+class Estimated(Section):
+    guess: Number
+    min: Bound | None = None
+    max: Bound | None = None
+    per: Literal["id"] | None = None
+    pool: bool | None = None
+    prior: Prior | None = None
+
+
+class NetworkSpec(Section):
+    outputs: Annotated[Count, Field(le=100_000)] = 1
+    hidden: Annotated[list[Annotated[Count, Field(le=8192)]], Names, Field(max_length=64)] = [16]
+    activation: str = "tanh"
+    min: Number | None = None
+    max: Number | None = None
+    zero_at_zero: bool | None = None
+
+
+class Model(Section):
+    parameters: dict[str, Annotated[Number | Estimated, either(Number, mapping=Estimated)]] = {}
+    states: dict[str, Annotated[str | Estimated, either(Text, mapping=Estimated)]] = {}
+    networks: dict[str, NetworkSpec] = {}
+    define: dict[str, Text] = {}
+    equations: dict[str, Text] = {}
+    python: str | None = None
+
+
+class Range(Section):
+    start: Number = Field(alias="from")
+    to: Number
+    step: Number
+
+
+class Variation(OneOf):
+    uniform: Pair | None = None
+    normal: Pair | None = None
+    grid: Range | None = None
+
+
+class Simulate(Section):
+    times: Annotated[list[float] | Range, either(mapping=Range, items=list[Number])]
+    trajectories: Count | None = None
+    seed: Seed = 0
+    vary: dict[str, Variation] = {}
+
+
+class Generate(Simulate):
+    model: Annotated[str | Model, either(Text, mapping=Model)] | None = None
+    noise: Annotated[str | dict[str, str], either(Text, mapping=dict[str, Text])] | None = None
+
+
+class Test(Section):
+    path: str | None = None
+    last: Share | None = None
+    ids: Annotated[list[str], Names] | None = None
+    warmup: Annotated[int, Field(ge=0)] = 0
+
+
+class Data(Section):
+    path: str | None = None
+    generate: Generate | None = None
+    time: str = "t"
+    id: str | None = None
+    start: str | None = None
+    observe: dict[str, Text] = {}
+    inputs: dict[str, Literal["hold", "linear"]] = {}
+    doses: dict[str, Text] = {}
+    rates: dict[str, Text] = {}
+    durations: dict[str, Text] = {}
+    covariates: Annotated[list[str], Names] = []
+    test: Annotated[str | Test, either(Text, mapping=Test)] | None = None
+    decimal: Literal[".", ","] | None = None
+    missing: Annotated[list[str], Names] = []
+    time_unit: Literal["s", "min", "h", "d"] | None = None
+    time_format: str | None = None
+    sheet: str | None = None
+
+
+Optimizer = Annotated[str | dict[str, str], either(Text, mapping=dict[str, Text])]
+
+
+class Fit(Section):
+    """Keys left out are chosen by `ude.fit`."""
+
+    loss: str = "scaled"
+    seed: Seed = 0
+    starts: Annotated[Count, Field(le=100_000)] | None = None
+    optimizer: Optimizer | None = None
+    steps: Seed | None = None
+    finish: Optimizer | None = None
+    weight_decay: Annotated[Number, Field(ge=0)] | None = None
+    holdout: Annotated[Number, Field(ge=0, lt=1)] | None = None
+    horizon: bool | None = None
+    shooting: Count | None = None
+    batch: Count | None = None
+    seconds: Positive | None = None
+
+
+class Solver(Section):
+    method: str | None = None
+    rtol: Annotated[Number, Field(ge=0, lt=1)] | None = None
+    atol: Annotated[Number, Field(ge=0)] | None = None
+    dt: Positive | None = None
+    max_steps: Count | None = None
+    engine: Literal["auto", "fused", "diffrax"] = "auto"
+    precision: Literal["float64", "float32"] = "float64"
+    device: Literal["auto", "cpu", "gpu"] = "auto"
+
+
+class Config(Section):
+    model: Model
+    data: Data | None = None
+    simulate: Simulate | None = None
+    fit: Fit = Fit()
+    solver: Solver = Solver()

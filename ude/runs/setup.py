@@ -1,0 +1,156 @@
+"""Everything that a config describes, ready for `ude.fit`."""
+
+import inspect
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+import optax
+
+from ude.core.errors import InputError, UdeWarning
+from ude.data.dataset import Dataset
+from ude.fitting.losses import check_domain
+from ude.fitting.options import FINISHES, LOSSES
+from ude.models.faults import blind_spots
+from ude.models.source import suggestion
+from ude.runs import forward, schema, tables
+from ude.runs.assemble import Assembled, assemble
+from ude.runs.code import model_of
+from ude.runs.config import Config
+from ude.runs.declarations import Declarations, declare
+from ude.runs.generate import generate
+from ude.runs.values import as_number
+
+_OPTIMIZERS = (
+    *("adam", "adamw", "adabelief", "adagrad", "adamax", "amsgrad", "lamb", "lion"),
+    *("nadam", "novograd", "radam", "rmsprop", "sgd", "yogi"),
+)
+
+
+@dataclass(frozen=True)
+class Setup:
+    declared: Declarations
+    parts: Assembled
+    data: Dataset
+    test: Dataset | None
+    files: dict[str, Path]
+    """The tables that were read, by their role: "data" or "test"."""
+
+    @property
+    def config(self) -> Config:
+        return self.declared.config
+
+    @property
+    def warmup(self) -> int:
+        test = self.config.keys.data.test if self.config.keys.data else None
+        return test.warmup if isinstance(test, schema.Test) else 0
+
+    def problem(self) -> dict[str, Any]:
+        """The arguments of `ude.fit` that describe the model."""
+        parts = self.parts
+        with jax.enable_x64():
+            breaks = forward.breaks_for(parts, self.data, self.test)
+        return {"y0": parts.y0 or None, "observe": parts.observe, "breaks": breaks}
+
+    def options(self) -> dict[str, Any]:
+        """The arguments of `ude.fit` that the `fit` and `solver` sections set."""
+        keys = self.config.keys
+        options = keys.fit.model_dump(exclude_none=True) | keys.solver.model_dump()
+        if keys.fit.loss not in LOSSES:
+            cause = f'fit.loss cannot be "{keys.fit.loss}".'
+            fix = suggestion(keys.fit.loss, LOSSES, "Choices")
+            raise self.config.document.value_error(("fit", "loss"), cause, fix)
+        try:
+            check_domain(keys.fit.loss, self.data)
+        except InputError as error:
+            raise self.config.blame(("fit", "loss"), error) from None
+        for key, words in (("optimizer", ()), ("finish", FINISHES)):
+            if key in options and options[key] not in words:
+                options[key] = _optimizer(self.config, key, options[key], words)
+        return options
+
+
+def prepare(config: Config) -> Setup:
+    with jax.enable_x64():
+        declared = declare(config)
+        data, test, files = read_all(declared)
+        setup = rebuild(declared, data, test, files, model_of(declared))
+    parts = setup.parts
+    starts = [s for s, entry in zip(parts.states, parts.y0, strict=True) if isinstance(entry, str)]
+    tables.check_first_observations(data, {state: parts.sources[state] for state in starts})
+    for note in blind_spots(parts.equations, parts.y0):
+        warnings.warn(note, UdeWarning, stacklevel=2)
+    return setup
+
+
+def rebuild(
+    declared: Declarations, data: Dataset, test: Dataset | None, files: dict[str, Path], python: Any
+) -> Setup:
+    with jax.enable_x64():
+        parts = assemble(declared, data, python=python)
+        parts = forward.with_slack(parts, data, declared.config.keys.solver)
+    return Setup(declared, parts, data, test, files)
+
+
+def read_all(declared: Declarations) -> tuple[Dataset, Dataset | None, dict[str, Path]]:
+    """The training data, the test data and their files."""
+    config, spec, files = declared.config, declared.config.keys.data, {}
+    if spec is None:
+        fix = "Add `data:` with the `path` of a table, or run `ude simulate`."
+        raise config.document.key_error((), "the config has no data.", fix)
+    if (spec.path is None) == (spec.generate is None):
+        raise config.document.key_error(("data",), "data needs either `path` or `generate`.")
+    if spec.generate is not None:
+        for key in sorted(spec.model_fields_set - {"generate", "observe", "test", "time", "id"}):
+            if getattr(spec, key):
+                raise config.document.key_error(("data", key), f"`{key}` needs data from a `path`.")
+        data = generate(declared, spec.generate)
+    else:
+        files["data"] = config.file(spec.path or "", "data", "path")
+        data = tables.read_dataset(declared, files["data"])
+    if spec.test is None:
+        return data, None, files
+
+    at = ("data", "test")
+    test = schema.Test(path=spec.test) if isinstance(spec.test, str) else spec.test
+    if sum(value is not None for value in (test.path, test.last, test.ids)) != 1:
+        raise config.document.key_error(at, "data.test needs exactly one of path, last, ids.")
+    if test.path is not None:
+        files["test"] = config.file(test.path, *at, *([] if test is not spec.test else ["path"]))
+        return data, tables.read_dataset(declared, files["test"], like=data), files
+    if test.last is not None and test.warmup:
+        cause = "`last` continues the training record, so it needs no `warmup`."
+        raise config.document.key_error((*at, "warmup"), cause)
+    try:
+        return *data.split(last=test.last, ids=test.ids), files
+    except InputError as error:
+        raise config.blame(at, error) from None
+
+
+def _optimizer(config: Config, key: str, spec: str | dict[str, str], words: tuple) -> Any:
+    """An optax optimiser from its name, or from a mapping of `name` and its arguments."""
+    at, document = ("fit", key), config.document
+    given = {"name": spec} if isinstance(spec, str) else dict(spec)
+    name = given.pop("name", "adam")
+    make = None if name.startswith("_") else getattr(optax, name, None)
+    arguments = list(inspect.signature(make).parameters) if inspect.isfunction(make) else []
+    if make is None or arguments[:1] != ["learning_rate"] or name.startswith("scale"):
+        fix = suggestion(name, [*words, *_OPTIMIZERS], "Some choices")
+        raise document.value_error(at, f'"{name}" is not an optimiser of optax.', fix)
+    options: dict[str, Any] = {"learning_rate": 1e-2}
+    for option, text in given.items():
+        if option not in arguments:
+            fix = suggestion(option, ["name", *arguments], "Keys here")
+            raise document.key_error((*at, option), f'"{option}" is not a key of {name}.', fix)
+        number = as_number(text)
+        options[option] = {"true": True, "false": False}.get(text.lower(), number)
+        if options[option] is None:
+            raise document.value_error((*at, option), f"{option} must be a number, true or false.")
+        if number is not None and text.isdecimal():
+            options[option] = int(text)
+    try:
+        return make(**options)
+    except (TypeError, ValueError, AssertionError) as error:
+        raise document.key_error(at, f"optax.{name} refuses these values: {error}") from None

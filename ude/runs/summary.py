@@ -1,0 +1,123 @@
+"""`summary.json`, and the same facts as rows for people to read."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from ude.fitting.record import Fit
+from ude.runs.folder import FORMAT
+
+_MOST_IDS = 12
+
+
+def summarise(fit: Fit, order: Sequence[str] = ()) -> dict[str, Any]:
+    """`order` lists names as the user wrote them."""
+
+    def score(value: Any) -> dict[str, Any] | None:
+        return (
+            None
+            if value is None
+            else {"sse": value.sse, "rmse": value.rmse, "points": value.points}
+        )
+
+    def ordered(values: dict[str, Any]) -> dict[str, Any]:
+        # An initial value that another depends on is fitted as the parameter "x(0)".
+        values = {name.removesuffix("(0)") if order else name: v for name, v in values.items()}
+        return {name: values[name] for name in order if name in values} | values
+
+    starts = {k: v for k, v in fit.parameters.items() if order and k.endswith("(0)")}
+    return {
+        "format": FORMAT,
+        "engine": fit.engine,
+        "device": fit.device,
+        "parameters": ordered({k: v for k, v in fit.parameters.items() if k not in starts}),
+        "initial": ordered(fit.initial | starts),
+        "train": score(fit.train),
+        "test": score(fit.test),
+        "failed_trajectories": fit.train.failed + (fit.test.failed if fit.test else 0),
+        "seconds": fit.seconds,
+        "intervals": ordered(fit.intervals),
+        "population": ordered(fit.population),
+        "noise": fit.noise,
+        "baselines": {name: score(value) for name, value in fit.baselines.items()},
+        "held_out": {name: score(value) for name, value in fit.held_out.items()},
+        "notes": list(fit.notes),
+        "loss": fit.loss,
+        "weight_decay": fit.weight_decay,
+        "method": fit.method,
+        "reason": fit.reason,
+        "stopped": fit.stopped,
+    }
+
+
+class Rows(NamedTuple):
+    header: tuple[str, ...]
+    rows: list[tuple[str, ...]]
+
+    def __str__(self) -> str:
+        lines = [self.header, *self.rows]
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def number(value: Any, digits: int = 6) -> str:
+    if isinstance(value, list):
+        shown = ", ".join(number(v, 4) for v in value[:6])
+        return f"[{shown}{', ...' if len(value) > 6 else ''}]"
+    return "-" if value is None else f"{value:.{digits}g}"
+
+
+def estimates(summary: dict[str, Any]) -> Rows:
+    def interval(ends: Any) -> str:
+        if not isinstance(ends, list) or ends == [None, None]:
+            return "undetermined"
+        if len(ends) != 2 or isinstance(ends[0], list):
+            return "see summary.json"
+        return " to ".join("no bound" if end is None else number(end, 4) for end in ends)
+
+    def rows(label: str, name: str, value: Any) -> Iterator[tuple[str, str, str]]:
+        ends = summary["intervals"].get(name)
+        if pooled := summary["population"].get(name):
+            yield (
+                f"{label}, typical",
+                number(pooled["typical"]),
+                interval(pooled.get("interval")) if "interval" in pooled else "",
+            )
+            yield f"{label}, sd between ids", number(pooled["sd"], 3), ""
+        if not isinstance(value, dict):
+            yield label, number(value), interval(ends)
+        elif len(value) > _MOST_IDS:
+            yield f"{label}, {len(value)} ids", "see summary.json", ""
+        else:
+            for id, own in value.items():
+                yield f"{label} [{id}]", number(own), interval((ends or {}).get(id))
+
+    found = [row for k, v in summary["parameters"].items() for row in rows(k, k, v)]
+    found += [row for k, v in summary["initial"].items() for row in rows(f"{k}(0)", k, v)]
+    return Rows(("unknown", "estimate", "95 % interval"), found)
+
+
+def scores(summary: dict[str, Any]) -> Rows:
+    names = {"model": "", "physics": ", physics alone", "naive": ", naive forecast"}
+    found = [("training", summary["train"])]
+    found += [(f"held out{names.get(k, f', {k}')}", v) for k, v in summary["held_out"].items()]
+    found += [("test", summary["test"])]
+    found += [(f"test{names.get(k, f', {k}')}", v) for k, v in summary["baselines"].items()]
+    unit = " of logs" if summary["loss"] in ("log", "lognormal") else ""
+    return Rows(
+        ("data", f"RMSE{unit}", f"SSE{unit}", "points"),
+        [(k, number(v["rmse"], 4), number(v["sse"], 7), str(v["points"])) for k, v in found if v],
+    )
+
+
+def headline(summary: dict[str, Any]) -> str:
+    seconds = summary["seconds"]
+    return (
+        f"{'Stopped early' if summary['stopped'] else 'Fitted'} on the {summary['engine']} engine "
+        f"({summary['device']}, {summary['method']}): {seconds['compile']:.1f} s compiling, "
+        f"{seconds['fit']:.1f} s fitting."
+    )
+
+
+def as_text(summary: dict[str, Any]) -> str:
+    tables = [str(rows) for rows in (estimates(summary), scores(summary)) if rows.rows]
+    return "\n\n".join([headline(summary), *tables, *summary["notes"]])

@@ -1,0 +1,148 @@
+"""Reads the tables that a config names."""
+
+import difflib
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from ude.core.errors import UdeWarning
+from ude.data.dataset import Dataset
+from ude.data.read import tabulate, unclaimed
+from ude.data.table import Table, read_table
+from ude.models.source import suggestion
+from ude.runs import schema
+from ude.runs.declarations import Declarations
+from ude.runs.document import KeyPath
+from ude.runs.values import as_number
+
+
+def _named_columns(spec: schema.Data) -> Iterator[tuple[KeyPath, str]]:
+    yield ("data", "time"), spec.time
+    if spec.id is not None:
+        yield ("data", "id"), spec.id
+    for key in ("inputs", "doses"):
+        yield from ((("data", key, name), name) for name in getattr(spec, key))
+    for key in ("rates", "durations"):
+        columns = getattr(spec, key).items()
+        yield from ((("data", key, k), v) for k, v in columns if as_number(v) is None)
+    yield from ((("data", "covariates", i), name) for i, name in enumerate(spec.covariates))
+
+
+def read_dataset(
+    declared: Declarations,
+    source: Path | pd.DataFrame,
+    *,
+    like: Dataset | None = None,
+    optional: bool = False,
+) -> Dataset:
+    """With `like`, the table is a further record, with the columns of that one."""
+    document, spec = declared.config.document, declared.config.keys.data
+    assert spec is not None
+    states, named = list(declared.spec.states), list(_named_columns(spec))
+    if spec.generate is not None and spec.id is None and like is not None and not like.single:
+        spec = spec.model_copy(update={"id": "id"})
+    for name, state in spec.doses.items():
+        if state not in states:
+            cause = f'the doses in {name} go to "{state}", which is not a state.'
+            fix = suggestion(state, states, "States")
+            raise document.value_error(("data", "doses", name), cause, fix)
+    numeric = [name for path, name in named if path[1] not in ("time", "id")]
+    table = read_table(
+        source,
+        time=spec.time,
+        id=spec.id,
+        wanted=[*(spec.observe or states), *numeric, *declared.free_names()],
+        more=not states,
+        decimal=spec.decimal,
+        missing=spec.missing,
+        sheet=spec.sheet,
+    )
+    if like is None:
+        for path, name in (*named, *((("data", "observe", k), k) for k in spec.observe)):
+            if table.find(name) is None:
+                cause = f'{Path(table.file).name} has no column "{name}".'
+                if path not in document.keys and path not in document.values:
+                    cause += " Name the column of times with `time`."
+                error = document.key_error if path[-1] == name else document.value_error
+                raise error(path, cause, table.hint(name))
+        claimed = [name for _, name in named]
+        columns = list(spec.observe) or _state_columns(declared, table, claimed)
+        free = [name for name in declared.free_names() if name not in spec.inputs]
+        covariates = [*spec.covariates, *(n for n in free if _owns(table, n, [*claimed, *columns]))]
+    else:
+        columns, covariates = list(like.columns), list(like.covariates)
+
+    def timing(entries: dict[str, str]) -> dict[str, str | float]:
+        return {k: v if (number := as_number(v)) is None else number for k, v in entries.items()}
+
+    return tabulate(
+        table,
+        time=spec.time,
+        id=spec.id,
+        columns=columns,
+        start=spec.start,
+        inputs=spec.inputs,
+        doses=spec.doses,
+        rates=timing(spec.rates),
+        durations=timing(spec.durations),
+        covariates=list(dict.fromkeys(covariates)),
+        time_unit=spec.time_unit,
+        time_format=spec.time_format,
+        optional=optional,
+    )
+
+
+def _owns(table: Table, name: str, others: list[str]) -> bool:
+    """Whether `name` is a column. One that differs in case counts, unless it is another's."""
+    index = table.find(name)
+    if index is None or table.names[index] == name:
+        return index is not None
+    return all(table.find(other) != index for other in others if other != name)
+
+
+def _state_columns(declared: Declarations, table: Table, claimed: list[str]) -> list[str]:
+    states = list(declared.spec.states)
+    if not states:
+        return unclaimed(table, claimed)
+    exact = [name for name in (*states, *declared.free_names()) if name in table.names]
+    columns = [s for s in states if s not in claimed and _owns(table, s, [*claimed, *exact])]
+    if not columns or len({table.find(name) for name in columns}) < len(columns):
+        cause = f"no column of {Path(table.file).name} is named as a state ({', '.join(states)})."
+        fix = f"Map columns with `observe: {{column: expression}}`. {table.hint(states[0])}"
+        raise declared.config.document.key_error(("data", "path"), cause, fix)
+    spare = unclaimed(table, [*claimed, *columns, *exact])
+    for state in (s for s in states if s not in columns):
+        lowered = {name.lower(): name for name in spare}
+        near = difflib.get_close_matches(state.lower(), lowered, 1, 0.6)
+        near = near or [name for name in lowered if name.startswith(f"{state.lower()} ")]
+        if near:
+            message = (
+                f"{table.file}: the state {state} is not observed, and the column "
+                f'"{lowered[near[0]]}" is not used. If they are the same, rename the column or '
+                "list it under `observe`."
+            )
+            warnings.warn(message, UdeWarning, stacklevel=2)
+    return columns
+
+
+def check_first_observations(data: Dataset, starts: dict[str, int]) -> None:
+    """Warn where a state's first observation is not its value at the start."""
+    for state, column in starts.items():
+        for i, (ts, ys) in enumerate(zip(data.ts, data.ys, strict=True)):
+            seen = np.flatnonzero(np.isfinite(ys[:, column]))
+            if not len(seen):
+                continue
+            doses = data.doses[state][i] if state in data.doses else None
+            dosed = doses is not None and np.any(np.asarray(doses.seen_from) <= seen[0])
+            if ts[seen[0]] > data.t0[i] or dosed:
+                whose = "" if data.single else f' in "{data.ids[i]}"'
+                message = (
+                    f"{state} starts at its first observation, which{whose} was taken at "
+                    f"{ts[seen[0]]:g}, after {'a dose' if dosed else 'the start'}. "
+                    "To estimate the initial value, write {guess: ...} in place of data."
+                )
+                warnings.warn(message, UdeWarning, stacklevel=2)
+                break
