@@ -71,7 +71,7 @@ def step(
     bounds: tuple[Array, Array],
     *draw: Any,
 ) -> tuple[Array, optax.OptState, Cost, Array]:
-    """One update within the bounds. Also the cost before it, and whether its gradient was finite."""
+    """One update within the bounds. Also the cost before it, and if its gradient was finite."""
     found, gradient = value_and_grad(task, z, setting, *draw)
     updates, state = optax.with_extra_args_support(optimizer).update(
         gradient,

@@ -10,14 +10,16 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 
-import ude
 from ude.core.errors import UdeError
 from ude.fitting.context import Context
 from ude.fitting.marquardt import Outcome, is_smooth
 from ude.fitting.objective import Quadratic
 from ude.fitting.task import split
 
-_LIBRARIES = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (jax, eqx, ude))
+_LIBRARIES = tuple(
+    os.path.dirname(path) + os.sep
+    for path in (jax.__file__, eqx.__file__, os.path.dirname(__file__))
+)
 _POINTS = 20_000
 
 

@@ -1,5 +1,6 @@
 """One fit from end to end: the physics, then the networks, then the scores."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,12 +12,14 @@ from ude.core.solution import Status
 from ude.data.dataset import Dataset
 from ude.fitting.context import Context
 from ude.fitting.devices import working_on
+from ude.fitting.finishing import minimise_own_loss
 from ude.fitting.learning import learn
 from ude.fitting.monitor import Monitor, Progress
+from ude.fitting.optimum import Optimum
 from ude.fitting.options import Options
-from ude.fitting.physics import Optimum, fit_physics
+from ude.fitting.physics import fit_physics
 from ude.fitting.predict import place
-from ude.fitting.preparing import guess_of, prepare, scale_states, scale_zero_guesses, widen_solver
+from ude.fitting.preparing import guess_of, prepare, scale_states, scale_zero_guesses
 from ude.fitting.record import Fit
 from ude.fitting.starts import informed_guess
 from ude.fitting.uncertainty import add_uncertainty
@@ -55,6 +58,10 @@ def run_fit(
         def record(context: Context, z: np.ndarray, setting: Any = None) -> Fit:
             return _record(context, z, setting, device, args is not None)
 
+        if callable(options.loss):
+            # Least squares finds the way, and the user's stages then work on the user's loss.
+            usual = dataclasses.replace(options, optimizer=None, steps=None, finish="auto")
+            context = dataclasses.replace(context, options=usual)
         if test is not None:
             # Before the work, so that a fault in the test data cannot cost a finished fit.
             check_test(place(record(context, guess_of(context.task)), test, test_args)[0], options)
@@ -66,6 +73,8 @@ def run_fit(
             best, learned = learn(physics)
         else:
             best = physics
+        if callable(options.loss):
+            best = minimise_own_loss(best, options)
         fit = record(best.context, best.unknowns, best.setting)
         runs = best.context.run(best.unknowns)
         if not any(run.ok.any() for run in runs):
@@ -91,8 +100,7 @@ def run_fit(
 def _physics_alone(context: Context, learning: bool) -> Optimum:
     context = context.with_task(layout=context.task.layout.switched(False))
     context = scale_states(context, informed_guess(context))
-    context = widen_solver(context, informed_guess(context)) or context
-    return fit_physics(scale_zero_guesses(context), thorough=not learning)
+    return fit_physics(scale_zero_guesses(context), final=not learning)
 
 
 def _record(context: Context, z: np.ndarray, setting: Any, device: str, keep_args: bool) -> Fit:

@@ -19,6 +19,7 @@ from ude.fitting.starts import horizons
 
 # One object for all fits, so that they share its compiled program. The schedule sets its rate.
 ADAM = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(1.0, b2=0.99))
+STEPS = 1000
 _RATE = 0.02
 _CHUNK = 100
 _GROWING = 0.5  # The share of the steps over which the horizon grows.

@@ -8,8 +8,8 @@ from ude.fitting.first_order import descend
 from ude.fitting.holdout import hold_out
 from ude.fitting.marquardt import minimise
 from ude.fitting.objective import Objective
+from ude.fitting.optimum import Optimum
 from ude.fitting.penalty import first_setting
-from ude.fitting.physics import Optimum
 from ude.fitting.preparing import scale_states
 from ude.fitting.programs import misfit
 from ude.fitting.record import Score

@@ -25,7 +25,7 @@ class Loss(eqx.Module):
     """What a residual of one means for each column, before the noise is known."""
     floor: Float[np.ndarray, " c"]
     function: Callable[..., Any] | None = None
-    """A user's own loss. Least squares only finds its starting point."""
+    """A user's own loss. Only the first-order stages and L-BFGS see it."""
 
     @property
     def first_weight(self) -> np.ndarray:
@@ -97,7 +97,7 @@ def make_loss(loss: str | Callable[..., Any], data: Dataset) -> Loss:
         )
     elif kind in LOGARITHMIC:
         spread = np.ones_like(spread)
-    return Loss(kind, spread, 1e-6 * least, loss if callable(loss) else None)
+    return Loss(kind, spread, 1e-6 * least)
 
 
 def spread_of(values: np.ndarray, otherwise: float = 1.0) -> float:

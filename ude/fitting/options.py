@@ -48,6 +48,10 @@ class Options:
         self._choose("device", ("auto", "cpu", "gpu"))
         if self.optimizer is not None and not _is_optimizer(self.optimizer):
             raise InputError("optimizer must be an optax optimiser, such as optax.adam(1e-2).")
+        if callable(self.loss) and self.finish == "lm":
+            raise InputError(
+                'finish "lm" needs one of the named losses. Use "lbfgs" with your own.'
+            )
         least = dict(seed=0, starts=1, steps=0, shooting=1, batch=1, warmup=0, max_steps=1)
         for name, low in least.items():
             value = getattr(self, name)

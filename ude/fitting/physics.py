@@ -1,51 +1,44 @@
 """Fits the physical unknowns, with any networks switched off."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from ude.fitting.context import Context
 from ude.fitting.diagnosis import stop_on_bad_gradient
-from ude.fitting.marquardt import minimise, race
+from ude.fitting.finishing import finish_by_gradient
+from ude.fitting.first_order import STEPS, descend
+from ude.fitting.marquardt import race
 from ude.fitting.noise import first_pool, settle
 from ude.fitting.objective import Objective
-from ude.fitting.penalty import Setting, first_setting
+from ude.fitting.optimum import Optimum
+from ude.fitting.penalty import first_setting
 from ude.fitting.preparing import guess_of, scale_states, widen_solver
-from ude.fitting.search import search, search_each
+from ude.fitting.programs import misfit
+from ude.fitting.search import GOOD, Found, search, search_each
 from ude.fitting.shooting import LINKS, make_shooting
+from ude.fitting.starts import informed_guess, scatter
 
 
-class Optimum(NamedTuple):
-    context: Context
-    objective: Objective
-    z: np.ndarray
-    """It ends with the nodes if the objective has them."""
-    setting: Setting
-
-    @property
-    def unknowns(self) -> np.ndarray:
-        return self.z[: self.context.task.size]
-
-
-def fit_physics(context: Context, thorough: bool) -> Optimum:
-    """`thorough` is for a final answer; otherwise this is a baseline, and a start for networks."""
-    layout, setting = context.task.layout, first_setting(context.task)
+def fit_physics(context: Context, final: bool) -> Optimum:
+    """Unless it is the `final` answer, this is a baseline and a start for the networks."""
+    layout, options, setting = context.task.layout, context.options, first_setting(context.task)
     if not layout.physical + layout.own:
         objective = Objective(context.task, context.monitor, weights=False)
         return Optimum(context, objective, guess_of(context.task), setting)
-    z, chaotic = search(context, thorough)
+    replaced = final and (options.optimizer is not None or options.steps is not None)
+    context, (z, chaotic) = _descend(context) if replaced else _search(context, final)
     if chaotic and (shooting := make_shooting(context, weights=False)) is not None:
-        setting = setting._replace(pool=first_pool(shooting.objective), link=LINKS[-1])
-        tight = race(
-            shooting.objective, [shooting.tighten(shooting.with_nodes(context, z), setting)]
-        )
-        outcome, setting = settle(shooting.objective, tight[0].point.z, setting, "physics")
-        return Optimum(context, shooting.objective, outcome.point.z, setting)
+        objective = shooting.objective
+        setting = setting._replace(pool=first_pool(objective), link=LINKS[-1])
+        z = race(objective, [shooting.tighten(shooting.with_nodes(context, z), setting)])[0].point.z
+        outcome, setting = settle(objective, z, setting, "physics")
+        return Optimum(context, objective, outcome.point.z, setting)
     context = scale_states(context, z)
-    context = widen_solver(context, z) or context
     objective = Objective(context.task, context.monitor, weights=False)
     setting = setting._replace(pool=first_pool(objective))
-    if context.task.layout.own:
+    if final and options.finish not in ("auto", "lm"):
+        z = finish_by_gradient(context, z, setting, options.finish, 300)
+        return Optimum(context, objective, z, setting)
+    if layout.own and not replaced:
         z = search_each(context, objective, z, setting)
     while True:
         outcome, setting = settle(objective, z, setting, "physics")
@@ -53,12 +46,38 @@ def fit_physics(context: Context, thorough: bool) -> Optimum:
         if context.monitor.should_stop() or (wider := widen_solver(context, z)) is None:
             break
         context, objective = wider, Objective(wider.task, wider.monitor, weights=False)
-    if thorough and not outcome.converged:
+    if final and not outcome.converged:
         stop_on_bad_gradient(context, outcome)
     return Optimum(context, objective, z, setting)
 
 
-def refit(optimum: Optimum, context: Context) -> np.ndarray:
-    """The same optimum, moved to suit other observations of the same trajectories."""
-    objective = Objective(context.task, context.monitor, weights=False)
-    return minimise(objective, optimum.unknowns, optimum.setting).point.z
+def _search(context: Context, final: bool) -> tuple[Context, Found]:
+    """Searches again with a roomier solver if the step limit may have decided the result."""
+    found = search(context, final)
+    if context.monitor.should_stop():
+        return context, found
+    quality = misfit(context.run(found.z))
+    wider = widen_solver(context, found.z)
+    if wider is None and quality > (0, 4 * GOOD) and not found.chaotic:
+        wider = widen_solver(context, informed_guess(context))
+    if wider is None:
+        return context, found
+    if quality < (0, GOOD):
+        return wider, found
+    again = search(wider, final)
+    return wider, again if again.chaotic or misfit(wider.run(again.z)) < quality else found
+
+
+def _descend(context: Context) -> tuple[Context, Found]:
+    """A user's first-order stage, in place of the search."""
+    options, guess = context.options, guess_of(context.task)
+    context = widen_solver(context, guess) or context
+    count = options.starts or 1
+    starts = [guess, *scatter(context, context.rng(1), max(count - 1, 1), 1.2)][:count]
+    setting = first_setting(context.task)
+    steps = STEPS if options.steps is None else options.steps
+    ends = descend(
+        context, starts, [setting] * count, options.optimizer, steps, stage="descent", growing=True
+    )
+    best: np.ndarray = min(ends, key=lambda z: misfit(context.run(z)))
+    return context, Found(best, False)

@@ -105,7 +105,8 @@ def make_system(
             raise
         raise InputError(
             f"The model could not be called on a state of {n} values "
-            f"({', '.join(plan.states[:12])}): {error}\nIf its state is not the data's columns, give y0= and observe=."
+            f"({', '.join(plan.states[:12])}): {error}\n"
+            "If its state is not the data's columns, give y0= and observe=."
         ) from error
     return system(plan)
 

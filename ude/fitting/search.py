@@ -15,7 +15,7 @@ from ude.fitting.shooting import make_shooting
 from ude.fitting.starts import horizons, informed_guess, measured_starts, observed_rows, scatter
 
 _TRAJECTORIES = 32  # The search looks at no more; the polish that follows sees all.
-_GOOD = 10.0  # The mean squared residual of a fit that leaves a tenth of the variance.
+GOOD = 10.0  # The mean squared residual of a fit that leaves a tenth of the variance.
 
 
 class Found(NamedTuple):
@@ -42,10 +42,16 @@ class _Contest:
         return np.inf if point.failed.any() else 2 * point.cost / self.objective.points
 
     @property
-    def agreeing(self) -> int:
+    def agreeing(self) -> list[Outcome]:
         failed, cost = self.best.point.rank
-        bar = (failed, cost * 1.001 + 1e-7 * self.objective.points)
-        return sum(outcome.point.rank <= bar for outcome in self.outcomes)
+        bar = (failed, cost * 1.0005 + 1e-7 * self.objective.points)
+        return [outcome for outcome in self.outcomes if outcome.point.rank <= bar]
+
+    @property
+    def settled(self) -> bool:
+        """Whether the best is a close fit that was found again, or a fair one that most found."""
+        count, share = len(self.agreeing), len(self.agreeing) / len(self.outcomes)
+        return (count >= 3 and self.misfit < GOOD) or (share >= 0.5 and self.misfit < 4 * GOOD)
 
     def _hopeless(self, trail: list[Quadratic]) -> bool:
         if len(trail) < 8 or not self.outcomes or self.best.point.failed.any():
@@ -63,29 +69,29 @@ class _Contest:
         self.context.monitor.report("search", len(self.outcomes), None, self.misfit / 2)
 
 
-def search(context: Context, thorough: bool = True) -> Found:
+def search(context: Context, final: bool = True) -> Found:
     """The best shared values found, with each trajectory at the typical ones."""
     layout, rows = context.task.layout, context.sample(_TRAJECTORIES)
     # Initial values that each trajectory shows are its own from the outset.
     tied = np.isnan(measured_starts(context))[layout.shared : layout.head]
-    z, chaotic = _search_few(context.subset(rows), tied, thorough)
+    z, chaotic = _search_few(context.subset(rows), tied, final)
     head = layout.expand(z[: layout.head], context.task.count)
     own = np.r_[np.zeros(layout.head, bool), np.tile(~tied, context.task.count)]
     return Found(np.where(own, informed_guess(context), head), chaotic)
 
 
-def _search_few(context: Context, tied: np.ndarray, thorough: bool) -> Found:
+def _search_few(context: Context, tied: np.ndarray, final: bool) -> Found:
     task, options, monitor, rng = context.task, context.options, context.monitor, context.rng(1)
     guess, informed, shares = guess_of(task), informed_guess(context), horizons(context)
     work = sum(int(run.solution.steps.sum()) for run in context.run(informed))
     work *= task.layout.physical + task.layout.own
     objective = Objective(task, monitor, weights=False, tied=tied)
     contest = _Contest(context, objective)
-    if thorough:
+    if final:
         stop_on_bad_gradient(context, objective(informed, contest.setting))
     # With a network to come, or a costly model, a second opinion is worth less than its time.
-    affordable = int(np.clip((2e6 if thorough else 2e5) / (work + 1), 2, 128 if thorough else 16))
-    wanted = options.starts if thorough else None
+    affordable = int(np.clip((2e6 if final else 2e5) / (work + 1), 2, 128 if final else 16))
+    wanted = options.starts if final else None
     most = wanted or affordable
     planned = [(informed, shares), (guess, [])]
     for index, done in enumerate(range(0, most, WIDTH)):
@@ -94,18 +100,22 @@ def _search_few(context: Context, tied: np.ndarray, thorough: bool) -> Found:
         starts = [*planned, *((z, shares if k % 2 else []) for k, z in enumerate(drawn))][:count]
         race(objective, [contest.descend(z, grow) for z, grow in starts])
         planned = []
-        settled = contest.agreeing >= 3 and contest.misfit < _GOOD
-        needed = options.shooting or (not settled and (thorough or observed_rows(context) > 40))
+        settled = contest.settled
+        needed = options.shooting or (not settled and (final or observed_rows(context) > 40))
         if index == 0 and needed and not monitor.should_stop():
-            seeds = [informed, contest.best.point.z, *drawn[-2:]][: 4 if thorough else 1]
+            seeds = [informed, contest.best.point.z, *drawn[-2:]][: 4 if final else 1]
             if (chaotic := _shoot(context, contest, seeds, tied)) is not None:
                 return Found(chaotic, True)
-        enough = (done + count >= 16 and settled) or (done + count >= 64 and contest.agreeing >= 6)
+        enough = (done + count >= 16 and settled) or (
+            done + count >= 64 and len(contest.agreeing) >= 6
+        )
         if monitor.should_stop() or (enough and not wanted):
             break
-    if thorough:
+    if final:
         stop_on_bad_gradient(context, contest.best)
-    return Found(contest.best.point.z, False)
+    # Of optima that fit alike, such as mirror images, the guess says which one was meant.
+    equals = [outcome.point.z for outcome in contest.agreeing]
+    return Found(min(equals, key=lambda z: np.linalg.norm(z - guess)), False)
 
 
 def _shoot(

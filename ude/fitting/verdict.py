@@ -9,8 +9,8 @@ from ude.core.errors import InputError
 from ude.data.dataset import Dataset
 from ude.fitting.context import Context
 from ude.fitting.losses import check_domain
+from ude.fitting.optimum import Optimum
 from ude.fitting.options import Options
-from ude.fitting.physics import Optimum
 from ude.fitting.predict import Prediction, aligned, predict
 from ude.fitting.record import Fit, Score
 from ude.fitting.scores import naive, score

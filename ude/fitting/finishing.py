@@ -1,5 +1,8 @@
 """L-BFGS, and the stages that a user puts in place of the usual ones."""
 
+import dataclasses
+from typing import Any
+
 import equinox as eqx
 import jax
 import numpy as np
@@ -8,9 +11,12 @@ import scipy.optimize
 from ude.fitting.context import Context
 from ude.fitting.descent import value_and_grad
 from ude.fitting.diagnosis import stop_on_bad_gradient
+from ude.fitting.first_order import STEPS, descend
 from ude.fitting.objective import on_device
+from ude.fitting.optimum import Optimum
+from ude.fitting.options import Options
 from ude.fitting.penalty import Setting
-from ude.fitting.programs import signature
+from ude.fitting.programs import misfit, signature
 
 _evaluate = eqx.filter_jit(value_and_grad)
 
@@ -55,3 +61,31 @@ def lbfgs(context: Context, z: np.ndarray, setting: Setting, iterations: int) ->
             options={"maxiter": iterations, "maxcor": 30, "ftol": 1e-12, "gtol": 1e-9},
         )
     return best[1]
+
+
+def finish_by_gradient(
+    context: Context, z: np.ndarray, setting: Setting, how: Any, iterations: int
+) -> np.ndarray:
+    """`how` is "none", "lbfgs" or an optax optimiser."""
+    if isinstance(how, str):
+        return z if how == "none" else lbfgs(context, z, setting, iterations)
+    return descend(context, [z], [setting], how, iterations, stage="finish", growing=False)[0]
+
+
+def minimise_own_loss(start: Optimum, options: Options) -> Optimum:
+    """From a least-squares optimum to that of a user's function."""
+    squares, z, setting = start.context, start.unknowns, start.setting
+    context = squares.with_task(loss=dataclasses.replace(squares.task.loss, function=options.loss))
+    if setting.precision.any():
+        # The weight decay was chosen beside the squares, so it keeps its share of the whole.
+        bare = jax.tree.map(np.asarray, setting._replace(precision=0 * setting.precision))
+        own = float(_evaluate(context.task, z, bare)[0].value)
+        share = abs(own) / (misfit(squares.run(z, setting.weight))[1] / 2 + 1e-300)
+        setting = setting._replace(precision=setting.precision * share)
+    if options.optimizer is not None or options.steps is not None:
+        steps = STEPS if options.steps is None else options.steps
+        z = descend(
+            context, [z], [setting], options.optimizer, steps, stage="descent", growing=False
+        )[0]
+    how = "lbfgs" if options.finish == "auto" else options.finish
+    return start._replace(z=finish_by_gradient(context, z, setting, how, 300))

@@ -1,0 +1,122 @@
+"""`fit`: from a model and data to a result."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import optax
+from jaxtyping import PyTree
+
+from ude.api.result import Result
+from ude.data.dataset import Dataset
+from ude.fitting.driver import run_fit
+from ude.fitting.monitor import Progress
+from ude.fitting.options import Options
+
+
+def fit(
+    model: Any,
+    data: Dataset,
+    *,
+    y0: PyTree = None,
+    args: PyTree = None,
+    observe: Callable[..., Any] | None = None,
+    states: Sequence[str] | None = None,
+    breaks: Any = None,
+    test: Dataset | None = None,
+    test_args: PyTree = None,
+    warmup: int = 0,
+    loss: str | Callable[..., Any] = "scaled",
+    seed: int = 0,
+    starts: int | None = None,
+    optimizer: optax.GradientTransformation | None = None,
+    steps: int | None = None,
+    finish: str | optax.GradientTransformation = "auto",
+    weight_decay: float | None = None,
+    holdout: float = 0.25,
+    horizon: bool = True,
+    shooting: int | None = None,
+    batch: int | None = None,
+    seconds: float | None = None,
+    progress: Callable[[Progress], bool | None] | None = None,
+    method: Any = None,
+    rtol: float | None = None,
+    atol: Any = None,
+    dt: float | None = None,
+    max_steps: int | None = None,
+    engine: str = "auto",
+    precision: str = "float64",
+    device: str = "auto",
+) -> Result:
+    """Estimate every `Parameter` and floating array of `model(t, y, args)` from `data`.
+
+    No option is required. Those that default to None are chosen from the model and the data.
+
+    Args:
+        y0: The initial state; by default each trajectory's first observations. Its entries may be
+            numbers, `Parameter`s, the word "data", or functions of `(model, args)`. A list of
+            them makes a vector.
+        args: Fixed values for the model, with one leading row for each trajectory if the data has
+            several. By default the data's covariates, by name.
+        observe: `observe(t, y, args)` gives the data's columns; by default they are the states.
+            A method of the model sees the model's current estimates.
+        states: Names for the states.
+        breaks: Times at which the right-hand side jumps, or a function of `(model, args)`.
+        test, test_args: Data that is only scored, beside the physics alone and a naive forecast.
+        warmup: How many first rows of each test trajectory set its estimated initial values.
+        loss: "scaled", "squares", "log", "gaussian", "lognormal", "poisson", "robust", or a
+            function of one trajectory's `(predicted, observed)` whose sum is to be minimised.
+        seed: Decides all that is random.
+        starts: How many starting points to try.
+        optimizer, steps: The first-order stage, in place of Adam, and its length.
+        finish: The last stage: "auto", "lm" (Levenberg-Marquardt), "lbfgs", "none" or an optax
+            optimiser.
+        weight_decay: The networks' penalty, in place of one chosen by held-out error.
+        holdout: The share of the training data by which starts and weight decay are chosen. The
+            final model is fitted to all of it.
+        horizon: Whether to fit the early rows first.
+        shooting: Segments for each trajectory in multiple shooting; 1 switches it off.
+        batch: Trajectories in each first-order step.
+        seconds: A budget, not counting compilation. At its end the best fit so far is returned.
+        progress: Called with `(stage, step, total, loss, held_out, seconds)`, as a named tuple.
+            Returning True ends the fit as a spent budget does.
+        method, rtol, atol, dt, max_steps, engine: As in `solve`.
+        precision: "float64" or "float32", for the solves.
+        device: "cpu", "gpu", or "auto" for a GPU only where the ensemble is large.
+    """
+    options = Options(
+        loss=loss,
+        seed=seed,
+        starts=starts,
+        optimizer=optimizer,
+        steps=steps,
+        finish=finish,
+        weight_decay=weight_decay,
+        holdout=holdout,
+        horizon=horizon,
+        shooting=shooting,
+        batch=batch,
+        seconds=seconds,
+        warmup=warmup,
+        method=method,
+        rtol=rtol,
+        atol=atol,
+        dt=dt,
+        max_steps=max_steps,
+        engine=engine,
+        precision=precision,
+        device=device,
+    )
+    record = run_fit(
+        model,
+        data,
+        options,
+        y0=y0,
+        args=args,
+        observe=observe,
+        states=states,
+        breaks=breaks,
+        test=test,
+        test_args=test_args,
+        progress=progress,
+    )
+    return Result(record, data, test, test_args=test_args, warmup=warmup)
