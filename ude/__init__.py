@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ude.api.fit import fit
     from ude.api.result import Result
     from ude.api.train import load, train
     from ude.core.errors import InputError, UdeError, UdeWarning
@@ -28,6 +29,7 @@ _HOMES = {
     "Status": "core.solution",
     "UdeError": "core.errors",
     "UdeWarning": "core.errors",
+    "fit": "api.fit",
     "load": "api.train",
     "read_data": "data.read",
     "solve": "solving.solve",
@@ -47,6 +49,7 @@ __all__ = [
     "Status",
     "UdeError",
     "UdeWarning",
+    "fit",
     "load",
     "read_data",
     "solve",

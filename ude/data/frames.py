@@ -46,6 +46,11 @@ def write_csv(frame: pd.DataFrame, target: Path | TextIO) -> None:
     frame = frame.rename(columns=_inert)
     for name in frame.select_dtypes(exclude=["number", "bool"]):
         frame[name] = frame[name].astype("category").map(_inert)
+    # Spelling numbers is most of the work, and times and covariates repeat.
+    for name in frame.select_dtypes("floating") if len(frame) > 10_000 else ():
+        if len(pd.unique(frame[name].to_numpy()[:10_000])) < 2500:
+            codes, values = pd.factorize(frame[name].to_numpy())
+            frame[name] = pd.Categorical.from_codes(codes, pd.Index(values.astype(str)))
     frame.to_csv(target, index=False, lineterminator="\n")
 
 

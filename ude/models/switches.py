@@ -54,6 +54,7 @@ def find_switches(system: System) -> list[Switch]:
     inside: set[int] = set()
     for index in reversed(graph.needed(system.rates)):
         op, args, _ = graph.nodes[index]
+        sides: Any
         if op in COMPARISONS or op in ("min", "max"):
             kind, sides = "test" if op in COMPARISONS else "sign", args
         elif op in _SHARP_AT_ZERO or (op == "*" and args[0] == args[1]):

@@ -1,0 +1,78 @@
+"""Runs whose model is Python code, and the examples at full size."""
+
+from pathlib import Path
+
+import equinox as eqx
+import jax
+import numpy as np
+import pytest
+from scipy.integrate import solve_ivp
+
+import ude
+
+CONFIGS = Path(__file__).resolve().parents[2] / "configs"
+TS = np.linspace(0, 3, 7)
+
+
+class Decay(eqx.Module):
+    k: ude.Parameter
+
+    def __call__(self, t, y, args):
+        return -self.k * y
+
+
+def test_a_python_fit_reopens_only_with_its_model(tmp_path):
+    model = Decay(ude.Parameter(1.0, min=0))
+    result = ude.fit(model, ude.Dataset(TS, 2 * np.exp(-0.4 * TS)))
+    result.save(tmp_path / "run")
+    with pytest.raises(ude.InputError, match="model="):
+        ude.load(tmp_path / "run")
+    again = ude.load(tmp_path / "run", model=model)
+    assert again.summary == result.summary
+    assert again.model.k.dtype == np.float32
+    np.testing.assert_allclose(again.predict(2 * TS)["y0"], 2 * np.exp(-0.8 * TS), rtol=1e-4)
+
+
+def test_a_config_can_point_to_python(tmp_path):
+    source = "import equinox as eqx, ude\nclass Decay(eqx.Module):\n    k: ude.Parameter\n"
+    source += "    def __call__(self, t, y, args): return -self.k * y\n"
+    source += "def make(key): return Decay(ude.Parameter(1.0, min=0))\ndef bad(): return 1 / 0\n"
+    (tmp_path / "m.py").write_text(source)
+    (tmp_path / "d.csv").write_text("t,x\n" + "".join(f"{t},{np.exp(-0.4 * t)}\n" for t in TS))
+    (tmp_path / "c.yaml").write_text("model: {python: 'm.py:make'}\ndata: {path: d.csv}")
+    result = ude.train(tmp_path / "c.yaml")
+    assert result.summary["parameters"] == pytest.approx({"k": 0.4}, rel=1e-4)
+    with pytest.raises(ude.InputError, match=r"m\.py, line 6: ZeroDivisionError"):
+        ude.train(tmp_path / "c.yaml", ["model.python=m.py:bad"])
+
+
+@pytest.mark.slow
+def test_lotka_volterra_reaches_the_known_optimum(shared_data):
+    path = shared_data / "lynx_hare" / "lynx_hare.csv"
+    summary = ude.train(CONFIGS / "lotka_volterra.yaml", [f"data.path={path}"]).summary
+    assert summary["train"]["sse"] == pytest.approx(2.018661, rel=1e-5)
+
+
+@pytest.mark.slow
+def test_the_hare_and_lynx_network_fits_better_than_the_plain_equations(tmp_path):
+    plain = ude.train("example:lotka_volterra").summary["train"]["sse"]
+    assert ude.train("example:hare_lynx", out=tmp_path / "run").summary["train"]["sse"] < plain
+    assert "Learned terms" in (tmp_path / "run" / "report.html").read_text()
+
+
+@pytest.mark.slow
+def test_the_lorenz_network_learns_x():
+    network, rng = ude.train("example:lorenz_train").model.networks["U"], np.random.default_rng(1)
+
+    def lorenz(t, u, a, b, c):
+        return a * (u[1] - u[0]), u[0] * (b - u[2]) - u[1], u[0] * u[1] - c * u[2]
+
+    starts = rng.uniform([-15, -20, 5], [15, 20, 40], (200, 3))
+    ps = rng.uniform(0.8, 1.2, (200, 3)) * [10, 28, 8 / 3]
+    options = {"t_eval": np.linspace(0, 1, 11), "rtol": 1e-8}
+    paths = [
+        solve_ivp(lorenz, (0, 1), u, args=p, **options).y.T for u, p in zip(starts, ps, strict=True)
+    ]
+    states = np.concatenate(paths)
+    error = jax.vmap(network)(states)[:, 0] - states[:, 0]
+    assert np.linalg.norm(error) < 0.02 * np.linalg.norm(states[:, 0])

@@ -1,0 +1,195 @@
+"""The commands from end to end. One fit of a model with a closed form serves most of the tests."""
+
+import base64
+import contextlib
+import io
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import ude
+from ude.cli.main import main
+from ude.cli.progress import Watcher
+from ude.fitting.monitor import Progress
+
+CONFIG = """\
+model:
+  parameters:
+    k: {guess: 1, min: 0}
+    V: {guess: 1, min: 0, per: id}
+    T: {guess: 2.6}
+  states: {A: 0}
+  equations:
+    A: where(t < T, -k*A, -2*k*A)
+data:
+  path: d.csv
+  id: who
+  doses: {amt: A}
+  observe: {<script>: A/(V*Wt)}
+  test: {last: 0.25}
+"""
+VOLUMES = {"007": 2.0, "=b": 3.0}
+
+
+def exact(t, volume, dose=10.0):
+    return dose * np.exp(-0.3 * (t + np.maximum(t - 2.2, 0))) / (volume * 0.5)
+
+
+def run(*arguments):
+    out, err = io.StringIO(), io.StringIO()
+    with (
+        contextlib.redirect_stdout(out),
+        contextlib.redirect_stderr(err),
+        pytest.raises(SystemExit) as exit,
+    ):
+        main(list(map(str, arguments)))
+    return exit.value.code, out.getvalue(), err.getvalue()
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    path = tmp_path_factory.mktemp("project")
+    rows = [f"{id},0,0.5,10," for id in VOLUMES]
+    rows += [
+        f"{id},{t},0.5,,{exact(t, v)}" for id, v in VOLUMES.items() for t in np.arange(1, 13) / 2
+    ]
+    (path / "d.csv").write_text("\n".join(["who,t,Wt,amt,<script>", *rows]))
+    (path / "c.yaml").write_text(CONFIG)
+    return path
+
+
+@pytest.fixture(scope="module")
+def trained(project):
+    status, out, err = run("train", project / "c.yaml", "fit.seed=1", "--out", project / "first")
+    assert status == 0, err
+    assert "report.html" in out and "step" in err
+    return (project / "first").rename(project / "moved")
+
+
+def test_training_finds_the_truth_and_writes_the_run_folder(project, trained):
+    summary = json.loads((trained / "summary.json").read_text())
+    assert list(summary["parameters"]) == ["k", "V", "T"]
+    assert summary["parameters"].pop("V") == pytest.approx(VOLUMES, rel=1e-4)
+    assert summary["parameters"] == pytest.approx({"k": 0.3, "T": 2.2}, rel=1e-4)
+    assert (summary["format"], summary["failed_trajectories"]) == (1, 0)
+    assert (summary["train"]["points"], summary["test"]["points"]) == (18, 6)
+    table = pd.read_csv(trained / "predictions.csv", dtype={"who": str})
+    assert set(table["who"]) == {"007", "'=b"} and set(table["split"]) == {"train", "test"}
+    np.testing.assert_allclose(table["<script>"], table["<script>_observed"], rtol=1e-4)
+    assert (trained / "data.csv").read_bytes() == (project / "d.csv").read_bytes()
+    assert "seed: 1" in (trained / "config.yaml").read_text()
+
+
+def test_the_report_stands_alone_and_keeps_text_as_text(trained):
+    page = (trained / "report.html").read_text()
+    images = [base64.b64decode(m).decode() for m in re.findall(r'src="data:[^,]*,([^"]*)"', page)]
+    assert len(images) == page.count("src=") >= 4 and "http" not in re.sub(
+        r"http-equiv|src=\S*", "", page
+    )
+    assert "&lt;script&gt;, 007" in images[0] and "<script" not in page + "".join(images)
+
+
+def test_a_moved_run_predicts_at_new_times_and_for_a_new_table(trained, tmp_path):
+    status, out, _ = run("predict", trained, "--times", "1:9:4")
+    table = pd.read_csv(io.StringIO(out))
+    assert status == 0
+    np.testing.assert_allclose(
+        table["<script>"], exact(table["t"], np.repeat([2, 3], 3)), rtol=1e-3
+    )
+    new = pd.DataFrame({"who": "007", "t": [0, 1, 4], "Wt": 0.5, "amt": [30, None, None]})
+    found = ude.load(trained).predict(new)
+    np.testing.assert_allclose(found["<script>"][1:], exact(new["t"][1:], 2, dose=30), rtol=1e-4)
+
+
+def test_a_damaged_or_newer_run_is_refused(trained, tmp_path):
+    for name, text, words in [
+        ("weights.safetensors", "x", "damaged"),
+        ("data.safetensors", "x", "not the one that was saved"),
+        ("state.json", "{", "damaged"),
+        ("summary.json", '{"format": 2}', "format 2"),
+    ]:
+        copy = shutil.copytree(trained, tmp_path / name)
+        (copy / name).write_text(text)
+        status, _, err = run("predict", copy)
+        assert status == 2 and words in err
+
+
+def test_opening_a_run_does_not_run_its_code(trained, tmp_path):
+    copy = shutil.copytree(trained, tmp_path / "run")
+    (copy / "m.py").write_text("raise SystemExit('ran')")
+    (copy / "config.yaml").write_text("model: {python: 'm.py:make'}")
+    status, _, err = run("predict", copy)
+    assert status == 2 and "--model" in err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["fit.los=log"], 'Did you mean "loss"?'),
+        (["model.equations.A=-kk*A"], 'Did you mean "k"?'),
+        (["data.id=whom"], 'Did you mean "who"?'),
+        (["model.parameters.k=[1, 2]"], "must be a number"),
+        (["data.path=e.csv"], "there is no file"),
+    ],
+)
+def test_bad_input_exits_with_2_and_leaves_nothing(project, tmp_path, arguments, words):
+    status, out, err = run("train", project / "c.yaml", *arguments, "--out", tmp_path / "run")
+    assert (status, out) == (2, "") and words in err and "^" in err
+    assert not (tmp_path / "run").exists()
+
+
+def test_an_existing_run_is_refused_before_any_work(project, trained):
+    status, _, err = run("train", project / "c.yaml", "--out", trained)
+    assert status == 2 and "step" not in err
+
+
+TANKS = """\
+model:
+  parameters: {k: 1, leak: 0}
+  states: {h: 1}
+  equations:
+    h: -k*sqrt(h) - leak
+simulate:
+  times: [0, 1, 3]
+  vary:
+    h: {grid: {from: 1, to: 4, step: 3}}
+    k: {grid: {from: 0.5, to: 1, step: 0.5}}
+"""
+
+
+def test_simulate_multiplies_grids_and_check_names_a_real_violation(tmp_path):
+    (tmp_path / "c.yaml").write_text(TANKS)
+    assert run("simulate", tmp_path / "c.yaml", "--out", tmp_path / "out")[0] == 0
+    table = pd.read_csv(tmp_path / "out" / "simulation.csv")
+    assert len(table) == 12 and len(table.groupby(["h(0)", "k"])) == 4
+    expected = np.maximum(np.sqrt(table["h(0)"]) - table["k"] * table["t"] / 2, 0) ** 2
+    np.testing.assert_allclose(table["h"], expected, atol=1e-5)
+
+    status, out, err = run("check", tmp_path / "c.yaml", "model.parameters.leak=0.3")
+    assert status == 1 and "Engine: " in out
+    assert re.search(
+        r"line 5: the equation for h takes sqrt of -\S+ at t = 1.6\d*\.\n.*\n {10}\^{7}\n", err
+    )
+
+
+def test_a_signal_asks_the_fit_to_stop():
+    line, before = Progress("adam", 1, 2, 1.0, None, 0.0), signal.getsignal(signal.SIGTERM)
+    with Watcher() as watcher:
+        assert watcher(line) is False
+        os.kill(os.getpid(), signal.SIGTERM)
+        assert watcher(line) is True
+    assert signal.getsignal(signal.SIGTERM) == before
+
+
+def test_help_imports_no_jax():
+    code = "import sys; sys.modules['jax'] = None; from ude.cli.main import main; main(['--help'])"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert all(name in done.stdout for name in ("train", "check", "simulate", "predict"))
