@@ -68,6 +68,15 @@ def test_frames_and_workbooks(tmp_path):
     assert_clean(read_data(tmp_path / "d.xlsx", id="id"))
 
 
+def test_a_row_of_totals_is_left_out_with_a_warning(read):
+    with pytest.warns(ude.UdeWarning, match="line 5: .* totals"):
+        assert_clean(read(CLEAN + "Total,0.5,4.5,1238.5\n", id="id"))
+
+
+def test_a_first_row_of_padded_integers_is_not_taken_for_units(read):
+    assert read("t , x \n0 , 2 \n1 , 3 \n").points == 2
+
+
 def test_ids_are_text(read):
     ids = ("01", "1", "NA", "1.10", "1.1")
     assert read("id,t,x\n" + "".join(f"{id},0,1\n" for id in ids), id="id").ids == ids

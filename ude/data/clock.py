@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from pandas.tseries.api import guess_datetime_format
 
-from ude.core.errors import InputError
+from ude.core.errors import InputError, UdeWarning
 from ude.data import cells
 from ude.data.table import Table
 
@@ -39,6 +39,9 @@ def read_times(
     first = str(column[0])
     if kind not in "mM" and not (format or _CLOCK.fullmatch(first) or _DATE.match(first)):
         times = table.numbers(name)
+        if unit is not None:
+            message = f"{table.file}: {name} holds plain numbers, so time_unit changes nothing."
+            warnings.warn(message, UdeWarning, stacklevel=4)
         if np.isnan(times).any():
             raise table.error(name, int(np.isnan(times).argmax()), "is listed under `missing`")
         return times, _number(start)

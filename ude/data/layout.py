@@ -22,6 +22,8 @@ _SEPARATORS = ",\t;| "
 _HEAD = 200
 _CHUNK = 20_000
 _STARTS_AS_NUMBER = re.compile(r"\s*[-+\u2212<>]?[.,]?[0-9]")
+_NUMBER_OR_DATE = re.compile(r"[-+\u2212\d\s.,:eE]*\d\.?|.*\d[-/:.]\d.*|.*\b(19|20)\d\d\b.*")
+_TOTALS = ("total", "totals", "grand total", "sum", "mean", "average")
 
 
 def fold(name: str) -> str:
@@ -132,16 +134,17 @@ def _body(
             continue
         if not started:
             # Rows of units or rules under the header. A unit such as 1/h starts as a number does.
-            if not any(re.fullmatch(r"[-+\u2212\d\s.,:eE]*\d|.*\d[-/:.]\d.*", c) for c in cells):
+            if not any(_NUMBER_OR_DATE.fullmatch(cell.strip()) for cell in cells):
                 continue
             started = True
         if names and first == names[0] and _names(cells)[:width] == names:
             continue
-        if width > 1 and not any(cells[1:]) and re.search(r"[^\W\d]{3}", first):
+        wordy = width > 1 and not any(cells[1:]) and re.search(r"[^\W\d]{3}|```", first)
+        if wordy or first.casefold().rstrip(":") in _TOTALS:
             notes.append((line, cells))
             continue
         if notes:
-            cause = "this line of text is in the middle of the table."
+            cause = "this note or total is in the middle of the table."
             raise place(*notes[0]).error(cause, "Remove it, or start it with # as a comment.")
         if len(cells) != width:
             if "".join(cells[width:]).strip() or separator == " ":
@@ -156,5 +159,5 @@ def _body(
         message = f"{len(short)} rows, from this one, end early; their last cells count as empty."
         warnings.warn(f"{Place(file, short[0])}: {message}", UdeWarning, stacklevel=2)
     if notes:
-        message = "the text from here on is taken as a note under the table."
+        message = "the lines from here on are taken as notes or totals, and left out."
         warnings.warn(f"{Place(file, notes[0][0])}: {message}", UdeWarning, stacklevel=2)

@@ -147,6 +147,8 @@ def tabulate(
     empty = np.full(len(table), np.nan)
     ys = [empty if optional and table.find(c) is None else rows.numbers(c) for c in columns]
     ys = np.stack(ys, axis=1)
+    for name in () if optional else np.array(columns)[np.isnan(ys).all(axis=0)]:
+        warnings.warn(f"{table.file}: the column {name} is empty.", UdeWarning, stacklevel=3)
     signals = {name: rows.numbers(name) for name in inputs}
     amounts = {name: np.nan_to_num(rows.numbers(name)) for name in doses}
     observed, dosed, driven = ~np.isnan(ys).all(axis=1), empty > 0, empty > 0

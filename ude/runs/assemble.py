@@ -66,6 +66,8 @@ class Assembled:
     def with_slack(self, sizes: np.ndarray, solver: schema.Solver) -> "Assembled":
         """Set each state's slack to 100 absolute tolerances, given its size or 0 if unknown."""
         sizes = np.where(sizes > 0, sizes, np.min(sizes[sizes > 0], initial=1))
+        # Whole decades, so that fits to similar data share one compiled program.
+        sizes = 10.0 ** np.round(np.log10(sizes))
         slack = 100 * default_tolerances(solver.precision)[1] * sizes
         if solver.dt is not None:
             slack = 1e-3 * sizes  # a fixed step cannot shrink to meet the edge
