@@ -1,6 +1,9 @@
 from pathlib import Path
 
+import equinox as eqx
 import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
 
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
@@ -30,3 +33,44 @@ def shared_data():
     if not SHARED_DATA.is_dir():
         pytest.skip("the reference data is absent")
     return SHARED_DATA
+
+
+@pytest.fixture(params=["fused", "diffrax"])
+def engine(request):
+    return request.param
+
+
+class Lorenz(eqx.Module):
+    net: eqx.nn.MLP
+
+    def __call__(self, t, u, p):
+        x, y, z = u
+        return jnp.stack([p[0] * (y - self.net(u)[0]), x * (p[1] - z) - y, x * y - p[2] * z])
+
+
+@pytest.fixture
+def lorenz_ude():
+    """Makes the Lorenz system with a network in it, and `n` starts and parameter sets."""
+
+    def make(n, width=32, depth=1, seed=0):
+        rng = np.random.default_rng(seed)
+        net = eqx.nn.MLP(3, 3, width, depth, activation=jnp.tanh, key=jax.random.key(seed))
+        y0s = rng.uniform([-15, -20, 5], [15, 20, 40], (n, 3))
+        ps = np.array([10, 28, 8 / 3]) * rng.uniform(0.8, 1.2, (n, 3))
+        return Lorenz(net), jnp.asarray(y0s), jnp.asarray(ps)
+
+    return make
+
+
+@pytest.fixture
+def assert_close():
+    """Compares two pytrees, leaf by leaf, relative to each leaf's largest entry."""
+
+    def check(actual, expected, tolerance):
+        leaves = [jax.tree.leaves(tree) for tree in (actual, expected)]
+        assert leaves[1]
+        for a, b in zip(*leaves, strict=True):
+            atol = tolerance * np.max(np.abs(b), initial=0)
+            np.testing.assert_allclose(a, b, rtol=0, atol=atol, equal_nan=False)
+
+    return check

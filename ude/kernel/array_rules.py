@@ -54,6 +54,20 @@ def _reduction(op: str, empty: float) -> Rule:
     return rule
 
 
+def _best_index(beats: str) -> Rule:
+    def rule(a: Arrays, x: Cells, *, axes: tuple, **_: Any) -> Cells:
+        best, *rows = map(np.asarray, np.moveaxis(x, axes[0], 0))
+        index = a.constant(np.zeros(best.shape))
+        for i, row in enumerate(rows, 1):
+            first_nan = a.op("and", a.op("ne", row, row), a.op("eq", best, best))
+            better = a.op("or", a.op(beats, row, best), first_nan)
+            best = a.op("select", better, row, best)
+            index = a.op("select", better, a.constant(np.array(i)), index)
+        return index
+
+    return rule
+
+
 def _running(op: str) -> Rule:
     def rule(a: Arrays, x: Cells, *, axis: int, reverse: bool) -> Cells:
         step = -1 if reverse else 1
@@ -84,6 +98,8 @@ def _unchanged(a: Arrays, x: Cells, **_: Any) -> Cells:
 
 ARRAY_RULES: dict[str, Rule] = {
     "add_any": lambda a, x, y: a.add(x, y),
+    "argmax": _best_index("gt"),
+    "argmin": _best_index("lt"),
     "broadcast_in_dim": _broadcast,
     "concatenate": lambda a, *xs, dimension: np.concatenate(xs, dimension),
     "copy": _unchanged,

@@ -21,8 +21,8 @@ _ELEMENT = (1 << _BITS) - 1
 
 
 class Arrays:
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+    def __init__(self, graph: Graph, dtype: np.dtype) -> None:
+        self.graph, self.dtype = graph, dtype
 
     def cells(self, node: Node, length: int | None = None) -> Cells:
         """A scalar node's cell, or `length` cells of any node."""

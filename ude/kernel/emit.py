@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 from ude.kernel.graph import Node
 from ude.kernel.operations import OPERATIONS
 from ude.kernel.program import Function, Program, Slot
-from ude.kernel.schedule import Block, blocks, cost, needed
+from ude.kernel.schedule import Block, blocks, cost, is_costly, needed
 
-_WORTH_KEEPING = 6  # the cost per element at which a backward pass reads a value, not recomputes it
 _SIGNATURES = {
     "": "(const Weights& w, V t, const V* y, V* out, V* memo)",
     "_vjp": "(const Weights& w, V t, const V* y, const V* memo, const V* ct, M live, V* out, "
@@ -42,7 +41,7 @@ class Emitter:
         # On the GPU, arithmetic is cheaper than the memory traffic that would save it.
         if "rhs_vjp" in functions and "linear" not in functions and not target.cuda:
             forward = needed(functions["rhs"].outputs)
-            dear = {node for node in forward if cost(node) >= _WORTH_KEEPING * node.width}
+            dear = {node for node in forward if is_costly(node) or node.op == "sum"}
             for node in needed(_roots(functions["rhs_vjp"]), dear):
                 if node in dear:
                     self.memo[node] = self.memo_size
@@ -128,7 +127,7 @@ class _Writer:
             if node not in given and node.op not in ("const", "name", "load")
         ]
         self.names = {node: f"v{i}" for i, node in enumerate(self.nodes)}
-        self.blocks = blocks(self.nodes)
+        self.blocks = blocks(self.nodes, short_chains=not emitter.target.cuda)
         home = {node: i for i, block in enumerate(self.blocks) for node in block.nodes}
         self.arrays = {node for node in self.nodes if node.op in ("pack", "matvec")} | {
             arg
@@ -147,25 +146,17 @@ class _Writer:
         outputs = enumerate(self.function.outputs)
         return lines + [f"out[{i}] = {self._value(node)};" for i, node in outputs]
 
-    def _value(self, node: Node, copy: int = 0) -> str:
-        """A node's C expression. A vector is read at the loop's index, plus `copy`."""
-        index = f"r + {copy}" if node.width > 1 else "0"
-        if node in self.given:
-            return f"memo[{self.given[node]} + {index}]"
+    def _value(self, node: Node) -> str:
+        """A node's C expression. A vector is read at the loop's index."""
+        index = "r" if node.width > 1 else "0"
         if node.op == "const":
             return f"all({literal(node.value)})"
         if node.op == "name":
             return str(node.data)
         if node.op == "load":
             return f"all({self._array(node)}[{index}])"
-        name = self.names[node]
-        return (
-            name
-            if node.width == 1
-            else f"{name}[{index}]"
-            if node in self.arrays
-            else f"{name}_{copy}"
-        )
+        stored = node in self.given or node in self.arrays
+        return f"{self._array(node)}[{index}]" if stored else self.names[node]
 
     def _array(self, node: Node) -> str:
         if node in self.given:
@@ -193,26 +184,23 @@ class _Writer:
             return [f"add_outer<{args[0].width}, {args[1].width}>({target}, {vectors});"]
         if node.op == "pick":
             return [f"const V {name} = element<{data}>({self._array(args[0])});"]
-        return self._elementwise(node, 0, memo)
+        return self._elementwise(node, memo)
 
-    def _elementwise(self, node: Node, copy: int, memo: dict[Node, int]) -> list[str]:
-        operands = [self._value(arg, copy) for arg in node.args]
-        index = f"r + {copy}" if node.width > 1 else "0"
+    def _elementwise(self, node: Node, memo: dict[Node, int]) -> list[str]:
+        operands = [self._value(arg) for arg in node.args]
+        index = "r" if node.width > 1 else "0"
         if node.op in ("sum", "add_to"):
             if node.op == "sum":
                 total, inside = f"{self.names[node]}_sum", f"inside<{node.args[0].width}>(r)"
             else:
                 total, inside = f"{self.emitter.slot(node.data)}[{index}]", "true"  # pyright: ignore
             return [f"if ({inside}) gather({total}, {', '.join(operands)});"]
-        value = self._value(node, copy)
+        value = self._value(node)
         kind = "" if node in self.arrays else "const M " if node.is_mask else "const V "
         lines = [f"{kind}{value} = {OPERATIONS[node.op].text.format(*operands)};"]
         return lines + [f"memo[{memo.get(node)} + {index}] = {value};"] * (node in memo)
 
     def _loop(self, block: Block, memo: dict[Node, int]) -> list[str]:
-        # A CPU hides the latency of one element behind the next ones if they are interleaved.
-        copies = 1 if self.emitter.target.cuda or len(block.nodes) > 48 else 4
-        copies = math.gcd(copies, block.width)
         sums = [node for node in block.nodes if node.op == "sum"]
         lines = [f"V {self.names[node]}_sum = all(real(0));" for node in sums]
         lines += [
@@ -220,9 +208,9 @@ class _Writer:
             for node in block.nodes
             if node in self.arrays
         ]
-        lines.append(f"OVER(r, {block.width}, {copies}) {{")
-        for node in block.nodes:
-            lines += [f"  {x}" for c in range(copies) for x in self._elementwise(node, c, memo)]
+        short = sum(map(cost, block.nodes)) <= 12 * block.width
+        lines.append(f"{'OVER_SHORT' if short else 'OVER'}(r, {block.width}) {{")
+        lines += [f"  {line}" for node in block.nodes for line in self._elementwise(node, memo)]
         lines.append("}")
         for node in sums:
             lines.append(f"const V {self.names[node]} = total({self.names[node]}_sum);")

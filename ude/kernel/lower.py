@@ -9,6 +9,7 @@ import numpy as np
 from jax.extend import core
 
 from ude.core.jaxprs import live_equations, user_line
+from ude.kernel import bits
 from ude.kernel.array_rules import ARRAY_RULES
 from ude.kernel.arrays import Arrays, Cells
 from ude.kernel.graph import Unsupported
@@ -24,7 +25,7 @@ _CALLS = {
     "remat2": "jaxpr",
 }
 _LONGEST_SCAN = 256
-PRIMITIVES = frozenset((*SCALAR_RULES, *ARRAY_RULES, *_CALLS, "cond", "scan"))
+PRIMITIVES = frozenset((*SCALAR_RULES, *ARRAY_RULES, *_CALLS, "cond", "scan", "empty", "empty2"))
 
 
 def lower(arrays: Arrays, closed: Any, inputs: Sequence[Cells]) -> list[Cells]:
@@ -48,8 +49,12 @@ def _run(arrays: Arrays, closed: Any, inputs: Sequence[Cells], outermost: bool =
             line = user_line(eqn) if outermost else None
             raise Unsupported(f"{error} ({line})" if line else str(error)) from None
         results = results if eqn.primitive.multiple_results else [results]
-        known.update(zip(eqn.outvars, map(np.asarray, results), strict=True))
-    return [read(atom) for atom in jaxpr.outvars]
+        for var, result in zip(eqn.outvars, results, strict=True):
+            known[var] = result if isinstance(result, bits.Bits) else np.asarray(result)
+    outputs = [read(atom) for atom in jaxpr.outvars]
+    if any(isinstance(x, bits.Bits) for x in outputs):
+        raise Unsupported("the model works on the bits of a number")
+    return outputs
 
 
 def _constant(arrays: Arrays, value: Any) -> Cells:
@@ -64,7 +69,11 @@ def _check_type(dtype: Any) -> None:
 
 def _apply(arrays: Arrays, eqn: Any, operands: list[Cells]) -> Any:
     name, params, graph = eqn.primitive.name, eqn.params, arrays.graph
+    if name == "bitcast_convert_type" or any(isinstance(x, bits.Bits) for x in operands):
+        return bits.apply(arrays, eqn, *operands)
     if name not in PRIMITIVES:
+        if name == "call_hi_primitive":  # a wrapper, whose own name would tell the user nothing
+            name = type(params.get("_prim", eqn.primitive)).__name__.lower()
         raise Unsupported(f'the operation "{name}" has no fused form')
     if name in _CALLS:
         return _run(arrays, params[_CALLS[name]], operands)
@@ -77,6 +86,8 @@ def _apply(arrays: Arrays, eqn: Any, operands: list[Cells]) -> Any:
         return _scan(arrays, eqn, operands)
     for atom in (*eqn.invars, *eqn.outvars):
         _check_type(atom.aval.dtype)
+    if name in ("empty", "empty2"):
+        return arrays.constant(np.zeros(eqn.outvars[0].aval.shape))
     if name in ARRAY_RULES:
         return ARRAY_RULES[name](arrays, *operands, **params)
     dtype = eqn.invars[0].aval.dtype

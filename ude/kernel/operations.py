@@ -39,6 +39,7 @@ OPERATIONS = {
     "ceil": Operation("m_ceil({0})", fold=np.ceil),
     "trunc": Operation("m_trunc({0})", fold=np.trunc),
     "rint": Operation("m_rint({0})", fold=np.rint),
+    "mask_bits": Operation("m_mask_bits({0}, {1})"),
     "rem": Operation("m_fmod({0}, {1})", 40, np.fmod),
     "sqrt": Operation("m_sqrt({0})", 8, np.sqrt),
     "pow": Operation("m_pow({0}, {1})", 50, np.power),

@@ -62,7 +62,7 @@ class Program:
 
     def __init__(self, variant: Variant, rosenbrock: bool, limit: int | None = None) -> None:
         self.variant, self.graph = variant, Graph(limit)
-        self.arrays = a = Arrays(self.graph)
+        self.arrays = a = Arrays(self.graph, variant.field.dtype)
         model = variant.field
         size, row = model.size, model.inputs[2].shape[0]
         self.row_size = row * (2 if variant.role == "tangent" and variant.moving[0] else 1)

@@ -34,14 +34,19 @@ def loop_width(node: Node) -> int:
     return node.width if node.op in OPERATIONS or node.op == "add_to" else 1
 
 
-def blocks(nodes: list[Node]) -> list[Block]:
-    """Each round has its statements, then one loop for each width. Other operands are at hand."""
+def blocks(nodes: list[Node], *, short_chains: bool) -> list[Block]:
+    """Each round has its statements, then one loop for each width. Other operands are at hand.
+
+    With `short_chains`, a costly function starts a new loop. A CPU overlaps the iterations of a
+    loop only if each is a short chain of dependent instructions.
+    """
     rounds: dict[Node, int] = {}
     grouped: dict[tuple[int, int], list[Node]] = defaultdict(list)
     for node in nodes:
+        waits = node.op in _NEEDS_WHOLE or (short_chains and is_costly(node))
         rounds[node] = max(
             (
-                rounds[arg] + (arg.op == "sum" or (node.op in _NEEDS_WHOLE and loop_width(arg) > 1))
+                rounds[arg] + (arg.op == "sum" or (waits and loop_width(arg) > 1))
                 for arg in node.args
                 if arg in rounds
             ),
@@ -49,6 +54,11 @@ def blocks(nodes: list[Node]) -> list[Block]:
         )
         grouped[rounds[node], loop_width(node)].append(node)
     return [Block(width, members) for (_, width), members in sorted(grouped.items())]
+
+
+def is_costly(node: Node) -> bool:
+    """Whether an element takes longer to compute than to store and read again."""
+    return node.op != "sum" and cost(node) >= 8 * node.width
 
 
 def cost(node: Node) -> int:

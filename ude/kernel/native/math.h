@@ -17,8 +17,8 @@ constexpr real TINY = DOUBLE ? 2.2250738585072014e-308 : 1.1754943508222875e-38;
 FN V m_fma(V a, V b, V c);
 
 // These two give `x` if either operand is NaN.
-FN V at_most(V x, V high) { return high < x ? high : x; }
-FN V at_least(V x, V low) { return low > x ? low : x; }
+FN V at_most(V x, V high);
+FN V at_least(V x, V low);
 // These two give NaN, as JAX's do.
 FN V m_max(V a, V b) { return select(b != b, b, at_least(a, b)); }
 FN V m_min(V a, V b) { return select(b != b, b, at_most(a, b)); }
@@ -28,13 +28,12 @@ FN void gather(V& sum, V a, V b) { sum = m_fma(a, b, sum); }
 
 // A polynomial from its coefficients, lowest power first.
 FN V horner(V, double last) { return all(real(last)); }
+FN V horner(V x, double first, int /* a leading 1 */) { return x + real(first); }
 template <class... Rest>
 FN V horner(V x, double first, Rest... rest) { return m_fma(horner(x, rest...), x, all(real(first))); }
 
-// tanh(x) = x P(x^2) / Q(x^2) in float32: a minimax fit on [0, 9] with relative error 2.2e-8.
+// tanh(x) = x (c + P(x^2) / Q(x^2)) in float32: a minimax fit on [0, 9] with relative error 2.2e-8.
 // Up to the limit its rounded value stays at or below 1, and there it is exactly 1.
-constexpr real TANH_LIMIT = 7.9;
-FN V tanh_above(V x, V z) {
-  return x * horner(z, 1, 0.133839804, 0.0034989962, 2.06612647e-05, 1.34198249e-08);
-}
-FN V tanh_below(V z) { return horner(z, 1, 0.467173019, 0.0258902068, 0.000329103858, 7.80473058e-07); }
+constexpr real TANH_LIMIT = 8.05467606, TANH_SLOPE = 0.017194475533068306;
+FN V tanh_above(V z) { return horner(z, 1259243.371, 161193.2759, 3912.790636, 19.22231179); }
+FN V tanh_below(V z) { return horner(z, 1281274.209, 598576.7404, 33172.45424, 421.6722853, 1); }

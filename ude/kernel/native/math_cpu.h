@@ -20,15 +20,34 @@ constexpr real LN2_LOW = DOUBLE ? 1.9082149292705877e-10 : -2.1219444005469057e-
 #define GCC_X86 0
 #endif
 
-FN V m_fma(V a, V b, V c) {
+// The builtin for an instruction at this width and precision.
 #if GCC_X86 == 64 && DOUBLE
-  return __builtin_ia32_vfmaddpd512_mask(a, b, c, 0xff, 4);
+#define X86(name, ...) __builtin_ia32_##name##pd512_mask(__VA_ARGS__, 0xff, 4)
 #elif GCC_X86 == 64
-  return __builtin_ia32_vfmaddps512_mask(a, b, c, 0xffff, 4);
-#elif GCC_X86 && DOUBLE
-  return __builtin_ia32_vfmaddpd256(a, b, c);
+#define X86(name, ...) __builtin_ia32_##name##ps512_mask(__VA_ARGS__, 0xffff, 4)
+#elif DOUBLE
+#define X86(name, ...) __builtin_ia32_##name##pd256(__VA_ARGS__)
+#else
+#define X86(name, ...) __builtin_ia32_##name##ps256(__VA_ARGS__)
+#endif
+
+#if GCC_X86 == 64
+FN V at_most(V x, V high) { return X86(min, high, x, x); }
+FN V at_least(V x, V low) { return X86(max, low, x, x); }
+FN V m_sqrt(V x) { return X86(sqrt, x, x); }
 #elif GCC_X86
-  return __builtin_ia32_vfmaddps256(a, b, c);
+FN V at_most(V x, V high) { return X86(min, high, x); }
+FN V at_least(V x, V low) { return X86(max, low, x); }
+FN V m_sqrt(V x) { return X86(sqrt, x); }
+#else
+FN V at_most(V x, V high) { return high < x ? high : x; }
+FN V at_least(V x, V low) { return low > x ? low : x; }
+FN V m_sqrt(V x) { return BY_LANE(LIBM(sqrt)(x[l])); }
+#endif
+
+FN V m_fma(V a, V b, V c) {
+#if GCC_X86
+  return X86(vfmadd, a, b, c);
 #elif HAS_FMA
   return BY_LANE(LIBM(fma)(a[l], b[l], c[l]));
 #else
@@ -36,17 +55,8 @@ FN V m_fma(V a, V b, V c) {
 #endif
 }
 
-FN V m_sqrt(V x) {
-#if GCC_X86 == 32 && DOUBLE
-  return __builtin_ia32_sqrtpd256(x);
-#elif GCC_X86 == 32
-  return __builtin_ia32_sqrtps256(x);
-#else
-  return BY_LANE(LIBM(sqrt)(x[l]));
-#endif
-}
-
 FN V m_abs(V x) { return (V)((I)x & ~SIGN_BIT); }
+FN V m_mask_bits(V x, V mask) { return (V)((I)x & __builtin_convertvector(mask, I)); }
 FN V m_floor(V x) { return BY_LANE(LIBM(floor)(x[l])); }
 FN V m_ceil(V x) { return BY_LANE(LIBM(ceil)(x[l])); }
 FN V m_trunc(V x) { return BY_LANE(LIBM(trunc)(x[l])); }
@@ -123,7 +133,7 @@ FN V m_tanh(V x) {
 #else
   x = at_most(at_least(x, all(-TANH_LIMIT)), all(TANH_LIMIT));
   const V z = x * x;
-  return tanh_above(x, z) / tanh_below(z);
+  return x * (tanh_above(z) / tanh_below(z) + TANH_SLOPE);
 #endif
 }
 

@@ -7,6 +7,12 @@
 #endif
 
 FN V m_fma(V a, V b, V c) { return LIBM(fma)(a, b, c); }
+FN V at_most(V x, V high) { return high < x ? high : x; }
+FN V at_least(V x, V low) { return low > x ? low : x; }
+FN float m_mask_bits(float x, float mask) { return __int_as_float(__float_as_int(x) & int(mask)); }
+FN double m_mask_bits(double x, double mask) {
+  return __longlong_as_double(__double_as_longlong(x) & i64(mask));
+}
 #define m_abs LIBM(fabs)
 #define m_sqrt LIBM(sqrt)
 #define m_floor LIBM(floor)
@@ -47,7 +53,7 @@ FN V m_tanh(V x) {
   x = at_most(at_least(x, -TANH_LIMIT), TANH_LIMIT);
 #endif
   const V z = x * x;
-  x = tanh_above(x, z) * quick_reciprocal(tanh_below(z));
+  x *= m_fma(tanh_above(z), quick_reciprocal(tanh_below(z)), TANH_SLOPE);
   // The reciprocal's last bit could carry the result past 1.
 #if __CUDA_ARCH__ >= 860
   asm("min.NaN.xorsign.abs.f32 %0, %0, 0f3F800000;" : "+f"(x));

@@ -1,7 +1,8 @@
 // Vectors on the CPU: an array of registers, walked by a loop.
 
 #define PER(n) (n)
-#define OVER(r, n, step) NO_UNROLL for (int r = 0; r < (n); r += (step))
+#define OVER(r, n) NO_UNROLL for (int r = 0; r < (n); ++r)
+#define OVER_SHORT(r, n) _Pragma("GCC unroll 4") for (int r = 0; r < (n); ++r)  // a short body
 
 template <int N> constexpr bool inside(int) { return true; }
 FN V total(V x) { return x; }
@@ -9,7 +10,7 @@ template <int INDEX, class T> FN V element(const T* x) { return all(x[INDEX]); }
 template <int INDEX> FN void put_element(V* x, V value) { x[INDEX] = value; }
 
 template <int N> FN void zero(V* x) { __builtin_memset(x, 0, N * sizeof(V)); }
-template <int N> FN void copy(V* to, const V* from) { OVER(r, N, 1) to[r] = from[r]; }
+template <int N> FN void copy(V* to, const V* from) { OVER(r, N) to[r] = from[r]; }
 
 template <int N, int STRIDE> FN void fetch(real* to, const real* from) {
   for (int r = 0; r < N; ++r) to[r] = from[r * STRIDE];
@@ -22,7 +23,7 @@ template <int N, int STRIDE> FN void fetch(V* to, int l, const real* from) {
 template <int COUNT, int DOWN, int COLUMNS, int ACROSS, class T>
 FN void matvec_rows(const real* matrix, const T* x, V* out) {
   V sums[COUNT + 1] = {};
-  OVER(j, COLUMNS, 1) {
+  OVER(j, COLUMNS) {
     UNROLL for (int i = 0; i < COUNT; ++i) gather(sums[i], all(matrix[i * DOWN + j * ACROSS]), all(x[j]));
   }
   UNROLL for (int i = 0; i < COUNT; ++i) out[i] = sums[i];
@@ -31,13 +32,13 @@ FN void matvec_rows(const real* matrix, const T* x, V* out) {
 template <int N, int DOWN, int COLUMNS, int ACROSS, class T>
 CALLED void matvec(const real* matrix, const T* x, V* out) {
   constexpr int whole = N - N % 8;
-  OVER(i, whole, 8) matvec_rows<8, DOWN, COLUMNS, ACROSS>(matrix + i * DOWN, x, out + i);
+  NO_UNROLL for (int i = 0; i < whole; i += 8) matvec_rows<8, DOWN, COLUMNS, ACROSS>(matrix + i * DOWN, x, out + i);
   if (N % 8) matvec_rows<N % 8, DOWN, COLUMNS, ACROSS>(matrix + whole * DOWN, x, out + whole);
 }
 
 template <int N, int COLUMNS, class T, class R>
 CALLED void add_outer(V* __restrict sums, const T* u, const R* v) {
-  OVER(i, N, 1) {
+  OVER(i, N) {
     const V left = all(u[i]);
     _Pragma("GCC unroll 8") for (int j = 0; j < COLUMNS; ++j) gather(sums[i * COLUMNS + j], left, all(v[j]));
   }
@@ -45,7 +46,7 @@ CALLED void add_outer(V* __restrict sums, const T* u, const R* v) {
 
 // Adds the sum over all lanes to a gradient.
 template <int N, int DOWN, int COLUMNS, int ACROSS> CALLED void flush(const V* sums, real* to) {
-  OVER(i, N, 1) OVER(j, COLUMNS, 1) {
+  OVER(i, N) OVER(j, COLUMNS) {
     real sum = 0;
     UNROLL for (int l = 0; l < W; ++l) sum += sums[i * COLUMNS + j][l];
     to[i * DOWN + j * ACROSS] += sum;
@@ -54,7 +55,7 @@ template <int N, int DOWN, int COLUMNS, int ACROSS> CALLED void flush(const V* s
 
 // Moves one lane's sum to that trajectory's own gradient.
 template <int N, int DOWN, int COLUMNS, int ACROSS> FN void flush(V* sums, int l, real* to) {
-  OVER(i, N, 1) OVER(j, COLUMNS, 1) {
+  OVER(i, N) OVER(j, COLUMNS) {
     to[i * DOWN + j * ACROSS] += sums[i * COLUMNS + j][l];
     sums[i * COLUMNS + j][l] = 0;
   }

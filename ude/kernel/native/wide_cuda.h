@@ -4,7 +4,8 @@
 #define PER(n) (((n) + G - 1) / G)
 #define PRAGMA(text) _Pragma(#text)
 #define UNROLL_UP_TO(count, most) PRAGMA(unroll((count) <= (most) ? (most) : 2))
-#define OVER(r, n, step) UNROLL_UP_TO(PER(n), 16) for (int r = 0; r < PER(n); ++r)
+#define OVER(r, n) UNROLL_UP_TO(PER(n), 16) for (int r = 0; r < PER(n); ++r)
+#define OVER_SHORT OVER
 
 constexpr int IN_REGISTERS = 128;  // the longest array that is worth unrolling
 
@@ -26,7 +27,7 @@ template <int N> FN void zero(V* x) {
 }
 
 template <int N, int STRIDE> FN void fetch(V* to, const real* from) {
-  OVER(r, N, 1) to[r] = N == 1 ? *from : inside<N>(r) ? from[(r * G + part()) * STRIDE] : real(0);
+  OVER(r, N) to[r] = N == 1 ? *from : inside<N>(r) ? from[(r * G + part()) * STRIDE] : real(0);
 }
 template <int N, int STRIDE> FN void fetch(V* to, int, const real* from) { fetch<N, STRIDE>(to, from); }
 
@@ -41,16 +42,16 @@ template <int N, bool WHOLE, class Use> FN void for_elements(const V* x, Use use
 
 template <int N, int DOWN, int COLUMNS, int ACROSS>
 FN void matvec(const real* matrix, const V* x, V* out) {
-  OVER(r, N, 1) out[r] = 0;
+  OVER(r, N) out[r] = 0;
   matrix += part() * DOWN;
   for_elements<COLUMNS, COLUMNS <= IN_REGISTERS>(x, [&](int j, V value) {
-    OVER(r, N, 1) if (inside<N>(r)) gather(out[r], __ldg(matrix + r * G * DOWN + j * ACROSS), value);
+    OVER(r, N) if (inside<N>(r)) gather(out[r], __ldg(matrix + r * G * DOWN + j * ACROSS), value);
   });
 }
 
 template <int N, int COLUMNS> FN void add_outer(V* sums, const V* u, const V* v) {
   for_elements<COLUMNS, PER(N) * COLUMNS <= IN_REGISTERS>(v, [&](int j, V value) {
-    OVER(r, N, 1) gather(sums[r * COLUMNS + j], u[r], value);
+    OVER(r, N) gather(sums[r * COLUMNS + j], u[r], value);
   });
 }
 

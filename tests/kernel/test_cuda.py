@@ -1,0 +1,76 @@
+"""The generated CUDA compiles anywhere, and on a GPU gives the CPU's results."""
+
+import re
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import ude
+from ude.kernel import engine, runtime
+from ude.kernel.graph import Unsupported
+from ude.kernel.nvrtc import nvrtc
+
+TS = np.linspace(0, 0.5, 6)
+
+
+def everything(model, y0s, ps, **options):
+    weights, rest = eqx.partition(model, eqx.is_array)
+
+    def solve(weights, y0s, ps):
+        return ude.solve_ensemble(eqx.combine(weights, rest), y0s, TS, ps, **options).ys
+
+    def run(*point):
+        ys, pull = jax.vjp(solve, *point)
+        return ys, pull(jnp.cos(ys)), jax.jvp(solve, point, point)[1]
+
+    return jax.jit(run), (weights, y0s, ps)
+
+
+@pytest.mark.parametrize(
+    ("width", "depth", "method", "architecture"),
+    [(32, 1, "tsit5", 90), (12, 2, "rodas5p", 75)],
+)
+def test_the_generated_cuda_compiles(width, depth, method, architecture, lorenz_ude, monkeypatch):
+    try:
+        compiler = nvrtc(13)
+    except Unsupported as error:
+        pytest.skip(str(error))
+    sources = set()
+    monkeypatch.setattr(runtime, "obstacle", lambda platform: None)
+    monkeypatch.setattr(
+        engine, "_kernel", lambda *a: sources.add(engine.kernel_source(*a[:3])) or 1
+    )
+    function, point = everything(*lorenz_ude(3, width, depth), method=method)
+    function.trace(*point).lower(lowering_platforms=("cuda",))
+    jax.clear_caches()
+    assert len(sources) == 3
+    for source in sources:
+        image, log = compiler.compile(source, architecture, "--ptxas-options=-v", "--no-cache")
+        assert image.startswith(b"\x7fELF")
+        assert depth > 1 or re.search(r"\b0 bytes spill stores", log), log
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("width", "depth", "n", "method"),
+    [
+        (32, 1, 40_001, None),
+        (5, 1, 33, "dopri8"),
+        (50, 2, 19, None),
+        (100, 2, 3, None),
+        (16, 2, 70, "rodas5p"),
+    ],
+)
+def test_the_gpu_agrees_with_the_cpu(width, depth, n, method, x64, lorenz_ude, assert_close):
+    results = []
+    for platform in ("gpu", "gpu", "cpu"):
+        with jax.default_device(jax.devices(platform)[0]):
+            problem = lorenz_ude(n, width, depth)
+            function, point = everything(*problem, method=method, rtol=1e-9, engine="fused")
+            results.append(function(*point))
+            assert results[-1][0].device.platform == platform
+    assert_close(results[0], results[1], 0)
+    assert_close(results[0], results[2], 1e-7)

@@ -1,0 +1,115 @@
+"""Compilers, the cache and threads. Most of these need a process of their own."""
+
+import os
+import subprocess
+import sys
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import ude
+from ude.kernel import cache, cxx
+
+PROGRAM = """
+import hashlib, jax, jax.numpy as jnp, numpy as np, ude
+
+def loss(w):
+    model = lambda t, y, _: jnp.tanh(w * y).sum() / 9 - y * jnp.cos(5 * y)
+    sol = ude.solve_ensemble(model, jnp.linspace(0, 1, 999), [0, 1, 2], method="tsit5")
+    return jnp.sum(sol.ys**2), sol
+
+gradient, sol = jax.grad(loss, has_aux=True)(jnp.linspace(-1, 2, 9))
+assert np.isfinite(gradient).all()
+print(sol.engine, hashlib.sha256(np.append(gradient, sol.ys).tobytes()).hexdigest())
+"""
+
+
+def start(program, **variables):
+    env = os.environ | {"JAX_PLATFORMS": "cpu"} | {k: str(v) for k, v in variables.items()}
+    return subprocess.Popen(
+        [sys.executable, "-c", program], env=env, text=True, stdout=-1, stderr=subprocess.PIPE
+    )
+
+
+def finish(process):
+    out, err = process.communicate(timeout=300)
+    assert process.returncode == 0, err
+    return out, err
+
+
+def test_threads_a_shared_cache_and_damaged_files_change_no_bit(tmp_path):
+    racing = [start(PROGRAM, UDE_CACHE_DIR=tmp_path, UDE_THREADS=n) for n in (1, 5)]
+    first, second = (finish(process)[0] for process in racing)
+    assert first == second
+    assert first.startswith("fused")
+    assert (tmp_path / "kernels").stat().st_mode & 0o077 == 0
+    files = sorted((tmp_path / "kernels").iterdir())
+    assert len(files) == 3
+    files[0].write_bytes(b"")
+    files[1].write_bytes(files[1].read_bytes()[:5000])
+    files[2].write_bytes(files[0].read_bytes() + files[2].read_bytes().replace(b"\x48", b"\x49"))
+    assert finish(start(PROGRAM, UDE_CACHE_DIR=tmp_path, UDE_THREADS=2))[0] == first
+
+
+def test_without_a_compiler_the_diffrax_engine_runs():
+    program = "import ude; s = ude.solve(lambda t, y, _: -y, 1.0, [0, 1]); print(s.engine, s.ys[1])"
+    out, err = finish(start(program, CXX="no-such-compiler"))
+    assert out.startswith("diffrax 0.3678")
+    assert "no working C++ compiler was found (CXX is no-such-compiler)" in err
+
+
+def test_a_cache_that_others_can_write_to_is_not_used(tmp_path, monkeypatch):
+    (tmp_path / "kernels").mkdir()
+    (tmp_path / "kernels").chmod(0o777)
+    monkeypatch.setenv("UDE_CACHE_DIR", str(tmp_path))
+    with pytest.warns(ude.UdeWarning, match="other users can write"):
+        assert tmp_path not in cache.directory.__wrapped__().parents
+
+
+def test_new_numbers_never_run_the_compiler(monkeypatch):
+    def solve(rate, n, ts, rtol, seed):
+        net = eqx.nn.MLP(1, 1, 8, 1, key=jax.random.key(seed))
+
+        def model(t, y, p):
+            return jax.lax.cond(t < 9, lambda: -rate * y * p, lambda: 0.123 * rate * net(y))
+
+        return ude.solve_ensemble(model, np.ones((n, 1)), ts, np.ones(n), rtol=rtol, engine="fused")
+
+    solve(1.0, 1, [0, 1], 1e-3, 0).ys.block_until_ready()
+    monkeypatch.setattr(cxx, "_call", None)
+    sol = solve(0.0, 300, [5, 3, 2], 1e-5, 1), solve(0.25, 7, [0, 4], 1e-5, 2)
+    np.testing.assert_allclose([s.ys[-1, -1, 0] for s in sol], [1, np.exp(-1)], rtol=1e-4)
+
+
+def sorting(t, y, _):
+    return -jnp.sort(y)
+
+
+def test_an_operation_outside_the_table_is_reported_with_its_line():
+    line = sorting.__code__.co_firstlineno + 1
+    place = rf'"sort" has no fused form \(.*test_runtime.py, line {line}\)'
+    with pytest.raises(ude.InputError, match=place):
+        ude.solve(sorting, np.ones(2), [0, 1], engine="fused")
+    with pytest.warns(ude.UdeWarning, match=place):
+        sol = ude.solve(sorting, np.ones(2), [0, 1])
+    assert sol.engine == "diffrax"
+    assert "sort" in sol.reason
+    np.testing.assert_allclose(sol.ys[-1], np.exp(-1), rtol=1e-4)
+
+
+def test_a_table_lookup_runs_and_differentiates():
+    def area(heights):
+        return ude.solve(lambda t, y, _: jnp.interp(t, jnp.arange(3.0), heights), 0.0, [0, 2], dt=1)
+
+    with pytest.warns(ude.UdeWarning, match="diffrax"):
+        slopes = jax.jacfwd(lambda heights: area(heights).ys[-1])(jnp.ones(3))
+    np.testing.assert_allclose(slopes, [0.5, 1, 0.5], rtol=1e-5)
+
+
+def test_a_very_wide_network_goes_to_the_diffrax_engine(lorenz_ude):
+    model, y0s, ps = lorenz_ude(4, 1024, 2)
+    sol = jax.eval_shape(lambda: ude.solve_ensemble(model, y0s, [0, 1], ps))
+    assert (sol.engine, "wide" in sol.reason) == ("diffrax", True)

@@ -1,0 +1,86 @@
+import json
+import runpy
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy.integrate import solve_ivp
+
+import ude
+
+pytestmark = pytest.mark.usefixtures("x64")
+PROBLEMS = runpy.run_path(str(Path(__file__).parents[2] / "scripts/stiff_problems.py"))["PROBLEMS"]
+
+
+@pytest.mark.parametrize("name", PROBLEMS)
+def test_published_end_states_with_no_method_named(name, shared_data):
+    case = json.loads((shared_data / "ivp_test_set/reference.json").read_text())[name]
+    y0, expected = np.array(case["y0"], float), np.array(case["y_t1"])
+    for rtol in (1e-4, 1e-6, 1e-8):
+        atol = rtol * np.abs(expected).min()
+        sol = ude.solve(
+            lambda t, y, _: PROBLEMS[name](jnp, y),
+            y0,
+            [case["t0"], case["t1"]],
+            rtol=rtol,
+            atol=atol,
+        )
+        assert (sol.engine, sol.method) == ("fused", "tsit5" if name == "PLEI" else "rodas5p")
+        error = np.max(np.abs(sol.ys[-1] - expected) / (atol + rtol * np.abs(expected)))
+        # Tolerances bound each step's error. The close encounters of PLEI magnify that 400 times.
+        assert error < (500 if name == "PLEI" else 1)
+
+
+def relaxation(t, y, rate):
+    return -rate * (y - jnp.cos(t)) - jnp.sin(t)  # y = cos t + (y0 - 1) exp(-rate t)
+
+
+def test_only_the_stiff_trajectories_change_method(engine):
+    rates, ts = np.array([0.5, 1e6, 2.0, 1e4]), np.linspace(0, 5, 6)
+    sol = ude.solve_ensemble(relaxation, np.full(4, 2.0), ts, rates, engine=engine)
+    np.testing.assert_allclose(sol.ys, np.cos(ts) + np.exp(-rates[:, None] * ts), atol=1e-5)
+    np.testing.assert_array_equal(sol.stiff, rates > 10)
+    assert sol.method == {"fused": "tsit5+rodas5p", "diffrax": "tsit5+kvaerno5"}[engine]
+    assert sol.steps.max() < 1000
+
+
+@pytest.mark.parametrize("engine", ["fused", pytest.param("diffrax", marks=pytest.mark.slow)])
+def test_gradients_of_a_partly_stiff_ensemble(engine):
+    rates, ts = np.array([0.5, 1e6, 2.0, 1e4]), np.array([0, 1e-4, 5])
+
+    def total(scale):
+        def model(t, y, rate):
+            return relaxation(t, y, scale * rate)
+
+        return ude.solve_ensemble(
+            model, np.full(4, 2.0), ts, rates, rtol=1e-8, engine=engine
+        ).ys.sum()
+
+    expected = np.sum(-rates[:, None] * ts * np.exp(-rates[:, None] * ts))
+    assert jax.grad(total)(1.0) == pytest.approx(expected, rel=1e-5)
+    assert jax.jacfwd(total)(1.0) == pytest.approx(expected, rel=1e-5)
+
+
+def test_rosenbrock_pivots_and_differentiates_a_larger_system(assert_close):
+    rng = np.random.default_rng(0)
+    matrix = np.triu(rng.normal(size=(9, 9)) * 300, 1).T - np.diag(np.logspace(2, 0, 9))
+    y0, ts, weights = rng.normal(size=9), np.array([0, 0.5, 1]), rng.normal(size=(3, 9))
+
+    def model(t, y, c):
+        return matrix @ y * 1e-1 - c * jnp.tanh(y) * jnp.cos(t)
+
+    def solve(y0, c, **options):
+        return ude.solve(model, y0, ts, c, method="rodas5p", **options).ys
+
+    rate = jax.jit(model)
+    expected = solve_ivp(rate, (0, 1), y0, "DOP853", ts, args=(2.0,), rtol=1e-11, atol=1e-11).y.T
+    assert_close(solve(y0, 2.0, rtol=1e-9), expected, 1e-7)
+
+    def loss(c):
+        return jnp.sum(weights * solve(y0 * c, c, dt=0.25))
+
+    difference = float(loss(2 + 1e-6) - loss(2 - 1e-6)) / 2e-6
+    assert jax.grad(loss)(2.0) == pytest.approx(difference, rel=1e-6)
+    assert jax.jacfwd(loss)(2.0) == pytest.approx(difference, rel=1e-6)
