@@ -1,0 +1,99 @@
+"""Run cases against the baseline and the peers. Each function yields rows of results."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from .cases import Case, wide_case
+from .measure import Route, error, matching_factor, reference, timed
+from .peers import PEERS
+from .routes import diffrax_routes, ude_route, ude_solution
+
+Row = dict[str, Any]
+
+# Floating-point operations in one accepted Tsit5 step of the Lorenz UDE. A hidden unit takes four
+# multiply-adds and a tanh of 19 operations; its transpose takes 19 in all. A gradient solves twice.
+_FORWARD = 6 * (32 * 27 + 9) + 200
+_OPERATIONS = {"A": _FORWARD, "B": 2 * _FORWARD + 6 * (32 * 19 + 20) + 300}
+
+
+def _measure(case: Case, route: Route, factor: float) -> Row:
+    start = time.perf_counter()
+    task = route.prepare(factor)
+    row = {"case": case.name, "n": case.n, "route": route.name, "rtol": case.rtol * factor}
+    return row | {"prepare_seconds": time.perf_counter() - start} | timed(task)
+
+
+def against_baseline(case: Case, peers: bool, every_setting: bool) -> Iterator[Row]:
+    """The fastest diffrax setting, then every other route at no more than its error."""
+    exact, baselines = reference(case), []
+    for route in diffrax_routes(case, every_setting):
+        baselines.append(_measure(case, route, 1.0) | {"error": error(route.states(1.0), exact)})
+    best = min(baselines, key=lambda row: row["seconds"])
+    for row in baselines:
+        yield row | {"ratio": best["seconds"] / row["seconds"], "baseline": row is best}
+
+    def matched(route: Route) -> Row:
+        factor, achieved = matching_factor(route, exact, best["error"])
+        row = _measure(case, route, factor)
+        return row | {"error": achieved, "ratio": best["seconds"] / row["seconds"]}
+
+    ours = matched(ude_route(case))
+    if case.name in _OPERATIONS and case.n >= 10_000:
+        given = (case.weights(), *case.data(), case.ts, ours["rtol"] / case.rtol)
+        steps = float(ude_solution(case, *given, method="tsit5").steps.astype("float32").sum())
+        rate = steps * _OPERATIONS[case.name] / ours["seconds"]
+        ours |= {"steps": steps / case.n, "flops": rate, "share_of_peak": rate / peak_flops()}
+    yield ours
+    if every_setting:
+        yield matched(ude_route(case, "ude (no method named)", method=None))
+    for build in PEERS[case.name] if peers else ():
+        try:
+            yield matched(build(case))
+        except Exception as cause:  # a peer's failure is a result, and must not lose the others
+            why = f"{type(cause).__name__}: {cause}".splitlines()[0][:200]
+            yield {"case": case.name, "n": case.n, "route": build.__name__, "not_run": why}
+
+
+def over_sizes(case: Case, largest_baseline: int) -> Iterator[Row]:
+    """N from 1 to a million, at the tolerance that matches the baseline's error at the usual N."""
+    exact, ours = reference(case), ude_route(case)
+    target = error(diffrax_routes(replace(case, task="solve"), False)[0].states(1.0), exact)
+    factor, _ = matching_factor(ours, exact, target)
+    for n in (1, 100, 10_000, 100_000, 1_000_000):
+        sized = replace(case, name=f"{case.name} by N", n=n)
+        row = _measure(sized, ude_route(sized), factor)
+        if n <= largest_baseline:
+            base = _measure(sized, diffrax_routes(sized, False)[0], 1.0)
+            row["ratio"] = base["seconds"] / row["seconds"]
+            yield base | {"baseline": True}
+        yield row
+        if row["seconds"] > 5:
+            return
+
+
+def over_widths(n: int, widths: list[int]) -> Iterator[Row]:
+    """Both engines on two hidden layers. `ratio` is the better one's time over each one's."""
+    for width in widths:
+        case = wide_case(width, n)
+        given = (case.weights(), *case.data(), case.ts, 1.0)
+        chosen = jax.eval_shape(lambda c=case, g=given: ude_solution(c, *g, method="tsit5")).engine
+        rows = [
+            _measure(case, ude_route(case, f"width {width}, {engine}", engine=engine), 1.0)
+            | {"width": width, "engine": engine, "auto": engine == chosen}
+            for engine in ("fused", "diffrax")
+        ]
+        for row in rows:
+            yield row | {"ratio": min(r["seconds"] for r in rows) / row["seconds"]}
+
+
+def peak_flops() -> float:
+    """The rate of a large float32 matrix product, without tensor cores."""
+    size = 2048 if jax.default_backend() == "cpu" else 8192
+    x = jax.random.normal(jax.random.key(0), (size, size), jnp.float32)
+    product = jax.jit(lambda x: jnp.matmul(x, x, precision="highest"))
+    return 2 * size**3 / timed(lambda: product(x))["seconds"]

@@ -1,0 +1,91 @@
+"""Timing, and achieved error against a tight float64 solution."""
+
+import functools
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import diffrax
+import jax
+import numpy as np
+
+from .cases import Case
+
+SAMPLE = 512  # trajectories on which the error is judged
+
+
+class Route(NamedTuple):
+    """One way to do a case. Both functions take a factor on the case's tolerances."""
+
+    name: str
+    prepare: Callable[[float], Callable[[], Any]]
+    """Gives the task to time."""
+    states: Callable[[float], np.ndarray]
+    """The sampled trajectories at the judged times."""
+    coarse: bool = False
+    """Whether each tolerance compiles anew, so that only a few can be tried."""
+
+
+def timed(task: Callable[[], Any], seconds: float = 1.0) -> dict[str, float]:
+    """The median of awaited calls. The first is left out, unless it is so long that compiling
+    cannot matter; a route that compiles ahead of time has done so already."""
+
+    def once() -> float:
+        start = time.perf_counter()
+        jax.block_until_ready(task())
+        return time.perf_counter() - start
+
+    first = once()
+    times = [first] if first > 20 else [once()]
+    while (sum(times) < seconds or (len(times) < 3 and first < 3)) and len(times) < 2000:
+        times.append(once())
+    return {"seconds": float(np.median(times)), "calls": len(times)}
+
+
+def sample(case: Case) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The judged initial values, arguments and times."""
+    chosen = np.linspace(0, case.n - 1, min(case.n, SAMPLE)).astype(int)
+    y0s, ps = (np.asarray(x)[chosen] for x in case.data())
+    return y0s, ps, case.ts[: case.judged]
+
+
+def reference(case: Case) -> np.ndarray:
+    y0s, ps, ts = sample(case)
+    with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
+        model = jax.device_get(case.weights("float64"))
+        tight = diffrax.PIDController(1e-10, 1e-14 if case.stiff else 1e-12)
+
+        def one(y0: Any, p: Any) -> Any:
+            return diffrax.diffeqsolve(
+                diffrax.ODETerm(model),
+                diffrax.Kvaerno5() if case.stiff else diffrax.Dopri8(),
+                0,
+                ts[-1],
+                None,
+                y0,
+                p,
+                saveat=diffrax.SaveAt(ts=ts),
+                stepsize_controller=diffrax.ClipStepSizeController(tight, step_ts=ts),
+                max_steps=10**5,
+            ).ys
+
+        return np.asarray(jax.jit(jax.vmap(one))(y0s.astype(float), ps.astype(float)))
+
+
+def error(states: np.ndarray, exact: np.ndarray) -> float:
+    """The median over trajectories of the largest error, relative to each state's largest value."""
+    scale = np.abs(exact).max(axis=1, keepdims=True)
+    errors = np.max(np.abs(states - exact) / np.maximum(scale, 1e-30), axis=(1, 2))
+    return float(np.median(np.nan_to_num(errors, nan=np.inf)))
+
+
+def matching_factor(route: Route, exact: np.ndarray, target: float) -> tuple[float, float]:
+    """The loosest factor near 1 at which a route's error is within the target, and that error."""
+    step = 2.0 if route.coarse else 2**0.25
+    achieved = functools.cache(lambda rung: error(route.states(step**rung), exact))
+    rung = 0
+    while step**rung < 100 and achieved(rung) <= target and achieved(rung + 1) <= target:
+        rung += 1
+    while step**rung > 1e-4 and achieved(rung) > target:
+        rung -= 1
+    return step**rung, achieved(rung)

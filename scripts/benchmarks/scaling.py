@@ -1,0 +1,106 @@
+"""Measurements of the fused engine alone: start-up, growth, and one slow trajectory among many."""
+
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import ude
+
+from . import cases
+from .compare import Row
+from .measure import timed
+
+
+def _in_new_process(call: str, **variables: str) -> list[float]:
+    program = f"from benchmarks import scaling; print(*scaling.{call})"
+    paths = [str(Path(__file__).parents[1]), *sys.path]
+    env = os.environ | {
+        "PYTHONPATH": os.pathsep.join(paths),
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+    }
+    done = subprocess.run(
+        [sys.executable, "-c", program], env=env | variables, stdout=-1, text=True, check=True
+    )
+    return [float(word) for word in done.stdout.split()]
+
+
+def _gradient(case: cases.Case, **options: Any) -> Any:
+    @eqx.filter_jit
+    @eqx.filter_grad
+    def gradient(model: Any, y0s: Any, ps: Any) -> Any:
+        return jnp.mean(ude.solve_ensemble(model, y0s, case.ts, ps, **options).ys ** 2)
+
+    operands = jax.block_until_ready((case.weights(), *case.data()))
+    return lambda: gradient(*operands)
+
+
+def first_gradient() -> list[float]:
+    case, _ = cases.case("B"), ude.solve_ensemble
+    task = _gradient(case, rtol=case.rtol, atol=case.atol)
+    start = time.perf_counter()
+    jax.block_until_ready(task())
+    return [time.perf_counter() - start]
+
+
+def start_up() -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as folder:
+        for cache in ("cold", "warm"):
+            (seconds,) = _in_new_process("first_gradient()", UDE_CACHE_DIR=folder)
+            yield {"case": "first gradient of B", "route": f"{cache} cache", "seconds": seconds}
+
+
+def cost_of(n: int, steps: int) -> list[float]:
+    """The seconds of a gradient, and the process's peak memory in bytes."""
+    seconds = timed(_gradient(replace(cases.case("B"), n=n), dt=1 / steps, max_steps=2 * steps))
+    if stats := jax.devices()[0].memory_stats():
+        return [seconds["seconds"], stats["peak_bytes_in_use"]]
+    return [seconds["seconds"], resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024]
+
+
+def growth() -> Iterator[Row]:
+    sizes = [(10_000, 100), (100_000, 100), (10_000, 1000), (64, 1000), (64, 10_000), (64, 100_000)]
+    for n, steps in sizes:
+        seconds, peak = _in_new_process(f"cost_of({n}, {steps})")
+        row = {"case": "growth", "n": n, "route": f"{steps} steps"}
+        yield row | {"seconds": seconds, "peak_megabytes": round(peak / 1e6)}
+
+
+def one_slow_trajectory() -> Iterator[Row]:
+    """1,000 trajectories of case B, of which one runs 100 times as fast, or blows up."""
+    case = replace(cases.case("B"), n=1000)
+    y0s, ps = case.data()
+
+    def model(net: Any, t: Any, u: Any, p: Any) -> Any:
+        return p[3] * net(t, u, p[:3]) + p[4] * u**2
+
+    @eqx.filter_jit
+    @eqx.filter_grad
+    def gradient(net: Any, y0s: Any, ps: Any) -> Any:
+        sol = ude.solve_ensemble(eqx.Partial(model, net), y0s, case.ts, ps, method="tsit5")
+        return jnp.nanmean(sol.ys)
+
+    usual = np.hstack([ps, np.tile([1, 0], (1000, 1))]).astype("float32")
+    slow, failing = usual.copy(), usual.copy()
+    slow[500, 3], failing[500, 3:] = 100, (0, 1)
+    one = slice(500, 501)
+    for name, starts, args in [
+        ("all usual", y0s, usual),
+        ("one slow", y0s, slow),
+        ("the slow one alone", y0s[one], slow[one]),
+        ("one fails", y0s, failing),
+    ]:
+        operands = (case.weights(), starts, jnp.asarray(args))
+        row = {"case": "one among 1,000", "n": len(starts), "route": name}
+        yield row | timed(lambda operands=operands: gradient(*operands))
