@@ -180,6 +180,23 @@ def test_simulate_multiplies_grids_and_check_names_a_real_violation(tmp_path):
     )
 
 
+def test_a_table_of_doses_alone_can_be_simulated(tmp_path):
+    (tmp_path / "d.csv").write_text(f"t,amt\n0,100\n0.1,100\n0.2,100\n{3 * 0.1},100\n0.3,\n")
+    text = "model: {states: {y: 0}, equations: {y: -2*y}}\ndata: {path: d.csv, doses: {amt: y}}"
+    (tmp_path / "c.yaml").write_text(text)
+    assert run("simulate", tmp_path / "c.yaml", "--out", tmp_path / "out")[0] == 0
+    last = pd.read_csv(tmp_path / "out" / "simulation.csv")["y"].iloc[-1]
+    assert last == pytest.approx(303.7862, rel=1e-6)
+
+
+def test_a_fault_in_a_python_model_is_shown_at_its_line(tmp_path):
+    (tmp_path / "m.py").write_text("def make():\n    return lambda t, y, args: y + y[:2]\n")
+    text = "model: {python: 'm.py:make', states: {a: 1, b: 1, c: 1}}\nsimulate: {times: [0, 1]}"
+    (tmp_path / "c.yaml").write_text(text)
+    status, _, err = run("check", tmp_path / "c.yaml")
+    assert status == 2 and "m.py, line 2: TypeError" in err
+
+
 def test_a_signal_asks_the_fit_to_stop():
     line, before = Progress("adam", 1, 2, 1.0, None, 0.0), signal.getsignal(signal.SIGTERM)
     with Watcher() as watcher:

@@ -6,6 +6,7 @@ import numpy as np
 
 from ude.api.simulate import ensemble
 from ude.core.errors import UdeError
+from ude.data import frames
 from ude.data.dataset import Dataset
 from ude.models.source import listing
 from ude.runs import forward, schema
@@ -17,7 +18,14 @@ _SOLVED = 64
 
 def describe(config: Config) -> Iterator[str]:
     spec, solver, given = config.keys.model, config.keys.solver, config.keys.data
-    if given is not None and (given.path or given.generate or config.keys.simulate is None):
+    unknowns = {**spec.parameters, **{f"{k}(0)": v for k, v in spec.states.items()}}
+    estimated = [
+        name + (" for each id" if value.per or value.pool else "")
+        for name, value in unknowns.items()
+        if isinstance(value, schema.Estimated)
+    ]
+    has_data = given is not None and (given.path or given.generate or not config.keys.simulate)
+    if has_data and (estimated or spec.networks or spec.python):
         setup = prepare(config)
         setup.options()
         parts, data = setup.parts, setup.data
@@ -27,18 +35,12 @@ def describe(config: Config) -> Iterator[str]:
             ensemble(config)
     else:
         parts, data = ensemble(config)
-        yield f"Simulation: {_extent(data)}"
+        yield from _data("Simulation", data)
 
     if parts.states:
-        hidden = [s for s in parts.states if s not in parts.sources]
+        hidden = [s for s in parts.states if s not in parts.sources and data.points]
         some = f" (not observed directly: {listing(hidden)})" if hidden else ""
         yield f"States: {listing(parts.states)}{some}"
-    unknowns = {**spec.parameters, **{f"{k}(0)": v for k, v in spec.states.items()}}
-    estimated = [
-        name + (" for each id" if value.per or value.pool else "")
-        for name, value in unknowns.items()
-        if isinstance(value, schema.Estimated)
-    ]
     if not parts.is_python:
         yield f"Estimated: {listing(estimated)}"
     for name, network in parts.equations.networks.items():
@@ -49,7 +51,8 @@ def describe(config: Config) -> Iterator[str]:
         parts = forward.columns_as_states(parts, data)
     data = data.take(np.arange(min(len(data), _SOLVED)))
     run = forward.simulate(parts, data, solver)
-    yield f"Engine: {run.engine}, on the {run.device.upper()}, in {solver.precision}. {run.reason}"
+    yield f"Engine: {run.engine}, on the {run.device.upper()}, in {solver.precision}"
+    yield f"  why: {run.reason}"
     if failure := forward.explain_failure(parts, data, solver, run):
         raise UdeError(f"The config is valid, but the model fails at its guesses.\n{failure}")
     yield f"At the guesses: {run.method} takes up to {run.steps.max():,} steps a trajectory."
@@ -62,7 +65,7 @@ def _extent(data: Dataset) -> str:
 
 def _data(title: str, data: Dataset) -> Iterator[str]:
     yield f"{title}: {_extent(data)}"
-    for name, values in zip(data.columns, np.concatenate(data.ys).T, strict=True):
+    for name, values in frames.named(data.columns, data.ys) if data.points else ():
         seen = values[np.isfinite(values)]
         spread = (
             f", from {seen.min():.6g} to {seen.max():.6g}, mean {seen.mean():.6g}"

@@ -16,7 +16,7 @@ from ude.models.faults import blind_spots
 from ude.runs import folder, forward
 from ude.runs.assemble import Assembled
 from ude.runs.config import Config
-from ude.runs.declarations import declare
+from ude.runs.declarations import Declarations, declare
 from ude.runs.generate import design_ensemble
 from ude.runs.resolved import resolved
 from ude.runs.setup import prepare, read_all
@@ -29,7 +29,7 @@ def ensemble(config: Config) -> tuple[Assembled, Dataset]:
         if keys.data is None:
             fix = "Add `simulate: {times: {from: 0, to: 10, step: 0.1}}`, or `data`."
             raise config.document.key_error((), "the config gives no times to solve at.", fix)
-        setup = prepare(config)
+        setup = prepare(config, fitting=False)
         if not setup.parts.states:
             raise config.document.key_error(
                 ("model",), "to be simulated, the model needs `states`."
@@ -37,13 +37,21 @@ def ensemble(config: Config) -> tuple[Assembled, Dataset]:
         return setup.parts, setup.data
     with jax.enable_x64():
         declared = declare(config)
-        base = (
-            read_all(declared)[0] if keys.data and (keys.data.path or keys.data.generate) else None
-        )
+        base = read_all(declared, fitting=False)[0] if _needs_data(declared) else None
         parts, data = design_ensemble(declared, keys.simulate, ("simulate",), base)
     for note in blind_spots(parts.equations, None):
         warnings.warn(note, UdeWarning, stacklevel=2)
     return parts, data
+
+
+def _needs_data(declared: Declarations) -> bool:
+    """Whether a table has to supply inputs, doses, covariates or initial values."""
+    data, simulate = declared.config.keys.data, declared.config.keys.simulate
+    if data is None or simulate is None or not (data.path or data.generate):
+        return False
+    starts = [state for state, value in declared.spec.states.items() if value == "data"]
+    names = {*declared.free_names(), *starts, *data.covariates} - {*simulate.vary, data.time}
+    return bool(data.inputs or data.doses or names)
 
 
 def write_simulation(config: Config, path: Path) -> dict[str, Any]:

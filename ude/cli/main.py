@@ -44,3 +44,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
         except UdeError as error:
             print(error, file=sys.stderr)
             sys.exit(2 if isinstance(error, InputError) else 1)
+        except Exception as error:
+            from ude.runs.code import blame_model
+
+            if (fault := blame_model(error)) is None:
+                raise
+            print(fault, file=sys.stderr)
+            sys.exit(2)

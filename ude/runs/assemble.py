@@ -1,6 +1,7 @@
 """Turns a config's model into an ordinary module, with what `ude.fit` needs beside it."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +21,8 @@ from ude.runs import schema
 from ude.runs.declarations import Declarations
 from ude.runs.values import as_number
 from ude.solving.tolerances import default_tolerances
+
+MAX_WEIGHTS = 50_000_000
 
 
 @dataclass(frozen=True)
@@ -70,7 +73,7 @@ class Assembled:
         sizes = 10.0 ** np.round(np.log10(sizes))
         slack = 100 * default_tolerances(solver.precision)[1] * sizes
         if solver.dt is not None:
-            slack = 1e-3 * sizes  # a fixed step cannot shrink to meet the edge
+            slack = 1e-2 * sizes  # a fixed step cannot shrink to meet the edge
         elif solver.atol:
             slack = np.full(len(sizes), 100 * solver.atol)
         values = dict(zip(self.states, slack.tolist(), strict=True))
@@ -92,6 +95,8 @@ def assemble(declared: Declarations, dataset: Dataset, *, python: Any = None) ->
     leaves = dict.fromkeys(states, "state") | dict.fromkeys(spec.parameters, "parameter")
     leaves |= {name: "covariate" for name in covariates if name not in leaves}
     leaves |= {name: "input" for name in inputs if data and name in data.inputs}
+    if data and data.time not in (*leaves, *declared.names, "t"):
+        leaves[data.time] = "time"
     outputs = {name: network.outputs for name, network in spec.networks.items()}
 
     builder = GraphBuilder(leaves, outputs, declared.definitions)
@@ -126,6 +131,10 @@ def assemble(declared: Declarations, dataset: Dataset, *, python: Any = None) ->
         if count is None:
             fix = f"Call it in an equation, as in {name}({states[0]}), or remove it."
             raise config.document.key_error(at, f"the network {name} is never used.", fix)
+        sizes = [count, *network.hidden, network.outputs]
+        if sum(a * b for a, b in itertools.pairwise(sizes)) > MAX_WEIGHTS:
+            cause = f"the network {name} would have over {MAX_WEIGHTS:,} weights."
+            raise config.document.key_error(at, cause, "Use fewer or narrower layers.")
         key = jax.random.fold_in(jax.random.key(config.keys.fit.seed), position)
         try:
             networks[name] = Network(

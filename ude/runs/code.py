@@ -3,6 +3,7 @@
 import hashlib
 import importlib.util
 import inspect
+import linecache
 import sys
 import traceback
 from pathlib import Path
@@ -14,6 +15,8 @@ from ude.core.errors import InputError
 from ude.data.text import read_bytes
 from ude.models.source import Place, suggestion
 from ude.runs.declarations import Declarations
+
+_MODULE = "_ude_model_"
 
 
 def split_reference(reference: str) -> tuple[str, str]:
@@ -40,7 +43,7 @@ def load_model(path: Path, name: str, seed: int) -> Any:
     """Call the function, with a random key if it needs an argument, and return its model."""
     read_bytes(path)
     path = path.resolve()
-    label = f"_ude_model_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
+    label = f"{_MODULE}{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
     spec = importlib.util.spec_from_file_location(label, path)
     assert spec is not None and spec.loader is not None
     module = sys.modules[label] = importlib.util.module_from_spec(spec)
@@ -63,12 +66,22 @@ def load_model(path: Path, name: str, seed: int) -> Any:
     except InputError:
         raise
     except Exception as error:
-        frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)]
-        line, text = (frames[-1].lineno or 0, frames[-1].line or "") if frames else (0, "")
-        raise Place(str(path), line, 0, text).error(f"{type(error).__name__}: {error}") from error
+        raise blame_model(error) or InputError(
+            f"{path}: {type(error).__name__}: {error}"
+        ) from error
     finally:
         sys.path.remove(str(path.parent))
     if not callable(model):
         cause = f"{name} returned {type(model).__name__}, not a model that takes (t, y, args)."
         raise Place(str(path)).error(cause)
     return model
+
+
+def blame_model(error: Exception) -> InputError | None:
+    """The error as a fault in the user's model file, if it came through one."""
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if str(frame.f_globals.get("__name__")).startswith(_MODULE):
+            file = frame.f_code.co_filename
+            place = Place(file, line, 0, linecache.getline(file, line))
+            return place.error(f"{type(error).__name__}: {error}")
+    return None

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ude.core import tableaus
 from ude.core.errors import InputError
 from ude.data.text import is_file, missing_file
 from ude.models.source import suggestion
@@ -13,6 +14,7 @@ from ude.runs.document import Document, KeyPath, read_document
 from ude.runs.values import validate
 
 EXAMPLE = "example:"
+_METHODS = (*tableaus.METHODS, "kvaerno5")
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,11 @@ def read_config(path: "str | os.PathLike[str]", overrides: Sequence[str] = ()) -
     document = read_document(_example(str(path)) if str(path).startswith(EXAMPLE) else Path(path))
     for assignment in [overrides] if isinstance(overrides, str) else overrides:
         document.override(assignment)
-    return Config(validate(schema.Config, document, document.data), document)
+    config = Config(validate(schema.Config, document, document.data), document)
+    if (method := config.keys.solver.method) and method.lower() not in _METHODS:
+        fix = suggestion(method, _METHODS, "Choices")
+        raise document.value_error(("solver", "method"), f'there is no method "{method}".', fix)
+    return config
 
 
 def _example(reference: str) -> Path:

@@ -167,6 +167,8 @@ def explain_failure(parts: Assembled, data: Dataset, solver: schema.Solver, run:
                 return f"{message}\n{cause}"
     if status == Status.STEP_LIMIT:
         return f"{message} Raise solver.max_steps, or loosen solver.rtol."
+    if solver.dt is not None:
+        return f"{message} The fixed step may be too long there: lower solver.dt, or remove it."
     return f"{message} A state may grow without bound there."
 
 

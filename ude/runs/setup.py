@@ -72,15 +72,16 @@ class Setup:
         return options
 
 
-def prepare(config: Config) -> Setup:
+def prepare(config: Config, *, fitting: bool = True) -> Setup:
+    """Unless it is for `fitting`, the data need hold no observation."""
     with jax.enable_x64():
         declared = declare(config)
-        data, test, files = read_all(declared)
+        data, test, files = read_all(declared, fitting=fitting)
         setup = rebuild(declared, data, test, files, model_of(declared))
     parts = setup.parts
     starts = [s for s, entry in zip(parts.states, parts.y0, strict=True) if isinstance(entry, str)]
     tables.check_first_observations(data, {state: parts.sources[state] for state in starts})
-    for note in blind_spots(parts.equations, parts.y0):
+    for note in blind_spots(parts.equations, parts.y0 if fitting else None):
         warnings.warn(note, UdeWarning, stacklevel=2)
     return setup
 
@@ -94,7 +95,9 @@ def rebuild(
     return Setup(declared, parts, data, test, files)
 
 
-def read_all(declared: Declarations) -> tuple[Dataset, Dataset | None, dict[str, Path]]:
+def read_all(
+    declared: Declarations, *, fitting: bool
+) -> tuple[Dataset, Dataset | None, dict[str, Path]]:
     """The training data, the test data and their files."""
     config, spec, files = declared.config, declared.config.keys.data, {}
     if spec is None:
@@ -109,8 +112,8 @@ def read_all(declared: Declarations) -> tuple[Dataset, Dataset | None, dict[str,
         data = generate(declared, spec.generate)
     else:
         files["data"] = config.file(spec.path or "", "data", "path")
-        data = tables.read_dataset(declared, files["data"])
-    if spec.test is None:
+        data = tables.read_dataset(declared, files["data"], optional=not fitting)
+    if spec.test is None or not fitting:
         return data, None, files
 
     at = ("data", "test")

@@ -38,7 +38,10 @@ def read_dataset(
     like: Dataset | None = None,
     optional: bool = False,
 ) -> Dataset:
-    """With `like`, the table is a further record, with the columns of that one."""
+    """With `like`, the table is a further record, with the columns of that one.
+
+    With `optional`, it need not hold the observed columns.
+    """
     document, spec = declared.config.document, declared.config.keys.data
     assert spec is not None
     states, named = list(declared.spec.states), list(_named_columns(spec))
@@ -61,7 +64,8 @@ def read_dataset(
         sheet=spec.sheet,
     )
     if like is None:
-        for path, name in (*named, *((("data", "observe", k), k) for k in spec.observe)):
+        observed = [] if optional else [(("data", "observe", k), k) for k in spec.observe]
+        for path, name in (*named, *observed):
             if table.find(name) is None:
                 cause = f'{Path(table.file).name} has no column "{name}".'
                 if path not in document.keys and path not in document.values:
@@ -69,8 +73,8 @@ def read_dataset(
                 error = document.key_error if path[-1] == name else document.value_error
                 raise error(path, cause, table.hint(name))
         claimed = [name for _, name in named]
-        columns = list(spec.observe) or _state_columns(declared, table, claimed)
-        free = [name for name in declared.free_names() if name not in spec.inputs]
+        columns = list(spec.observe) or _state_columns(declared, table, claimed, optional)
+        free = [name for name in declared.free_names() if name not in (*spec.inputs, spec.time)]
         covariates = [*spec.covariates, *(n for n in free if _owns(table, n, [*claimed, *columns]))]
     else:
         columns, covariates = list(like.columns), list(like.covariates)
@@ -103,12 +107,16 @@ def _owns(table: Table, name: str, others: list[str]) -> bool:
     return all(table.find(other) != index for other in others if other != name)
 
 
-def _state_columns(declared: Declarations, table: Table, claimed: list[str]) -> list[str]:
+def _state_columns(
+    declared: Declarations, table: Table, claimed: list[str], optional: bool
+) -> list[str]:
     states = list(declared.spec.states)
     if not states:
         return unclaimed(table, claimed)
     exact = [name for name in (*states, *declared.free_names()) if name in table.names]
     columns = [s for s in states if s not in claimed and _owns(table, s, [*claimed, *exact])]
+    if optional:
+        return columns or [s for s in states if table.find(s) is None]
     if not columns or len({table.find(name) for name in columns}) < len(columns):
         cause = f"no column of {Path(table.file).name} is named as a state ({', '.join(states)})."
         fix = f"Map columns with `observe: {{column: expression}}`. {table.hint(states[0])}"
