@@ -48,7 +48,7 @@ def descend(
     stage: str,
     growing: bool,
     error: Callable[[np.ndarray], tuple[int, float]] | None = None,
-    rate: float = _RATE,
+    gentle: bool = False,
 ) -> list[np.ndarray]:
     """Where each start ends. The default optimiser is Adam, at a rate that falls to near zero."""
     task, monitor, batch = on_device(context.task), context.monitor, batch_size(context)
@@ -56,7 +56,11 @@ def descend(
     first = (horizons(context) or [1.0])[0] if growing else 1.0
     horizon = first ** np.maximum(1 - share / _GROWING, 0.0)
     late = np.clip((share - _GROWING) / (1 - _GROWING), 0, 1)
-    rates = rate * np.minimum(share * 50 + 0.05, 0.01 + 0.495 * (1 + np.cos(np.pi * late)))
+    rates = (
+        _RATE
+        / (10 if gentle else 1)
+        * np.minimum(share * 50 + 0.05, 0.01 + 0.495 * (1 + np.cos(np.pi * late)))
+    )
     rates, optimizer = (rates, ADAM) if optimizer is None else (np.ones_like(rates), optimizer)
     start, ones = np.array(zs), np.ones(len(zs))
     state = jax.device_get(_begin(optimizer, start))

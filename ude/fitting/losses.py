@@ -22,7 +22,7 @@ WORST = 0.5 * (720 * _SOFT) ** 2
 class Loss(eqx.Module):
     kind: str = eqx.field(static=True)
     spread: Float[np.ndarray, " c"]
-    """What a residual of one means for each column, before the noise is known."""
+    """The size of each column's residuals about its mean, or one size for all columns."""
     floor: Float[np.ndarray, " c"]
     function: Callable[..., Any] | None = None
     """A user's own loss. Only the first-order stages and L-BFGS see it."""
@@ -30,7 +30,7 @@ class Loss(eqx.Module):
     @property
     def first_weight(self) -> np.ndarray:
         """One over the noise that is assumed until it is estimated: a tenth of the spread."""
-        return np.ones(len(self.spread)) if self.kind == "poisson" else 10 / np.asarray(self.spread)
+        return 10 / np.asarray(self.spread)
 
     def residuals(self, predicted: Array, observed: Array, weight: Array) -> Array:
         if self.kind in LOGARITHMIC:
@@ -91,12 +91,13 @@ def make_loss(loss: str | Callable[..., Any], data: Dataset) -> Loss:
     columns = [y[np.isfinite(y)] for y in np.concatenate(data.ys).T]
     spread = np.array([spread_of(y) for y in columns])
     least = np.array([y[y > 0].min() if (y > 0).any() else 1.0 for y in columns])
-    if kind == "squares":
-        spread = np.full_like(
-            spread, np.sqrt(np.mean([spread_of(y) ** 2 for y in columns if len(y)]))
-        )
-    elif kind in LOGARITHMIC:
-        spread = np.ones_like(spread)
+    if kind in (*LOGARITHMIC, "poisson"):
+        # The square root evens out the variance of counts, as the logarithm does that of ratios.
+        steady = (lambda y: 2 * np.sqrt(y)) if kind == "poisson" else np.log
+        spread = np.array([(steady(y).std() if len(y) else 0.0) or 1.0 for y in columns])
+    if kind in ("squares", *LOGARITHMIC, "poisson"):
+        counts = [len(y) for y in columns]
+        spread = np.full_like(spread, np.sqrt(np.average(spread**2, weights=counts)))
     return Loss(kind, spread, 1e-6 * least)
 
 

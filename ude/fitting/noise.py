@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ude.fitting.marquardt import Outcome, minimise
+from ude.fitting.marquardt import is_smooth, minimise
 from ude.fitting.objective import Objective, Quadratic
 from ude.fitting.penalty import Setting
 from ude.fitting.posterior import laplace
@@ -27,10 +27,14 @@ def variances(objective: Objective, point: Quadratic, used: float, by_column: bo
 def reweighted(objective: Objective, setting: Setting, variance: np.ndarray) -> Setting:
     """With weights that bring the residuals' variance to one, short of the solver's own error."""
     task = objective.task
-    if task.loss.kind == "poisson":
-        return setting
     most = task.loss.first_weight * 0.1 / max(float(task.solver.rtol), 1e-9)
-    return setting._replace(weight=np.minimum(setting.weight / np.sqrt(variance + 1e-300), most))
+    weight = np.minimum(setting.weight / np.sqrt(variance + 1e-300), most)
+    weight = np.ones_like(weight) if task.loss.kind == "poisson" else weight
+    # Weight decay and links were set beside the residuals, so they follow them.
+    change = np.exp(np.log(weight / setting.weight).mean())
+    return setting._replace(
+        weight=weight, precision=setting.precision * change**2, link=setting.link * change
+    )
 
 
 def first_pool(objective: Objective) -> np.ndarray:
@@ -39,18 +43,17 @@ def first_pool(objective: Objective) -> np.ndarray:
     return 4.0 * layout.each(lambda slot: slot.pool)[layout.shared :]
 
 
-def settle(
-    objective: Objective, z: np.ndarray, setting: Setting, stage: str
-) -> tuple[Outcome, Setting]:
-    """Fits to convergence, with the noise and the pooling that the fit itself implies."""
+def settle(objective: Objective, z: np.ndarray, setting: Setting) -> tuple[np.ndarray, Setting]:
+    """Moves an optimum to suit the noise and the pooling that it implies, where those matter."""
     task, layout = objective.task, objective.task.layout
     by_column, pooled = task.loss.kind in _BY_COLUMN, setting.pool > 0
-    outcome = minimise(objective, z, setting, stage, 200, 1e-9)
     if not (by_column or pooled.any() or objective.penalty.has_priors):
-        return outcome, setting
-    for turn in range(60):
-        point, pool, used = outcome.point, setting.pool, 0.0
-        if objective.monitor.should_stop() or point.failed.all():
+        return z, setting
+    learning = objective.free[layout.weights].any()
+    point = objective(z, setting)
+    for turn in range(8 if learning else 60):
+        pool, used = setting.pool, 0.0
+        if objective.monitor.should_stop() or point.failed.all() or not is_smooth(point):
             break
         if pooled.any():
             # MacKay's update: a value counts as far as its own data, not the population, set it.
@@ -63,8 +66,9 @@ def settle(
         new = reweighted(objective, setting, variances(objective, point, used, by_column))
         change = np.r_[new.weight / setting.weight, pool[pooled] / setting.pool[pooled]]
         setting = new._replace(pool=pool)
-        outcome = minimise(objective, point.z, setting, None, 50, 1e-9)
-        objective.monitor.report("noise", turn + 1, None, outcome.point.cost / objective.points)
+        effort = (15, 1e-4) if learning else (50, 1e-9)
+        point = minimise(objective, point.z, setting, None, *effort).point
+        objective.monitor.report("noise", turn + 1, None, point.cost / objective.points)
         if np.abs(np.log(change)).max() < 1e-3:
             break
-    return outcome, setting
+    return point.z, setting

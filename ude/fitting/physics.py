@@ -6,7 +6,7 @@ from ude.fitting.context import Context
 from ude.fitting.diagnosis import stop_on_bad_gradient
 from ude.fitting.finishing import finish_by_gradient
 from ude.fitting.first_order import STEPS, descend
-from ude.fitting.marquardt import race
+from ude.fitting.marquardt import minimise, race
 from ude.fitting.noise import first_pool, settle
 from ude.fitting.objective import Objective
 from ude.fitting.optimum import Optimum
@@ -30,8 +30,8 @@ def fit_physics(context: Context, final: bool) -> Optimum:
         objective = shooting.objective
         setting = setting._replace(pool=first_pool(objective), link=LINKS[-1])
         z = race(objective, [shooting.tighten(shooting.with_nodes(context, z), setting)])[0].point.z
-        outcome, setting = settle(objective, z, setting, "physics")
-        return Optimum(context, objective, outcome.point.z, setting)
+        z = minimise(objective, z, setting, "physics").point.z
+        return Optimum(context, objective, *settle(objective, z, setting))
     context = scale_states(context, z)
     objective = Objective(context.task, context.monitor, weights=False)
     setting = setting._replace(pool=first_pool(objective))
@@ -41,8 +41,10 @@ def fit_physics(context: Context, final: bool) -> Optimum:
     if layout.own and not replaced:
         z = search_each(context, objective, z, setting)
     while True:
-        outcome, setting = settle(objective, z, setting, "physics")
-        z = outcome.point.z
+        outcome = minimise(
+            objective, z, setting, "physics", *((200, 1e-9) if final else (30, 1e-5))
+        )
+        z, setting = settle(objective, outcome.point.z, setting)
         if context.monitor.should_stop() or (wider := widen_solver(context, z)) is None:
             break
         context, objective = wider, Objective(wider.task, wider.monitor, weights=False)
@@ -81,3 +83,12 @@ def _descend(context: Context) -> tuple[Context, Found]:
     )
     best: np.ndarray = min(ends, key=lambda z: misfit(context.run(z)))
     return context, Found(best, False)
+
+
+def refit(physics: Optimum, part: Context) -> np.ndarray:
+    """The same optimum, moved to suit a part of the observations."""
+    task = part.task.but(layout=part.task.layout.switched(False))
+    if not task.layout.physical + task.layout.own:
+        return physics.unknowns
+    objective = Objective(task, part.monitor, weights=False)
+    return minimise(objective, physics.unknowns, physics.setting._replace(link=0.0)).point.z

@@ -16,6 +16,20 @@ from ude.models.network import Network, Scales
 _POINTS = 4096
 
 
+class _Probe:
+    """Stands in for a network, and notes the inputs of each call."""
+
+    def __init__(self, network: Network, outputs: Any, calls: list[Any]) -> None:
+        self._network, self._outputs, self._calls = network, outputs, calls
+
+    def __call__(self, *inputs: Any) -> Any:
+        self._calls.append(self._network.join(*inputs))
+        return self._network(*inputs) if self._outputs is None else self._outputs
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._network, name)
+
+
 def points_along(context: Context, z: np.ndarray, states: list[np.ndarray]) -> tuple[Any, ...]:
     """The own coordinates, time, state, args and inputs at every row of every trajectory."""
     task, data = context.task, context.data
@@ -37,15 +51,8 @@ def tap(layout: Layout, shared: Any, point: Any, outputs: Any) -> tuple[Any, lis
     own, t, y, args, signals = point
     system = layout.fill(layout.arrays(shared, False, float) | layout.arrays(own, True, float))
     calls: list[list[Any]] = [[] for _ in outputs]
-
-    def probe(k: int, network: Network) -> Any:
-        def call(*inputs: Any) -> Any:
-            calls[k].append(network.join(*inputs))
-            return network(*inputs) if outputs[k] is None else outputs[k]
-
-        return call
-
-    system = Layout(system, layout.unit, ()).map_networks(probe).system
+    probed = Layout(system, layout.unit, ())
+    system = probed.map_networks(lambda k, network: _Probe(network, outputs[k], calls[k])).system
     third = (args, signals) if signals else args
     return jnp.concatenate([system.rate(t, y, third), system.observe(t, y, third)]), calls
 

@@ -10,12 +10,13 @@ from ude.fitting.marquardt import Outcome, Search, marquardt, minimise, race
 from ude.fitting.objective import WIDTH, Objective, Quadratic
 from ude.fitting.penalty import Setting, first_setting
 from ude.fitting.preparing import guess_of
-from ude.fitting.programs import misfit
 from ude.fitting.shooting import make_shooting
 from ude.fitting.starts import horizons, informed_guess, measured_starts, observed_rows, scatter
 
 _TRAJECTORIES = 32  # The search looks at no more; the polish that follows sees all.
-GOOD = 10.0  # The mean squared residual of a fit that leaves a tenth of the variance.
+GOOD = 10.0
+"""A misfit is the percentage of the variance that is left unexplained. This is a close fit."""
+_SENSITIVE = 1e8  # The mean curvature at which a change of 0.1 % moves the fit by its spread.
 
 
 class Found(NamedTuple):
@@ -50,6 +51,8 @@ class _Contest:
     @property
     def settled(self) -> bool:
         """Whether the best is a close fit that was found again, or a fair one that most found."""
+        if self.best.point.curvature.diagonal().max() > _SENSITIVE * self.objective.points:
+            return False
         count, share = len(self.agreeing), len(self.agreeing) / len(self.outcomes)
         return (count >= 3 and self.misfit < GOOD) or (share >= 0.5 and self.misfit < 4 * GOOD)
 
@@ -130,8 +133,9 @@ def _shoot(
     context.monitor.report("shooting", 1, 1, best.cost / shooting.objective.points)
     z = best.z[: context.task.size]
     race(contest.objective, [contest.descend(z, []), contest.descend(z, horizons(context))])
-    unmatched = (0, 2 * best.cost) < contest.best.point.rank and not best.failed.any()
-    return z if unmatched and shooting.growth(best) > 3 else None
+    # A single run may follow chaos too, but only by bending the parameters to mend its start.
+    closer = (0, best.cost) < contest.best.point.rank and not best.failed.any()
+    return z if closer and shooting.chaos(best) > 3 else None
 
 
 def search_each(
@@ -160,14 +164,3 @@ def search_each(
         costs = np.where(better, point.piece_costs, costs)
     objective.free[:] = free
     return z
-
-
-def stands_alone(context: Context, z: np.ndarray) -> bool:
-    """Whether the model at `z` explains at least half of the variance."""
-    failed, mean_square = misfit(context.run(z))
-    observed = np.concatenate(context.data.ys)
-    seen = np.isfinite(observed)
-    mean = np.nansum(observed, axis=0) / np.maximum(seen.sum(axis=0), 1)
-    loss = context.task.loss
-    flat = np.asarray(loss.residuals(mean, np.where(seen, observed, mean), loss.first_weight))  # pyright: ignore[reportArgumentType]
-    return not failed and mean_square < 0.5 * float(np.mean(flat[seen] ** 2))

@@ -30,16 +30,36 @@ class Shooting(NamedTuple):
             z = outcome.point.z
         return (yield from marquardt(self.objective, z, setting._replace(link=LINKS[-1]), 40, 1e-5))
 
-    def growth(self, point: Quadratic) -> float:
-        """The most that a trajectory magnifies a change in its start, as a power of ten."""
+    def chaos(self, point: Quadratic) -> float:
+        """The most that a trajectory magnifies a change in its start, as a power of ten.
+
+        Growth away from a small start magnifies too, so only a trajectory counts that swings to
+        and fro and goes on magnifying in both halves of its span.
+        """
         assert point.transfers is not None
-        most, total, product = 0.0, 0.0, 1.0
-        for (_, row, _), transfer in zip(self.pieces, point.transfers, strict=True):
-            product, total = (transfer @ product, total) if row else (transfer, 0.0)
-            size = float(np.abs(product).max()) + 1e-300
-            product, total = product / size, total + np.log10(size)
-            most = max(most, total)
+        nodes = point.z[self.objective.task.size :].reshape(len(self.pieces), -1)
+        edges, most = np.flatnonzero(self.pieces[:, 1] == 0)[1:], 0.0
+        for path, transfers in zip(
+            np.split(nodes, edges), np.split(point.transfers, edges), strict=True
+        ):
+            if len(path) > 1 and max(map(_swings, path[1:].T)) >= 4:
+                halves = min(map(_growth, np.array_split(transfers, 2)))
+                most = max(most, min(_growth(transfers), 4 * halves))
         return most
+
+
+def _swings(values: np.ndarray) -> int:
+    away = values - values.mean()
+    return int(np.count_nonzero(np.diff(np.sign(away[np.abs(away) > 0.5 * away.std()]))))
+
+
+def _growth(transfers: np.ndarray) -> float:
+    total, product = 0.0, np.eye(transfers.shape[-1])
+    for transfer in transfers:
+        product = transfer @ product
+        size = float(np.abs(product).max()) + 1e-300
+        product, total = product / size, total + np.log10(size)
+    return total
 
 
 def make_shooting(context: Context, **choices: object) -> Shooting | None:

@@ -47,13 +47,11 @@ def add_uncertainty(
         return
     fit.weight = reweighted(objective, setting, variance).weight
     # The fit's own weights, at the common level of noise; the sandwich allows for each column's.
-    common = reweighted(objective, setting, np.full_like(variance, variance.mean())).weight
-    ratio = (common[0] / setting.weight[0]) ** 2
+    setting = reweighted(objective, setting, np.full_like(variance, variance.mean()))
     weights = np.isin(np.arange(task.size), np.arange(layout.head)[layout.weights])
-    setting = setting._replace(weight=common, precision=setting.precision * weights * ratio)
-    setting = setting._replace(link=setting.link * ratio**0.5)
+    setting = setting._replace(precision=setting.precision * weights)
     point = objective(z, setting)
-    meat = objective(z, setting._replace(weight=common**2 / fit.weight)).curvature
+    meat = objective(z, setting._replace(weight=setting.weight**2 / fit.weight)).curvature
     if noisy_start:
         meat = meat + _start_meat(context, objective, point, fit.weight)
     posterior = laplace(objective, point, meat)

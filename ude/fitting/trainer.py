@@ -1,0 +1,90 @@
+"""The moves that train networks on one set of observations, sized to what they cost."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from ude.fitting.context import Context
+from ude.fitting.diagnosis import stop_on_bad_gradient
+from ude.fitting.finishing import finish_by_gradient
+from ude.fitting.first_order import STEPS, batch_size, descend
+from ude.fitting.marquardt import minimise
+from ude.fitting.objective import Objective
+from ude.fitting.penalty import Setting
+from ude.fitting.programs import misfit
+from ude.fitting.weights import MOST_FOR_JACOBIAN, decayed
+
+Error = tuple[int, float]
+"""Failed trajectories, then the percentage of the variance that is left unexplained."""
+
+_AFFORDABLE = 1e8  # Solver steps times weights squared: a Jacobian of about two seconds.
+
+
+class Candidate(NamedTuple):
+    z: np.ndarray
+    start: np.ndarray
+    """Where its penalty is centred."""
+    decay: float
+    finished: bool = False
+    """Whether a second-order stage has run."""
+
+
+class Trainer:
+    """`anchored` holds the parameters near their start, which the physics alone has given."""
+
+    def __init__(self, context: Context, setting: Setting, anchored: bool, work: float) -> None:
+        self.context, self.setting, self.anchored, self.work = context, setting, anchored, work
+        self.objective = Objective(context.task, context.monitor)
+        layout, how = context.task.layout, context.options.finish
+        affordable = work * layout.shared <= _AFFORDABLE and layout.shared <= MOST_FOR_JACOBIAN
+        self.how = ("lm" if affordable else "lbfgs") if how == "auto" else how
+
+    def on(self, context: Context) -> "Trainer":
+        setting = self.setting._replace(centre=np.zeros(context.task.size))
+        return Trainer(context, setting, self.anchored, self.work)
+
+    def penalised(self, candidate: Candidate) -> Setting:
+        return decayed(self.context, self.setting, candidate.start, candidate.decay, self.anchored)
+
+    def error(self, candidate: Candidate) -> Error:
+        return misfit(self.context.run(candidate.z))
+
+    @property
+    def steps(self) -> int:
+        """More for minibatches, which see little of the data each."""
+        wanted = self.context.options.steps
+        return wanted if wanted is not None else STEPS * (4 if batch_size(self.context) else 1)
+
+    def descend(
+        self,
+        candidates: list[Candidate],
+        held_out: Callable[[np.ndarray], Error] | None = None,
+        again: bool = False,
+    ) -> list[Candidate]:
+        """The first-order stage or, `again`, a short and gentle sequel to it."""
+        zs = descend(
+            self.context,
+            [candidate.z for candidate in candidates],
+            [self.penalised(candidate) for candidate in candidates],
+            self.context.options.optimizer,
+            self.steps // (4 if again else 1),
+            stage="all data" if again else "descent",
+            growing=not again,
+            error=held_out,
+            gentle=again,
+        )
+        return [candidate._replace(z=z) for candidate, z in zip(candidates, zs, strict=True)]
+
+    def finish(self, candidate: Candidate, iterations: int = 25) -> Candidate:
+        setting = self.penalised(candidate)
+        if self.how == "lm":
+            outcome = minimise(self.objective, candidate.z, setting, None, iterations, 1e-3)
+            if outcome.spoiled is outcome.point.z:
+                stop_on_bad_gradient(self.context, outcome)
+            z = outcome.point.z
+        else:
+            # A gradient of all the data is dear in a large ensemble, and cheap in a small one.
+            count = int(np.clip(3e9 / self.work, 30, 20 * iterations))
+            z = finish_by_gradient(self.context, candidate.z, setting, self.how, count)
+        return candidate._replace(z=z, finished=True)
