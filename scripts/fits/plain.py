@@ -60,11 +60,10 @@ def with_scipy(problem: Problem, guess: np.ndarray) -> tuple[np.ndarray, float]:
         p, parts = np.exp(z), []
         for i, (ts, ys) in enumerate(zip(problem.ts, problem.ys, strict=True)):
             span = ts[0] if problem.t0 is None else problem.t0, ts[-1]
+            start = problem.start(p, i)
             times, rows = np.unique(ts, return_inverse=True)
-            path = solve_ivp(
-                rate, span, problem.start(p, i), "LSODA", times, args=(p,), rtol=1e-9, atol=1e-9
-            )
-            states = path.y.T[rows] if path.success else np.full((len(ts), len(path.y)), np.nan)
+            path = solve_ivp(rate, span, start, "LSODA", times, args=(p,), rtol=1e-9, atol=1e-9)
+            states = path.y.T[rows] if path.success else np.full((len(ts), len(start)), np.nan)
             parts.append(problem.errors(np, problem.observe(states), ys).ravel())
         r = np.nan_to_num(np.concatenate(parts), nan=1e6).clip(-1e6, 1e6)
         best = (p, float(r @ r)) if r @ r < best[1] else best

@@ -1,4 +1,4 @@
-"""Runs whose model is Python code, and the examples at full size."""
+"""Runs with a network or a Python model, and the examples at full size."""
 
 from pathlib import Path
 
@@ -9,6 +9,7 @@ import pytest
 from scipy.integrate import solve_ivp
 
 import ude
+from ude.api.result import outcome_of
 
 CONFIGS = Path(__file__).resolve().parents[2] / "configs"
 TS = np.linspace(0, 3, 7)
@@ -44,6 +45,24 @@ def test_a_config_can_point_to_python(tmp_path):
     assert result.summary["parameters"] == pytest.approx({"k": 0.4}, rel=1e-4)
     with pytest.raises(ude.InputError, match=r"m\.py, line 6: ZeroDivisionError"):
         ude.train(tmp_path / "c.yaml", ["model.python=m.py:bad"])
+
+
+def test_a_learned_term_is_recovered_saved_and_shown(tmp_path):
+    (tmp_path / "c.yaml").write_text(
+        "model:\n  states: {x: 0.1}\n  networks: {U: {hidden: [4]}}\n  equations: {x: x - U(2*x)}\n"
+        "data:\n  generate:\n    model: {equations: {x: x - x^2}}\n"
+        "    times: {from: 0, to: 6, step: 0.1}\n    noise: 0.002\nfit: {starts: 1}"
+    )
+    result = ude.train(tmp_path / "c.yaml", out=tmp_path / "run")
+    outcome = outcome_of(ude.load(tmp_path / "run"))
+    prediction = outcome.predict(outcome.data)
+    assert prediction.columns[0][:, 0].tolist() == result.predict()["x"].tolist()
+    term, labels = outcome.terms(prediction)["U"]
+    truth = (term.inputs / 2) ** 2
+    assert labels == ["2*x"] and np.abs(term.outputs - truth).max() < 0.02
+    assert np.mean((term.lower <= truth) & (truth <= term.upper)) > 0.6
+    assert np.median(term.upper - term.lower) < 0.02
+    assert "Learned terms" in (tmp_path / "run" / "report.html").read_text()
 
 
 @pytest.mark.slow

@@ -15,6 +15,7 @@ from ude.data.dataset import Dataset
 from ude.fitting.monitor import Progress
 from ude.fitting.predict import Prediction, aligned, predict
 from ude.fitting.record import Fit
+from ude.fitting.terms import Term, learned_terms
 from ude.models.switches import Breaks
 from ude.runs import forward
 from ude.runs.setup import Setup
@@ -72,6 +73,20 @@ class Outcome:
                 own[name] = np.array([rows.get(id, np.median(value)) for id in data.ids])
         with jax.enable_x64():
             return forward.breaks_for(self.origin.setup.parts, data, model=model, args=own)
+
+    def terms(self, prediction: Prediction) -> dict[str, tuple[Term, list[str]]]:
+        """Each network along the training paths, with its inputs as the config spells them."""
+        terms = learned_terms(self.record, self.data, prediction.states)
+        labels = {k: [f"input {i}" for i in range(t.inputs.shape[1])] for k, t in terms.items()}
+        if self.origin is not None:
+            graph = self.origin.setup.parts.equations.system.graph
+            for name in terms:
+                calls = [n.args for n in graph.nodes if (n.op, n.value) == ("network", name)]
+                for i, nodes in enumerate(zip(*calls, strict=True)):
+                    labels[name][i] = " or ".join(
+                        dict.fromkeys(graph.origins[n].text for n in nodes)
+                    )[:50]
+        return {name: (term, labels[name]) for name, term in terms.items()}
 
     def frame(self, data: Dataset, prediction: Prediction) -> pd.DataFrame:
         names, states = self.record.columns, self.record.states

@@ -112,7 +112,7 @@ def _shown(outcome: Outcome, title: str, config: str) -> dict[str, folder.Conten
         curves,
         states=record.states,
         history=record.history,
-        terms={},
+        terms=outcome.terms(splits[0].prediction),
         time=outcome.axes["time"],
         config=config,
     )

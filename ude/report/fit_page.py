@@ -54,13 +54,19 @@ def fit_page(
         ),
     ]
     drawings = [
-        partial(plots.plot_term, term=term, output=o, input=i, labels=(label, f"{name}[{o}]"))
+        partial(
+            plots.plot_term,
+            term=term,
+            output=o,
+            input=i,
+            labels=(label, name + f"[{o}]" * (term.outputs.shape[1] > 1)),
+        )
         for name, (term, inputs) in terms.items()
         for o in range(term.outputs.shape[1])
         for i, label in enumerate(inputs)
     ]
     if drawings:
-        about = "Each network's outputs along the fitted trajectories. Elsewhere they are guesses."
+        about = "Each network along the fitted paths, with 95 % bands. Elsewhere it is a guess."
         parts.append(
             page.section("Learned terms", page.paragraph(about), page.plots(drawings[:_MOST_PLOTS]))
         )

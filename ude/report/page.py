@@ -72,7 +72,7 @@ def plots(drawings: Iterable[Callable[[Axes], None]]) -> str:
                 ax.yaxis.set_minor_formatter("")
             labels = set(ax.get_legend_handles_labels()[1])
             if len(labels) > 1 and not labels <= explained:
-                ax.legend(frameon=False, fontsize=8)
+                ax.legend(edgecolor="none", framealpha=0.85, fontsize=8)
                 explained |= labels
             figure.savefig(file, format="svg", dpi=170, metadata={"Date": None, "Creator": None})
             source = f"data:image/svg+xml;base64,{base64.b64encode(file.getvalue()).decode()}"

@@ -35,17 +35,21 @@ def _dots(ax: Axes, x: np.ndarray, y: np.ndarray, split: str) -> None:
     ax.plot(x[keep], y[keep], marker, color=colour, mew=0, label=split, rasterized=many, **style)  # pyright: ignore[reportArgumentType]
 
 
+def _stay_near(ax: Axes, shown: np.ndarray) -> None:
+    """A band that the data do not pin down would flatten everything else, so it is cut off."""
+    shown = shown[np.isfinite(shown)]
+    if len(shown) and (reach := np.ptp(shown) / 2) > 0:
+        low, high = ax.get_ylim()
+        ax.set_ylim(max(low, shown.min() - reach), min(high, shown.max() + reach))
+
+
 def plot_fit(ax: Axes, panel: Panel, time: str) -> None:
     if panel.band is not None and np.isfinite(panel.band).any():
         ax.fill_between(panel.ts, *panel.band, color=MODEL, alpha=0.15, lw=0, label="95 % band")
     for split, (ts, ys) in panel.observed.items():
         _dots(ax, ts, ys, split)
     ax.plot(panel.ts, panel.values, color=MODEL, lw=1.4, label="model")
-    # A band that the data do not pin down would flatten everything else.
-    shown = np.concatenate([panel.values, *(ys for _, ys in panel.observed.values())])
-    if np.isfinite(shown).any() and (reach := np.nanmax(shown) - np.nanmin(shown)) > 0:
-        low, high = ax.get_ylim()
-        ax.set_ylim(max(low, np.nanmin(shown) - reach / 2), min(high, np.nanmax(shown) + reach / 2))
+    _stay_near(ax, np.concatenate([panel.values, *(ys for _, ys in panel.observed.values())]))
     ax.set(title=panel.title, xlabel=time)
     ax.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
 
@@ -84,6 +88,8 @@ def plot_loss(ax: Axes, lines: Sequence[Any]) -> None:
     values = list(itertools.chain(*drawn))
     if values and min(values) > 0 and max(values) > 10 * min(values):
         ax.set_yscale("log")
+    elif values and np.ptp(values) < (margin := 0.01 * abs(values[0])):
+        ax.set_ylim(values[0] - 2 * margin, values[0] + 2 * margin)
     ax.set(title=lines[0].stage, xlabel="step", ylabel="loss")
     ax.xaxis.set_major_locator(MaxNLocator(5, integer=True))
 
@@ -102,6 +108,7 @@ def plot_term(ax: Axes, term: Any, output: int, input: int, labels: tuple[str, s
         ax.plot(x[order], y[order], color=MODEL, lw=1.4)
     else:
         if ends:
-            ax.vlines(x[order], *ends, color=MODEL, alpha=0.12, lw=1, rasterized=True)
+            ax.vlines(x[order], *ends, color="#d9eaf4", lw=1.5, rasterized=True)
         ax.plot(x, y, "o", color=MODEL, ms=2, mew=0, rasterized=True)
+    _stay_near(ax, y)
     ax.set(xlabel=labels[0], title=labels[1])

@@ -29,7 +29,9 @@ def resolved(config: Config, copies: Mapping[str, str]) -> str:
 
 
 def to_yaml(keys: dict[str, Any]) -> str:
-    return yaml.safe_dump(keys, sort_keys=False, allow_unicode=True, width=1_000_000)
+    return yaml.safe_dump(
+        keys, sort_keys=False, default_flow_style=False, allow_unicode=True, width=1_000_000
+    )
 
 
 def _pruned(value: Any) -> Any:
