@@ -20,7 +20,7 @@ from ude.core.solution import Status
 from ude.data.dataset import Dataset
 from ude.fitting.record import Fit
 from ude.runs import folder, summary
-from ude.runs.tables import read_dataset
+from ude.runs.tables import check_same_start, read_dataset
 
 
 class Result:
@@ -88,6 +88,8 @@ class Result:
             data = read_dataset(
                 outcome.origin.setup.declared, source, like=outcome.data, optional=True
             )
+            if not warmup:
+                check_same_start(outcome.origin.setup.declared, outcome.data, data, "give warmup")
         elif data is not None and not isinstance(data, Dataset):
             data, times = None, data
         if warmup < 0 or (warmup and times is not None):

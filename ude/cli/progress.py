@@ -34,6 +34,8 @@ def _bar() -> Iterator[Callable[[Any], None]]:
         task = bar.add_task("compiling", total=None, losses="")
 
         def show(line: Any) -> None:
+            if line is None:
+                return bar.update(task, description="writing the run", completed=0, losses="")
             # One more than the total, since a bar that is full stops its clock.
             total, text = (line.total or 2 * line.step) + 1, f"{line.stage}, step {line.step}"
             bar.update(
@@ -48,6 +50,8 @@ def _lines() -> Callable[[Any], None]:
 
     def show(line: Any) -> None:
         nonlocal last
+        if line is None:
+            return print("Writing the run.", file=sys.stderr)
         if last is None or line.stage != last.stage or line.seconds > last.seconds + _QUIET_SECONDS:
             last, step = line, f"{line.step}/{line.total}" if line.total else line.step
             print(
@@ -81,6 +85,9 @@ class Watcher:
                 self._stack.callback(signal.signal, number, signal.signal(number, self._interrupt))
         self._show(line)
         return self.interrupted
+
+    def writing(self) -> None:
+        self._show(None)
 
     def _interrupt(self, *_: object) -> None:
         if self.interrupted:

@@ -22,6 +22,7 @@ def train(
         setup = prepare(keys)
         with Watcher() as watcher:
             result = fit_setup(setup, watcher)
+            watcher.writing()
             write_run(result, path)
     print(f"{result}\n\nWrote {path / 'report.html'}")
     if watcher.interrupted:

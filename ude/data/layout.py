@@ -20,7 +20,7 @@ Row = tuple[int, list[str]]
 
 _SEPARATORS = ",\t;| "
 _HEAD = 200
-_CHUNK = 20_000
+_CHUNK = 500  # few enough rows at once that the garbage collector stays idle
 _STARTS_AS_NUMBER = re.compile(r"\s*[-+\u2212<>]?[.,]?[0-9]")
 _NUMBER_OR_DATE = re.compile(r"[-+\u2212\d\s.,:eE]*\d\.?|.*\d[-/:.]\d.*|.*\b(19|20)\d\d\b.*")
 _TOTALS = ("total", "totals", "grand total", "sum", "mean", "average")

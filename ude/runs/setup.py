@@ -122,7 +122,10 @@ def read_all(
         raise config.document.key_error(at, "data.test needs exactly one of path, last, ids.")
     if test.path is not None:
         files["test"] = config.file(test.path, *at, *([] if test is not spec.test else ["path"]))
-        return data, tables.read_dataset(declared, files["test"], like=data), files
+        other = tables.read_dataset(declared, files["test"], like=data)
+        if not test.warmup:
+            tables.check_same_start(declared, data, other, "set data.test.warmup")
+        return data, other, files
     if test.last is not None and test.warmup:
         cause = "`last` continues the training record, so it needs no `warmup`."
         raise config.document.key_error((*at, "warmup"), cause)
