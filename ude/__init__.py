@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ude.api.cross_validate import cross_validate
     from ude.api.fit import fit
     from ude.api.result import Result
     from ude.api.train import load, train
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
     from ude.core.solution import Solution, Status
     from ude.data.dataset import Dataset
     from ude.data.read import read_data
+    from ude.fitting.problem import Problem
     from ude.models.network import Network
     from ude.models.parameters import Parameter
     from ude.solving.solve import solve, solve_ensemble
@@ -24,11 +26,13 @@ _HOMES = {
     "InputError": "core.errors",
     "Network": "models.network",
     "Parameter": "models.parameters",
+    "Problem": "fitting.problem",
     "Result": "api.result",
     "Solution": "core.solution",
     "Status": "core.solution",
     "UdeError": "core.errors",
     "UdeWarning": "core.errors",
+    "cross_validate": "api.cross_validate",
     "fit": "api.fit",
     "load": "api.train",
     "read_data": "data.read",
@@ -44,11 +48,13 @@ __all__ = [
     "InputError",
     "Network",
     "Parameter",
+    "Problem",
     "Result",
     "Solution",
     "Status",
     "UdeError",
     "UdeWarning",
+    "cross_validate",
     "fit",
     "load",
     "read_data",

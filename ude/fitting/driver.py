@@ -24,7 +24,6 @@ from ude.fitting.record import Fit
 from ude.fitting.starts import informed_guess
 from ude.fitting.uncertainty import add_uncertainty
 from ude.fitting.verdict import add_scores, check_test
-from ude.fitting.weights import MOST_FOR_JACOBIAN
 
 
 def run_fit(
@@ -87,8 +86,9 @@ def run_fit(
         solution = runs[0].solution
         fit.engine, fit.reason, fit.method = solution.engine, solution.reason, solution.method
         add_scores(fit, baseline, learned, best, test, test_args)
-        small = best.context.task.layout.shared <= MOST_FOR_JACOBIAN
-        if small and not callable(options.loss) and not monitor.stopped:
+        if learned is not None and not learned.affordable:
+            fit.notes.append("The problem is too large for intervals and bands to be computed.")
+        elif not callable(options.loss) and not monitor.stopped:
             add_uncertainty(fit, best.context, best.objective, best.z, best.setting)
     fit.history, fit.stopped = monitor.history, monitor.stopped
     fit.seconds = {"compile": monitor.compiling, "fit": monitor.elapsed - monitor.compiling}

@@ -72,10 +72,14 @@ def finish_by_gradient(
     return descend(context, [z], [setting], how, iterations, stage="finish", growing=False)[0]
 
 
+def with_own_loss(context: Context, function: Any) -> Context:
+    return context.with_task(loss=dataclasses.replace(context.task.loss, function=function))
+
+
 def minimise_own_loss(start: Optimum, options: Options) -> Optimum:
     """From a least-squares optimum to that of a user's function."""
     squares, z, setting = start.context, start.unknowns, start.setting
-    context = squares.with_task(loss=dataclasses.replace(squares.task.loss, function=options.loss))
+    context = with_own_loss(squares, options.loss)
     if setting.precision.any():
         # The weight decay was chosen beside the squares, so it keeps its share of the whole.
         bare = jax.tree.map(np.asarray, setting._replace(precision=0 * setting.precision))

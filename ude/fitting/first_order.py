@@ -61,6 +61,9 @@ def descend(
         / (10 if gentle else 1)
         * np.minimum(share * 50 + 0.05, 0.01 + 0.495 * (1 + np.cos(np.pi * late)))
     )
+    if batch is not None:
+        # Minibatches are noisy, so their rate falls from the outset.
+        rates = rates * np.maximum(1 - share, 0.02) * 0.5
     rates, optimizer = (rates, ADAM) if optimizer is None else (np.ones_like(rates), optimizer)
     start, ones = np.array(zs), np.ones(len(zs))
     state = jax.device_get(_begin(optimizer, start))

@@ -31,6 +31,8 @@ class Learned(NamedTuple):
     decay: float
     scores: dict[str, Score]
     """On the held-out part, of fits that had not seen it."""
+    affordable: bool = True
+    """Whether the Jacobian of all the data is."""
 
 
 def learn(physics: Optimum) -> tuple[Optimum, Learned]:
@@ -38,14 +40,16 @@ def learn(physics: Optimum) -> tuple[Optimum, Learned]:
     context, options = whole.context, whole.context.options
     holdout = hold_out(context)
     inner = whole if holdout is None else whole.on(holdout.inner)
-    usual = min(1e-4, 0.1 / inner.objective.points)
-    decay = usual if options.weight_decay is None else options.weight_decay
-    starts = _rounds(inner, base, decay)
+    # Levenberg-Marquardt alone is the faster where it is affordable, and far less sensitive to
+    # rounding than Adam, whose end depends on the units of the data.
+    direct = whole.how == "lm" and options.optimizer is None and options.steps is None
+    decay = max(left / 100, _LEAST_DECAY) if direct else min(1e-4, 0.1 / inner.objective.points)
+    starts = _rounds(inner, base, decay if options.weight_decay is None else options.weight_decay)
     candidates = next(starts)
-    # From physics that stands, a falling penalty leads to the optimum with no first-order stage.
-    own_stage = options.optimizer is not None or options.steps is not None
-    if own_stage or not whole.anchored or whole.how != "lm":
+    if not direct:
         candidates = inner.descend(candidates, holdout and holdout.error)
+    elif not whole.anchored:
+        candidates = [inner.grow(candidate) for candidate in candidates]
     if whole.how == "lm" and (physics.objective.nodes or not whole.anchored):
         candidates = _unstuck(inner, candidates, starts)
         if (chaotic := _in_segments(whole, inner, candidates, physics.objective.nodes)) is not None:
@@ -57,9 +61,11 @@ def learn(physics: Optimum) -> tuple[Optimum, Learned]:
         ),
         key=lambda pair: pair[0],
     )
-    chosen, final = _on_all_data(whole, [c for _, c in ranked], holdout is not None)
+    # A held-out sliver of a large ensemble would add nothing.
+    refitted = inner.objective.points < 0.95 * whole.objective.points
+    chosen, final = _on_all_data(whole, [c for _, c in ranked], refitted)
     scores = {} if holdout is None else _held_scores(holdout, chosen, physics)
-    return _settled(whole, final), Learned(final.decay, scores)
+    return _settled(whole, final), Learned(final.decay, scores, whole.affordable)
 
 
 def _set_up(physics: Optimum) -> tuple[Trainer, np.ndarray, float]:
@@ -104,9 +110,11 @@ def _unstuck(
     found: list[tuple[Error, Candidate]] = []
     while True:
         for candidate in candidates:
-            error = trainer.error(candidate)
-            candidate = candidate if error < (0, GOOD) else trainer.finish(candidate)
+            if not candidate.finished and trainer.error(candidate) > (0, GOOD):
+                candidate = trainer.finish(candidate)
             found.append((trainer.error(candidate), candidate))
+            loss = min(found, key=lambda pair: pair[0])[0][1] / 2
+            trainer.context.monitor.report("network starts", len(found), None, loss)
         found.sort(key=lambda pair: pair[0])
         fair = [candidate for error, candidate in found if not _is_stuck(error, found[0][0])]
         agreed = found[0][0] < (0, _STANDS) and 2 * len(fair) > len(found)
@@ -114,7 +122,10 @@ def _unstuck(
             return fair
         if not (candidates := next(starts, [])):
             return fair
-        candidates = trainer.descend(candidates)
+        # Adam ends in other basins than Levenberg-Marquardt does, and often in better ones.
+        gentler = [candidate._replace(decay=candidate.decay / 10) for candidate in candidates]
+        ends = zip(trainer.descend(gentler), candidates, strict=True)
+        candidates = [candidate._replace(z=end.z) for end, candidate in ends]
 
 
 def _in_segments(
@@ -127,9 +138,11 @@ def _in_segments(
         return None
     candidate = candidates[0]._replace(z=candidates[0].start)
     start = shooting.with_nodes(context, candidate.z)
-    point = race(shooting.objective, [shooting.tighten(start, whole.penalised(candidate))])[0].point
+    whole = Trainer(context, first_setting(context.task), whole.anchored, whole.work)
+    setting = whole.penalised(candidate)
+    point = race(shooting.objective, [shooting.tighten(start, setting)])[0].point
     context.monitor.report("shooting", 1, 1, point.cost / shooting.objective.points)
-    if point.failed.any() or shooting.chaos(point) <= 3:
+    if shooting.chaos(point) <= 3:
         return None
     while options.weight_decay is None:
         left = point.squares.sum() / shooting.objective.points / 100
@@ -154,7 +167,7 @@ def _path(
     if trainer.how == "none":
         return
     if context.options.weight_decay is not None or trainer.how != "lm":
-        yield trainer.finish(candidate, 100)
+        yield trainer.sampled().finish(candidate, 100)
         return
     decay = candidate.decay if candidate.finished else max(left / 100, _LEAST_DECAY)
     while not context.monitor.should_stop():
@@ -189,14 +202,14 @@ def _on_all_data(
 ) -> tuple[Candidate, Candidate]:
     """The chosen candidate, and the same after it has seen the held-out part too."""
     if not held:
-        return ranked[0], ranked[0]
+        tighten = ranked[0].finished and whole.how == "lm"
+        return ranked[0], whole.converge(ranked[0]) if tighten else ranked[0]
     tried: list[tuple[Error, Candidate, Candidate]] = []
     for chosen in ranked:
         final = (
-            whole.finish(chosen, 50) if chosen.finished else whole.descend([chosen], again=True)[0]
+            whole.converge(chosen) if chosen.finished else whole.descend([chosen], again=True)[0]
         )
         error = whole.error(final)
-        whole.context.monitor.report("all data", len(tried) + 1, None, error[1] / 2)
         tried.append((error, chosen, final))
         if error < (0, GOOD) or whole.context.monitor.should_stop():
             break

@@ -134,7 +134,7 @@ def _shoot(
     z = best.z[: context.task.size]
     race(contest.objective, [contest.descend(z, []), contest.descend(z, horizons(context))])
     # A single run may follow chaos too, but only by bending the parameters to mend its start.
-    closer = (0, best.cost) < contest.best.point.rank and not best.failed.any()
+    closer = (0, best.cost) < contest.best.point.rank
     return z if closer and shooting.chaos(best) > 3 else None
 
 

@@ -12,6 +12,7 @@ from ude.fitting.penalty import Setting
 
 LINKS = (10.0, 100.0, 1000.0)
 """Weights of a gap of one spread. The first is that of an observation."""
+_CLOSE = 20.0  # Per cent of the variance.
 
 
 class Shooting(NamedTuple):
@@ -33,10 +34,13 @@ class Shooting(NamedTuple):
     def chaos(self, point: Quadratic) -> float:
         """The most that a trajectory magnifies a change in its start, as a power of ten.
 
-        Growth away from a small start magnifies too, so only a trajectory counts that swings to
-        and fro and goes on magnifying in both halves of its span.
+        Growth away from a small start magnifies too, and so does a cycle that repels. So only a
+        close fit counts that swings to and fro, and that stretches more than it inflates in both
+        halves of its span.
         """
         assert point.transfers is not None
+        if point.failed.any() or 2 * point.cost > _CLOSE * self.objective.points:
+            return 0.0
         nodes = point.z[self.objective.task.size :].reshape(len(self.pieces), -1)
         edges, most = np.flatnonzero(self.pieces[:, 1] == 0)[1:], 0.0
         for path, transfers in zip(
@@ -59,7 +63,7 @@ def _growth(transfers: np.ndarray) -> float:
         product = transfer @ product
         size = float(np.abs(product).max()) + 1e-300
         product, total = product / size, total + np.log10(size)
-    return total
+    return total - max(np.linalg.slogdet(transfers)[1].sum() / np.log(10), 0.0)
 
 
 def make_shooting(context: Context, **choices: object) -> Shooting | None:

@@ -13,12 +13,14 @@ from ude.fitting.marquardt import minimise
 from ude.fitting.objective import Objective
 from ude.fitting.penalty import Setting
 from ude.fitting.programs import misfit
+from ude.fitting.starts import horizons
 from ude.fitting.weights import MOST_FOR_JACOBIAN, decayed
 
 Error = tuple[int, float]
 """Failed trajectories, then the percentage of the variance that is left unexplained."""
 
 _AFFORDABLE = 1e8  # Solver steps times weights squared: a Jacobian of about two seconds.
+_SAMPLED = 3e6  # Solver steps times weights: a gradient of a few hundredths of a second.
 
 
 class Candidate(NamedTuple):
@@ -37,12 +39,24 @@ class Trainer:
         self.context, self.setting, self.anchored, self.work = context, setting, anchored, work
         self.objective = Objective(context.task, context.monitor)
         layout, how = context.task.layout, context.options.finish
-        affordable = work * layout.shared <= _AFFORDABLE and layout.shared <= MOST_FOR_JACOBIAN
-        self.how = ("lm" if affordable else "lbfgs") if how == "auto" else how
+        self.affordable = work * layout.shared <= _AFFORDABLE and layout.shared <= MOST_FOR_JACOBIAN
+        self.how = ("lm" if self.affordable else "lbfgs") if how == "auto" else how
 
     def on(self, context: Context) -> "Trainer":
-        setting = self.setting._replace(centre=np.zeros(context.task.size))
-        return Trainer(context, setting, self.anchored, self.work)
+        return Trainer(context, self.setting, self.anchored, self.work)
+
+    def sampled(self) -> "Trainer":
+        """On as many trajectories as a finish can afford, unless the user has named the finish."""
+        context = self.context
+        most = int(context.task.count * _SAMPLED / self.work) + 64
+        if (
+            context.task.layout.own
+            or context.options.finish != "auto"
+            or most >= context.task.count
+        ):
+            return self
+        part = context.subset(context.sample(most))
+        return Trainer(part, self.setting, self.anchored, self.work * most / context.task.count)
 
     def penalised(self, candidate: Candidate) -> Setting:
         return decayed(self.context, self.setting, candidate.start, candidate.decay, self.anchored)
@@ -54,7 +68,8 @@ class Trainer:
     def steps(self) -> int:
         """More for minibatches, which see little of the data each."""
         wanted = self.context.options.steps
-        return wanted if wanted is not None else STEPS * (4 if batch_size(self.context) else 1)
+        many = int(np.clip(0.8 * self.context.task.count, 2 * STEPS, 8 * STEPS))
+        return wanted if wanted is not None else many if batch_size(self.context) else STEPS
 
     def descend(
         self,
@@ -76,15 +91,33 @@ class Trainer:
         )
         return [candidate._replace(z=z) for candidate, z in zip(candidates, zs, strict=True)]
 
-    def finish(self, candidate: Candidate, iterations: int = 25) -> Candidate:
+    def grow(self, candidate: Candidate) -> Candidate:
+        """Levenberg-Marquardt on ever more of the rows."""
+        z = candidate.z
+        for share in horizons(self.context):
+            setting = self.penalised(candidate._replace(decay=10 * candidate.decay * share))
+            z = minimise(self.objective, z, setting._replace(horizon=share), None, 10, 1e-2).point.z
+        return self.finish(candidate._replace(z=z))
+
+    def converge(self, candidate: Candidate) -> Candidate:
+        iterations = int(np.clip(1e8 / (self.work * self.context.task.layout.shared), 25, 500))
+        return self.finish(candidate, iterations, 1e-10, "all data")
+
+    def finish(
+        self,
+        candidate: Candidate,
+        iterations: int = 25,
+        tolerance: float = 1e-3,
+        stage: str | None = None,
+    ) -> Candidate:
         setting = self.penalised(candidate)
         if self.how == "lm":
-            outcome = minimise(self.objective, candidate.z, setting, None, iterations, 1e-3)
+            outcome = minimise(self.objective, candidate.z, setting, stage, iterations, tolerance)
             if outcome.spoiled is outcome.point.z:
                 stop_on_bad_gradient(self.context, outcome)
             z = outcome.point.z
         else:
             # A gradient of all the data is dear in a large ensemble, and cheap in a small one.
-            count = int(np.clip(3e9 / self.work, 30, 20 * iterations))
+            count = int(np.clip(5e8 / self.work, 30, 20 * iterations))
             z = finish_by_gradient(self.context, candidate.z, setting, self.how, count)
         return candidate._replace(z=z, finished=True)
