@@ -57,7 +57,7 @@ def test_a_learned_term_is_recovered_saved_and_shown(tmp_path):
     outcome = outcome_of(ude.load(tmp_path / "run"))
     prediction = outcome.predict(outcome.data)
     assert prediction.columns[0][:, 0].tolist() == result.predict()["x"].tolist()
-    term, labels = outcome.terms(prediction)["U"]
+    term, labels = outcome.terms()["U"]
     truth = (term.inputs / 2) ** 2
     assert labels == ["2*x"] and np.abs(term.outputs - truth).max() < 0.02
     assert np.mean((term.lower <= truth) & (truth <= term.upper)) > 0.6

@@ -74,9 +74,9 @@ class Outcome:
         with jax.enable_x64():
             return forward.breaks_for(self.origin.setup.parts, data, model=model, args=own)
 
-    def terms(self, prediction: Prediction) -> dict[str, tuple[Term, list[str]]]:
+    def terms(self) -> dict[str, tuple[Term, list[str]]]:
         """Each network along the training paths, with its inputs as the config spells them."""
-        terms = learned_terms(self.record, self.data, prediction.states)
+        terms = learned_terms(self.record, self.data)
         labels = {k: [f"input {i}" for i in range(t.inputs.shape[1])] for k, t in terms.items()}
         if self.origin is not None:
             graph = self.origin.setup.parts.equations.system.graph

@@ -112,7 +112,7 @@ def _shown(outcome: Outcome, title: str, config: str) -> dict[str, folder.Conten
         curves,
         states=record.states,
         history=record.history,
-        terms=outcome.terms(splits[0].prediction),
+        terms=outcome.terms(),
         time=outcome.axes["time"],
         config=config,
     )
