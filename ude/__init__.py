@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ude.api.cross_validate import cross_validate
     from ude.api.fit import fit
+    from ude.api.load import load
     from ude.api.result import Result
-    from ude.api.train import load, train
+    from ude.api.train import train
     from ude.core.errors import InputError, UdeError, UdeWarning
     from ude.core.forcing import Doses, Input
     from ude.core.solution import Solution, Status
@@ -34,7 +35,7 @@ _HOMES = {
     "UdeWarning": "core.errors",
     "cross_validate": "api.cross_validate",
     "fit": "api.fit",
-    "load": "api.train",
+    "load": "api.load",
     "read_data": "data.read",
     "solve": "solving.solve",
     "solve_ensemble": "solving.solve",

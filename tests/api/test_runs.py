@@ -41,7 +41,11 @@ def test_a_config_can_point_to_python(tmp_path):
     (tmp_path / "m.py").write_text(source)
     (tmp_path / "d.csv").write_text("t,x\n" + "".join(f"{t},{np.exp(-0.4 * t)}\n" for t in TS))
     (tmp_path / "c.yaml").write_text("model: {python: 'm.py:make'}\ndata: {path: d.csv}")
-    result = ude.train(tmp_path / "c.yaml")
+    result = ude.train(tmp_path / "c.yaml", ["fit.cross_validate.folds=1"], out=tmp_path / "run")
+    (fold,) = ude.load(tmp_path / "run", model=f"{tmp_path}/m.py:make").summary["cross_validation"][
+        "folds"
+    ]
+    assert fold["points"] == 3 and fold["rmse"] < 1e-4 < fold["naive"]
     assert result.summary["parameters"] == pytest.approx({"k": 0.4}, rel=1e-4)
     with pytest.raises(ude.InputError, match=r"m\.py, line 6: ZeroDivisionError"):
         ude.train(tmp_path / "c.yaml", ["model.python=m.py:bad"])

@@ -41,6 +41,7 @@ class Outcome:
     test_args: PyTree = None
     warmup: int = 0
     origin: Origin | None = None
+    cross_validation: dict[str, Any] | None = None
 
     @property
     def axes(self) -> dict[str, str]:
@@ -49,7 +50,8 @@ class Outcome:
         return {"time": keys.time if keys else "t", "id": (keys.id if keys else None) or "id"}
 
     def summary(self) -> dict[str, Any]:
-        return summarise(self.record, self.origin.setup.declared.names if self.origin else ())
+        order = self.origin.setup.declared.names if self.origin else ()
+        return summarise(self.record, order) | {"cross_validation": self.cross_validation}
 
     def history(self) -> pd.DataFrame:
         return pd.DataFrame(self.record.history, columns=pd.Index(Progress._fields))

@@ -40,6 +40,7 @@ def write_run(outcome: Outcome, path: Path) -> None:
     state |= {
         "name": origin.name if origin else None,
         "tables": list(tables),
+        "cross_validation": outcome.cross_validation,
         "data_sha256": hashlib.sha256(data_bytes).hexdigest(),
         "versions": {name: metadata.version(name) for name in ("ude", "jax", "diffrax", "numpy")},
     }

@@ -1,33 +1,25 @@
-"""`train` and `load`: from a config, or a run folder, to a result."""
+"""`train`: from a config to a result."""
 
 import contextlib
 import dataclasses
-import hashlib
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import safetensors
-import safetensors.numpy
-from jaxtyping import PyTree
-
 from ude.api import saving
+from ude.api.cross_validate import cross_validate
 from ude.api.fit import fit
 from ude.api.outcome import Origin, Outcome
 from ude.api.result import Result, outcome_of, result_of
 from ude.core.errors import InputError, UdeError
-from ude.data import store as data_store
-from ude.data.text import decode, read_bytes
-from ude.fitting import store as fit_store
+from ude.data.text import read_bytes
 from ude.fitting.monitor import Progress
 from ude.models.switches import Breaks
 from ude.runs import folder, forward
-from ude.runs.code import load_model, split_reference
 from ude.runs.config import read_config
-from ude.runs.declarations import declare
 from ude.runs.resolved import resolved
-from ude.runs.setup import Setup, prepare, rebuild
+from ude.runs.setup import Setup, prepare
 
 Watch = Callable[[Progress], bool | None]
 
@@ -88,7 +80,31 @@ def fit_setup(setup: Setup, progress: Watch | None) -> Result:
                 "The fitted model switches far more often than at its guesses, so the fit could "
                 "not land on every switch. Fit again, with these estimates as the guesses."
             )
+    if config.keys.fit.cross_validate is not None:
+        outcome = _cross_validated(outcome, setup, problem, progress)
     return result_of(outcome)
+
+
+def _cross_validated(
+    outcome: Outcome, setup: Setup, problem: dict[str, Any], progress: Watch | None
+) -> Outcome:
+    spec, parts = setup.config.keys.fit.cross_validate, setup.parts
+    assert spec is not None
+
+    def watch(line: Progress) -> bool:
+        line = line._replace(stage=f"cross-validation, {line.stage}")
+        if progress is not None and progress(line) is True:
+            raise UdeError("it was interrupted.")
+        return False
+
+    options = {**problem, **setup.options(), **spec.model_dump(), "progress": watch}
+    try:
+        table = cross_validate(parts.model, setup.data, states=parts.states or None, **options)
+    except UdeError as error:  # the fit itself stands
+        outcome.record.notes.append(f"Cross-validation was not finished: {error}")
+        return outcome
+    folds = table.astype(object).where(table.notna(), None).to_dict("records")
+    return dataclasses.replace(outcome, cross_validation={"by": spec.by, "folds": folds})
 
 
 def _failure_at_guesses(setup: Setup) -> str:
@@ -98,62 +114,3 @@ def _failure_at_guesses(setup: Setup) -> str:
     data = setup.data.take(range(min(len(setup.data), 64)))
     failure = forward.explain_failure(parts, data, solver, forward.simulate(parts, data, solver))
     return failure and f"At the guesses: {failure}"
-
-
-def load(
-    path: "str | os.PathLike[str]",
-    *,
-    model: Any = None,
-    y0: PyTree = None,
-    observe: Callable[..., Any] | None = None,
-    breaks: Any = None,
-) -> Result:
-    """Open a run folder. None of its contents is run as code.
-
-    Args:
-        model: For a run whose model is Python code: that model, or "file.py:make_model".
-        y0, observe, breaks: For a run that `fit` made: as they were given to it.
-    """
-    path = Path(path)
-    folder.read_summary(path)
-    state = folder.read_json(path / saving.STATE)
-    try:
-        return result_of(
-            _open(path, state, model, {"y0": y0, "observe": observe, "breaks": breaks})
-        )
-    except (KeyError, IndexError, safetensors.SafetensorError) as error:
-        raise InputError(
-            f"{path}: the run is damaged ({type(error).__name__}: {error})."
-        ) from error
-
-
-def _open(path: Path, state: dict[str, Any], model: Any, problem: dict[str, Any]) -> Outcome:
-    raw = read_bytes(path / saving.DATA)
-    if hashlib.sha256(raw).hexdigest() != state["data_sha256"]:
-        raise InputError(f"{path / saving.DATA}: the file is not the one that was saved.")
-    arrays, origin = safetensors.numpy.load(raw), None
-    data = data_store.restore(arrays, state["train"], "train")
-    test = data_store.restore(arrays, state["test"], "test") if "test" in state else None
-    config = read_config(path / "config.yaml")
-    needs_code = config.keys.model.python is not None
-    if needs_code and model is None:
-        raise InputError(
-            f"{path}: this run's model is Python code ({config.keys.model.python}), which is "
-            "never run unasked.\nGive it with --model file.py:make_model, or model= in Python."
-        )
-    if not needs_code and model is not None:
-        raise InputError(f"{path}: this run's model is in its config.\nOpen it without a model.")
-    if isinstance(model, str):
-        file, name = split_reference(model)
-        model = load_model(Path(file), name, config.keys.fit.seed)
-    if state["name"] is not None:
-        if given := [name for name, value in problem.items() if value is not None]:
-            raise InputError(f"{path}: this run's config sets {given[0]}.\nOpen it without that.")
-        setup = rebuild(declare(config), data, test, {}, model)
-        model, problem = setup.parts.model, setup.problem()
-        text = decode(read_bytes(path / "config.yaml"), str(path))
-        kept = [p for p in path.iterdir() if p.name in state["tables"] and not p.is_symlink()]
-        origin = Origin(setup, state["name"], text, {p.name: read_bytes(p) for p in kept})
-    weights = safetensors.numpy.load(read_bytes(path / saving.WEIGHTS))
-    record = fit_store.restore(weights, state["fit"], model, **problem)
-    return Outcome(record, data, test, None, state["warmup"], origin)

@@ -25,7 +25,7 @@ def predict(
     overwrite: Overwrite = False,
 ) -> None:
     """Predict with a fitted model: by default, at the times of its own data."""
-    from ude.api.train import load
+    from ude.api.load import load
     from ude.data.frames import write_csv
     from ude.runs.folder import write_files
 

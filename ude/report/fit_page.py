@@ -46,7 +46,7 @@ def fit_page(
     parts = [
         page.paragraph(words.headline(summary)),
         *(page.paragraph(note, note=True) for note in summary["notes"]),
-        page.section("Results", page.tables(words.estimates(summary), words.scores(summary))),
+        page.section("Results", page.tables(*words.tables(summary))),
         page.section(
             "Fit",
             page.paragraph(f"{shown} of {total:,} trajectories.") if shown < total else "",

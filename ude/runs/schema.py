@@ -103,6 +103,11 @@ class Data(Section):
 Optimizer = Annotated[str | dict[str, str], either(Text, mapping=dict[str, Text])]
 
 
+class CrossValidate(Section):
+    by: Literal["future", "trajectory"] = "future"
+    folds: Annotated[Count, Field(le=10_000)] = 3
+
+
 class Fit(Section):
     """Keys left out are chosen by `ude.fit`."""
 
@@ -118,6 +123,7 @@ class Fit(Section):
     shooting: Count | None = None
     batch: Count | None = None
     seconds: Positive | None = None
+    cross_validate: CrossValidate | None = None
 
 
 class Solver(Section):

@@ -11,6 +11,7 @@ import optax
 
 from ude.core.errors import InputError, UdeWarning
 from ude.data.dataset import Dataset
+from ude.fitting.folds import make_folds
 from ude.fitting.losses import check_domain
 from ude.fitting.options import FINISHES, LOSSES
 from ude.models.faults import blind_spots
@@ -58,6 +59,11 @@ class Setup:
         """The arguments of `ude.fit` that the `fit` and `solver` sections set."""
         keys = self.config.keys
         options = keys.fit.model_dump(exclude_none=True) | keys.solver.model_dump()
+        if folds := options.pop("cross_validate", None):
+            try:
+                list(make_folds(self.data, **folds, seed=keys.fit.seed))
+            except InputError as error:
+                raise self.config.blame(("fit", "cross_validate"), error) from None
         if keys.fit.loss not in LOSSES:
             cause = f'fit.loss cannot be "{keys.fit.loss}".'
             fix = suggestion(keys.fit.loss, LOSSES, "Choices")

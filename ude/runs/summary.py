@@ -13,11 +13,7 @@ def summarise(fit: Fit, order: Sequence[str] = ()) -> dict[str, Any]:
     """`order` lists names as the user wrote them."""
 
     def score(value: Any) -> dict[str, Any] | None:
-        return (
-            None
-            if value is None
-            else {"sse": value.sse, "rmse": value.rmse, "points": value.points}
-        )
+        return None if value is None else value._asdict()
 
     def ordered(values: dict[str, Any]) -> dict[str, Any]:
         # An initial value that another depends on is fitted as the parameter "x(0)".
@@ -109,6 +105,26 @@ def scores(summary: dict[str, Any]) -> Rows:
     )
 
 
+def folds(summary: dict[str, Any]) -> Rows:
+    found = summary["cross_validation"] or {"by": "", "folds": []}
+    columns = {
+        "rmse": "RMSE",
+        "physics": "physics alone",
+        "naive": "naive forecast",
+        "failed": "failed",
+    }
+    columns = {k: v for k, v in columns.items() if any(fold.get(k) for fold in found["folds"])}
+    rows = [
+        (str(i), *(number(fold.get(k), 4) for k in columns))
+        for i, fold in enumerate(found["folds"], 1)
+    ]
+    return Rows((f"fold, by {found['by']}", *columns.values()), rows)
+
+
+def tables(summary: dict[str, Any]) -> list[Rows]:
+    return [rows for rows in (estimates(summary), scores(summary), folds(summary)) if rows.rows]
+
+
 def headline(summary: dict[str, Any]) -> str:
     seconds = summary["seconds"]
     return (
@@ -119,5 +135,4 @@ def headline(summary: dict[str, Any]) -> str:
 
 
 def as_text(summary: dict[str, Any]) -> str:
-    tables = [str(rows) for rows in (estimates(summary), scores(summary)) if rows.rows]
-    return "\n\n".join([headline(summary), *tables, *summary["notes"]])
+    return "\n\n".join([headline(summary), *map(str, tables(summary)), *summary["notes"]])
