@@ -61,9 +61,9 @@ def test_a_learned_term_is_recovered_saved_and_shown(tmp_path):
     outcome = outcome_of(ude.load(tmp_path / "run"))
     prediction = outcome.predict(outcome.data)
     assert prediction.columns[0][:, 0].tolist() == result.predict()["x"].tolist()
-    term, labels = outcome.terms()["U"]
+    ((term, *labels),) = outcome.terms()
     truth = (term.inputs / 2) ** 2
-    assert labels == ["2*x"] and np.abs(term.outputs - truth).max() < 0.02
+    assert labels == [["2*x"], {0: "U"}] and np.abs(term.outputs - truth).max() < 0.02
     assert np.mean((term.lower <= truth) & (truth <= term.upper)) > 0.6
     assert np.median(term.upper - term.lower) < 0.02
     assert "Learned terms" in (tmp_path / "run" / "report.html").read_text()

@@ -1,6 +1,7 @@
 """A fit beside its data and, if it has one, its config: all that a `Result` holds."""
 
 import dataclasses
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -76,19 +77,14 @@ class Outcome:
         with jax.enable_x64():
             return forward.breaks_for(self.origin.setup.parts, data, model=model, args=own)
 
-    def terms(self) -> dict[str, tuple[Term, list[str]]]:
-        """Each network along the training paths, with its inputs as the config spells them."""
-        terms = learned_terms(self.record, self.data)
-        labels = {k: [f"input {i}" for i in range(t.inputs.shape[1])] for k, t in terms.items()}
-        if self.origin is not None:
-            graph = self.origin.setup.parts.equations.system.graph
-            for name in terms:
-                calls = [n.args for n in graph.nodes if (n.op, n.value) == ("network", name)]
-                for i, nodes in enumerate(zip(*calls, strict=True)):
-                    labels[name][i] = " or ".join(
-                        dict.fromkeys(graph.origins[n].text for n in nodes)
-                    )[:50]
-        return {name: (term, labels[name]) for name, term in terms.items()}
+    def terms(self) -> Iterator[tuple[Term, list[str], dict[int, str]]]:
+        """Each network along the training paths, with names for its inputs and used outputs."""
+        for name, term in learned_terms(self.record, self.data).items():
+            inputs = [f"input {i}" for i in range(term.inputs.shape[1])]
+            used = range(count := term.outputs.shape[1])
+            if self.origin is not None and not self.origin.setup.parts.is_python:
+                inputs, used = self.origin.setup.parts.equations.system.graph.calls(name)
+            yield term, inputs, {o: name + f"[{o}]" * (count > 1) for o in used}
 
     def frame(self, data: Dataset, prediction: Prediction) -> pd.DataFrame:
         names, states = self.record.columns, self.record.states

@@ -62,6 +62,14 @@ class Graph:
         nodes = (self.nodes[i] for i in self.needed(outputs))
         return list(dict.fromkeys(node.value for node in nodes if node.op == op))
 
+    def calls(self, network: str) -> tuple[list[str], list[int]]:
+        """A network's inputs as they were written, and which of its outputs are used."""
+        found = [i for i, n in enumerate(self.nodes) if (n.op, n.value) == ("network", network)]
+        each = zip(*(self.nodes[i].args for i in found), strict=True)
+        inputs = [" or ".join(dict.fromkeys(self.origins[a].text for a in args)) for args in each]
+        used = {int(n.value or 0) for n in self.nodes if n.op == "output" and n.args[0] in found}
+        return inputs, sorted(used)
+
     def depends(self, *ops: str) -> list[bool]:
         """For each node, whether it is, or is computed from, an operation among `ops`."""
         flags: list[bool] = []

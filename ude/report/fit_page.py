@@ -1,6 +1,6 @@
 """`report.html`: the verdict, the estimates and the plots of one fit."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -35,11 +35,11 @@ def fit_page(
     *,
     states: Sequence[str],
     history: Sequence[Any],
-    terms: Mapping[str, tuple[Any, Sequence[str]]],
+    terms: Iterable[tuple[Any, Sequence[str], Mapping[int, str]]],
     time: str,
     config: str,
 ) -> str:
-    """`terms` holds each network's values along the fit, and the names of its inputs."""
+    """`terms` holds each network's values along the fit, and the names of its inputs and outputs."""
     columns, total = splits[0].data.columns, len({id for s in splits for id in s.data.ids})
     panels = list(_panels(splits, predict, states))
     shown = len({id for id, _ in panels})
@@ -54,19 +54,13 @@ def fit_page(
         ),
     ]
     drawings = [
-        partial(
-            plots.plot_term,
-            term=term,
-            output=o,
-            input=i,
-            labels=(label, name + f"[{o}]" * (term.outputs.shape[1] > 1)),
-        )
-        for name, (term, inputs) in terms.items()
-        for o in range(term.outputs.shape[1])
+        partial(plots.plot_term, term=term, output=o, input=i, labels=(label[:50], name))
+        for term, inputs, outputs in terms
+        for o, name in outputs.items()
         for i, label in enumerate(inputs)
     ]
     if drawings:
-        about = "Each network along the fitted paths, with 95 % bands. Elsewhere it is a guess."
+        about = "Each network along the fitted paths, with any 95 % band. Elsewhere it is a guess."
         parts.append(
             page.section("Learned terms", page.paragraph(about), page.plots(drawings[:_MOST_PLOTS]))
         )

@@ -64,6 +64,8 @@ def number(value: Any, digits: int = 6) -> str:
 
 def estimates(summary: dict[str, Any]) -> Rows:
     def interval(ends: Any) -> str:
+        if not summary["intervals"]:
+            return "-"
         if not isinstance(ends, list) or ends == [None, None]:
             return "undetermined"
         if len(ends) != 2 or isinstance(ends[0], list):
@@ -101,8 +103,13 @@ def scores(summary: dict[str, Any]) -> Rows:
     unit = " of logs" if summary["loss"] in ("log", "lognormal") else ""
     return Rows(
         ("data", f"RMSE{unit}", f"SSE{unit}", "points"),
-        [(k, number(v["rmse"], 4), number(v["sse"], 7), str(v["points"])) for k, v in found if v],
+        [(k, number(v["rmse"], 4), number(v["sse"], 7), _points(v)) for k, v in found if v],
     )
+
+
+def _points(score: dict[str, Any]) -> str:
+    failed = f" (without {score['failed']} failed trajectories)" if score["failed"] else ""
+    return f"{score['points']}{failed}"
 
 
 def folds(summary: dict[str, Any]) -> Rows:
