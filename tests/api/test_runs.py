@@ -1,5 +1,8 @@
 """Runs with a network or a Python model, and the examples at full size."""
 
+import re
+import subprocess
+import sys
 from pathlib import Path
 
 import equinox as eqx
@@ -74,6 +77,14 @@ def test_lotka_volterra_reaches_the_known_optimum(shared_data):
     path = shared_data / "lynx_hare" / "lynx_hare.csv"
     summary = ude.train(CONFIGS / "lotka_volterra.yaml", [f"data.path={path}"]).summary
     assert summary["train"]["sse"] == pytest.approx(2.018661, rel=1e-5)
+
+
+@pytest.mark.slow
+def test_the_three_methods_of_the_reference_script_agree(shared_data):
+    command = [sys.executable, CONFIGS.parent / "scripts/fits/reproduce.py", shared_data, "gause"]
+    table = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    sses = [float(sse) for sse in re.findall(r"SSE ([\d.]+)", table)]
+    assert sses == pytest.approx([sses[-1]] * 3, rel=1e-4)
 
 
 @pytest.mark.slow

@@ -189,6 +189,16 @@ def test_a_table_of_doses_alone_can_be_simulated(tmp_path):
     assert last == pytest.approx(303.7862, rel=1e-6)
 
 
+def test_a_simulation_may_run_backwards(tmp_path):
+    text = "model: {states: {y: 2}, equations: {y: -0.5*y}}\nsimulate: {times: [2, 1, 0]}"
+    (tmp_path / "c.yaml").write_text(text)
+    assert run("simulate", tmp_path / "c.yaml", "--out", tmp_path / "out")[0] == 0
+    last = pd.read_csv(tmp_path / "out" / "simulation.csv").iloc[-1]
+    assert last.tolist() == pytest.approx([0, 5.436564], rel=1e-6)
+    status, _, err = run("check", tmp_path / "c.yaml", "simulate.times=[0, 2, 1]")
+    assert status == 2 and "only rise or only fall" in err
+
+
 def test_a_fault_in_a_python_model_is_shown_at_its_line(tmp_path):
     (tmp_path / "m.py").write_text("def make():\n    return lambda t, y, args: y + y[:2]\n")
     text = "model: {python: 'm.py:make', states: {a: 1, b: 1, c: 1}}\nsimulate: {times: [0, 1]}"

@@ -39,7 +39,7 @@ def fit_page(
     time: str,
     config: str,
 ) -> str:
-    """`terms` holds each network's values along the fit, and the names of its inputs and outputs."""
+    """`terms` holds each network's values along the fit, and its inputs' and outputs' names."""
     columns, total = splits[0].data.columns, len({id for s in splits for id in s.data.ids})
     panels = list(_panels(splits, predict, states))
     shown = len({id for id, _ in panels})

@@ -38,8 +38,9 @@ def sample_times(declared: Declarations, spec: schema.Simulate, at: KeyPath) -> 
         times = _grid(declared, spec.times, (*at, "times"))
     else:
         times = np.array(spec.times)
-    if not len(times) or (np.diff(times) < 0).any():
-        cause = "the times must rise, and there must be at least one."
+    gaps, may_fall = np.diff(times), not isinstance(spec, schema.Generate)
+    if not len(times) or ((gaps < 0).any() and not (may_fall and (gaps <= 0).all())):
+        cause = f"give at least one time, and let them only rise{' or only fall' * may_fall}."
         raise declared.config.document.key_error((*at, "times"), cause)
     return times
 
@@ -102,4 +103,6 @@ def blank_data(
 ) -> Dataset:
     data = Dataset([times] * count, columns=columns, covariates=values)
     data.single = count == 1
+    # A Dataset sorts its times, but a simulation may run backwards.
+    data.ts, data.t0 = (times,) * count, np.full(count, times[0])
     return data

@@ -160,7 +160,7 @@ def explain_failure(parts: Assembled, data: Dataset, solver: schema.Solver, run:
     who = f'{len(failed)} of {len(data)} trajectories failed; the first, "{data.ids[i]}", stopped'
     status = Status(run.status[i])
     message = f"{'The solve stopped' if len(data) == 1 else who} by t = {end:g}: {status}."
-    if not parts.is_python:
+    if not parts.is_python and end >= data.t0[i]:
         with on_device(solver):
             one = data.take([i]).at(np.linspace(data.t0[i], end, 2001))
             if cause := _find_fault(parts, one, solver):

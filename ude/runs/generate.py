@@ -41,6 +41,9 @@ def design_ensemble(
     elif len(base) > 1 and (count > 1 or values):
         cause = "the data has several trajectories, so they cannot also be varied."
         raise document.key_error(at, cause, "Remove `vary` and `trajectories`, or `data`.")
+    elif times[0] > times[-1] or times[0] < base.t0.max():
+        cause = f"the times must rise from the data's start, {base.t0.max():g}, or later."
+        raise document.key_error((*at, "times"), cause)
     else:
         data = base.at(times)
         if count > 1 or values:
