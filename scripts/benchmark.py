@@ -21,6 +21,7 @@ PARTS = {
     "B": "Lorenz UDE, loss and gradient",
     "C": "plain Lorenz, a million trajectories",
     "D": "one trajectory, one training step",
+    "D100": "the same, with 100 steps in each call",
     "E": "stiff Robertson UDE, loss and gradient",
     "F": "both engines over network widths",
     "sizes": "A and B over ensemble sizes",

@@ -55,6 +55,8 @@ class Case:
     rtol: float = 1e-3
     atol: float = 1e-6
     stiff: bool = False
+    steps: int = 1
+    """Training steps in one call. Times are given for one."""
     judged: int | None = None
     """How many of the save times count towards the error, where chaos would swamp later ones."""
 
@@ -105,6 +107,8 @@ def case(name: str) -> Case:
         case "D":
             model = LotkaVolterra(_mlp(2, 2, 16, 1))
             return Case(name, model, _hares, np.linspace(0, 3, 31), 1, "step", atol=1e-8, **exact)
+        case "D100":
+            return replace(case("D"), name=name, steps=100)
         case "E":
             model, ts = Robertson(_mlp(3, 1, 16, 1)), np.logspace(-5, 5, 11)
             return Case(

@@ -25,7 +25,8 @@ def _measure(case: Case, route: Route, factor: float) -> Row:
     start = time.perf_counter()
     task = route.prepare(factor)
     row = {"case": case.name, "n": case.n, "route": route.name, "rtol": case.rtol * factor}
-    return row | {"prepare_seconds": time.perf_counter() - start} | timed(task)
+    row |= {"prepare_seconds": time.perf_counter() - start} | timed(task)
+    return row | {"seconds": row["seconds"] / (case.steps if route.repeats else 1)}
 
 
 def against_baseline(case: Case, peers: bool, every_setting: bool) -> Iterator[Row]:
@@ -51,7 +52,7 @@ def against_baseline(case: Case, peers: bool, every_setting: bool) -> Iterator[R
     yield ours
     if every_setting:
         yield matched(ude_route(case, "ude (no method named)", method=None))
-    for build in PEERS[case.name] if peers else ():
+    for build in PEERS.get(case.name, ()) if peers else ():
         try:
             yield matched(build(case))
         except Exception as cause:  # a peer's failure is a result, and must not lose the others

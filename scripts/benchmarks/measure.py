@@ -24,6 +24,8 @@ class Route(NamedTuple):
     """The sampled trajectories at the judged times."""
     coarse: bool = False
     """Whether each tolerance compiles anew, so that only a few can be tried."""
+    repeats: bool = False
+    """Whether the task takes all of the case's training steps."""
 
 
 def timed(task: Callable[[], Any], seconds: float = 1.0) -> dict[str, float]:

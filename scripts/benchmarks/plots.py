@@ -12,6 +12,7 @@ _TITLES = {
     "B": "B  Lorenz UDE, gradient",
     "C": "C  plain Lorenz, solve",
     "D": "D  one trajectory, training step",
+    "D100": "D  the same, 100 steps a call",
     "E": "E  stiff UDE, gradient",
 }
 

@@ -35,9 +35,16 @@ def compiled_task(case: Case, solver: Solver, factor: float) -> Callable[[], Any
         updates, state = optimiser.update(slopes, state)
         return loss, optax.apply_updates(weights, updates), state
 
+    def steps(weights: Any, y0s: Any, ps: Any, state: Any) -> Any:
+        def one(carry: tuple, _: None) -> tuple:
+            loss, *carry = step(carry[0], y0s, ps, carry[1])
+            return tuple(carry), loss
+
+        return jax.lax.scan(one, (weights, state), length=case.steps)
+
     operands = (weights, *case.data(), *([optimiser.init(weights)] if case.task == "step" else []))
     leaves, tree = jax.tree.flatten(operands)
-    task = {"solve": solve, "gradient": gradient, "step": step}[case.task]
+    task = {"solve": solve, "gradient": gradient, "step": steps}[case.task]
     flat = jax.jit(lambda *leaves: jax.tree.leaves(task(*tree.unflatten(leaves))))
     # A GPU would otherwise give the baseline's network TensorFloat-32 noise.
     with jax.default_matmul_precision("highest"):
@@ -52,7 +59,7 @@ def jax_route(name: str, case: Case, solver: Solver) -> Route:
         with jax.default_matmul_precision("highest"):
             return np.asarray(solve(np.asarray(factor, case.dtype)))
 
-    return Route(name, functools.partial(compiled_task, case, solver), states)
+    return Route(name, functools.partial(compiled_task, case, solver), states, repeats=True)
 
 
 def ude_solution(
@@ -106,8 +113,8 @@ def diffrax_routes(case: Case, every_setting: bool) -> list[Route]:
         }
     else:
         methods = {
-            "Tsit5, stages unrolled": (diffrax.Tsit5(scan_kind="bounded"), {}),
             "Tsit5": (diffrax.Tsit5(), {}),
+            "Tsit5, stages by scan": (diffrax.Tsit5(scan_kind="bounded"), {}),
         }
     routes = []
     for i, (name, (solver, gains)) in enumerate(methods.items()):

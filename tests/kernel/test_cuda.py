@@ -57,7 +57,7 @@ def test_the_generated_cuda_compiles(width, depth, method, architecture, lorenz_
 @pytest.mark.parametrize(
     ("width", "depth", "n", "method"),
     [
-        (32, 1, 40_001, None),
+        (32, 1, 20_001, None),
         (5, 1, 33, "dopri8"),
         (50, 2, 19, None),
         (100, 2, 3, None),

@@ -21,7 +21,9 @@ def test_ulps_and_special_values(dtype):
         for name in ULPS
     )
     headers = map(header, ("lanes_cpu.h", "math.h", "math_cpu.h"))
-    source = "\n".join([f"#define DOUBLE {int(dtype == np.float64)}", *headers, entries])
+    source = "\n".join(
+        ["#define SPREAD 0", f"#define DOUBLE {int(dtype == np.float64)}", *headers, entries]
+    )
     library = ctypes.CDLL(str(compiler().build(source)))
     rng, info = np.random.default_rng(0), np.finfo(dtype)
     special = [0, 1, -1, np.inf, -np.inf, np.nan, info.max, -info.max] * 2

@@ -57,6 +57,18 @@ def test_the_engines_agree_on_a_network(lorenz_ude, assert_close):
     assert_close(*results, 1e-7)
 
 
+@pytest.mark.parametrize(("width", "depth"), [(32, 1), (11, 2)])
+def test_one_trajectory_alone_agrees_with_its_ensemble(width, depth, lorenz_ude, assert_close):
+    model, y0s, ps = lorenz_ude(2, width, depth)
+
+    @eqx.filter_value_and_grad
+    def first(point, n):
+        model, y0s, ps = point
+        return ude.solve_ensemble(model, y0s[:n], TS, ps[:n], dt=0.02).ys[0].sum()
+
+    assert_close(first((model, y0s, ps), 1), first((model, y0s, ps), 2), 1e-11)
+
+
 def test_a_blow_up_leaves_the_others_unchanged(engine):
     def loss(k, y0s):
         sol = ude.solve_ensemble(

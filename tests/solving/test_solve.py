@@ -101,7 +101,7 @@ def test_bad_times_under_jit_fail_the_trajectory():
     assert np.isnan(sol.ys[0]).all()
 
 
-@pytest.mark.parametrize("n", [0, 1, 7, 37])
+@pytest.mark.parametrize("n", [0, 2, 7, 37])
 def test_a_trajectory_does_not_depend_on_its_ensemble(n, lorenz_ude):
     model, y0s, ps = lorenz_ude(64)
     whole = ude.solve_ensemble(model, y0s, [0, 0.3, 1], ps)

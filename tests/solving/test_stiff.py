@@ -11,7 +11,9 @@ from scipy.integrate import solve_ivp
 import ude
 
 pytestmark = pytest.mark.usefixtures("x64")
-PROBLEMS = runpy.run_path(str(Path(__file__).parents[2] / "scripts/benchmarks/stiff_problems.py"))["PROBLEMS"]
+PROBLEMS = runpy.run_path(str(Path(__file__).parents[2] / "scripts/benchmarks/stiff_problems.py"))[
+    "PROBLEMS"
+]
 
 
 @pytest.mark.parametrize("name", PROBLEMS)

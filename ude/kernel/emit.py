@@ -22,6 +22,8 @@ class Target(NamedTuple):
     cuda: bool
     lanes: int = 1
     """GPU threads for each trajectory."""
+    spread: bool = False
+    """Whether the CPU's lanes hold one trajectory's vectors, not one number of many trajectories."""
 
 
 def literal(value: float) -> str:
@@ -55,7 +57,7 @@ class Emitter:
         members, fill = [], {"shared": ["    matrices = from;"], "own": []}
         for node, name in self.loads.items():
             buffer, offset, stride = node.data  # pyright: ignore[reportGeneralTypeIssues]
-            kind, lane = ("real", "") if buffer == "shared" else ("V", ", l")
+            kind, lane = ("Weight", "") if buffer == "shared" else ("V", ", l")
             members.append(f"  {kind} {name}[PER({node.width})];")
             fill[buffer].append(
                 f"    fetch<{node.width}, {stride}>({name}{lane}, from + {offset});"
@@ -189,12 +191,11 @@ class _Writer:
     def _elementwise(self, node: Node, memo: dict[Node, int]) -> list[str]:
         operands = [self._value(arg) for arg in node.args]
         index = "r" if node.width > 1 else "0"
-        if node.op in ("sum", "add_to"):
-            if node.op == "sum":
-                total, inside = f"{self.names[node]}_sum", f"inside<{node.args[0].width}>(r)"
-            else:
-                total, inside = f"{self.emitter.slot(node.data)}[{index}]", "true"  # pyright: ignore
-            return [f"if ({inside}) gather({total}, {', '.join(operands)});"]
+        if node.op == "sum":
+            terms = (f"within<{node.args[0].width}>(r, {x})" for x in operands)
+            return [f"gather({self.names[node]}_sum, {', '.join(terms)});"]
+        if node.op == "add_to":
+            return [f"gather({self.emitter.slot(node.data)}[{index}], {', '.join(operands)});"]
         value = self._value(node)
         kind = "" if node in self.arrays else "const M " if node.is_mask else "const V "
         lines = [f"{kind}{value} = {OPERATIONS[node.op].text.format(*operands)};"]

@@ -30,11 +30,14 @@ class FusedEngine:
         if cause := runtime.obstacle(platform):
             raise UdeError(f'This solve cannot be fused here: {cause}. Pass engine="diffrax".')
         self.plan, self.lead, self.dtype = plan, (groups, members), plan.field.dtype
-        cuda = platform == "cuda"
-        self.target = Target(cuda, geometry.gpu_lanes(survey(plan.field)) if cuda else 1)
+        model = survey(plan.field)
+        if platform == "cuda":
+            self.target = Target(cuda=True, lanes=geometry.gpu_lanes(model))
+        else:
+            self.target = Target(cuda=False, spread=members == 1 and model.widest > 1)
 
     def solve(self, problem: Problem[Operand]) -> tuple[Array, Trail[Array]]:
-        variant, packed = self._pack("solve", problem.params, [False] * (1 + len(problem.params)))
+        variant, packed = self._pack("solve", problem, [], [False] * (1 + len(problem.params)))
         results = [jax.ShapeDtypeStruct(self.lead, jnp.int32)] * len(Trail._fields)
         operands = [*(x.value for x in problem[:-1]), *packed]  # pyright: ignore
         *trail, ys = self._call(variant, operands, [*results, self._like_ys(problem)])
@@ -49,7 +52,7 @@ class FusedEngine:
 
         given = [t for t in tangents.params if t is not None]
         moving = [t is not None for t in (tangents.rows, *tangents.params)]
-        variant, packed = self._pack("tangent", [*problem.params, *given], moving)
+        variant, packed = self._pack("tangent", problem, given, moving)
         values = Problem.of([x.value for x in problem.flat()])._replace(
             y0=paired(problem.y0, tangents.y0),
             jumps=paired(problem.jumps, tangents.jumps),
@@ -65,7 +68,7 @@ class FusedEngine:
         cotangent: Operand,
         wanted: Problem[bool],
     ) -> Problem[Operand | None]:
-        variant, packed = self._pack("cotangent", problem.params, [wanted.rows, *wanted.params])
+        variant, packed = self._pack("cotangent", problem, [], [wanted.rows, *wanted.params])
         layout, shape = variant.gradients, self._geometry(True)
         per_member = [
             (
@@ -107,13 +110,15 @@ class FusedEngine:
         return jax.ShapeDtypeStruct(shape, self.dtype)
 
     def _pack(
-        self, role: Role, params: Sequence[Operand], moving: Sequence[bool]
+        self, role: Role, problem: Problem[Operand], tangents: list[Operand], moving: list[bool]
     ) -> tuple[Variant, list[Array]]:
+        params = [*problem.params, *tangents]
         shapes, own = [x.value.shape[2:] for x in params], [x.own for x in params]
-        layout = Layout.of(shapes, own, mirror=self.target.cuda)
+        layout = Layout.of(shapes, own, mirror=self.target.cuda or self.target.spread)
         wanted = moving[1:] if role == "cotangent" else []
         gradients = Layout.of([*compress(shapes, wanted)], [*compress(own, wanted)])
-        variant = Variant(self.plan.field, role, tuple(moving), layout, gradients)
+        traits = (self.plan.fixed, problem.stops.value.shape[2] > 0)
+        variant = Variant(self.plan.field, role, tuple(moving), layout, gradients, *traits)
         return variant, layout.pack([x.value for x in params], self.dtype)
 
     def _scratch_sizes(self) -> tuple[int, int]:
@@ -142,7 +147,6 @@ class FusedEngine:
             operands[1].shape[2],
             operands[2].shape[2],
             plan.max_steps,
-            plan.fixed,
             *shape[1:],
         ]
         call = jax.ffi.ffi_call(runtime.TARGET, results)

@@ -23,7 +23,7 @@ class Geometry(NamedTuple):
 
 def gpu_lanes(model: Survey) -> int:
     """Threads for each trajectory: enough that a thread's weights and sums stay in registers."""
-    share = 2 if model.matrix_work else 8
+    share = 2 if model.matrix_work else 4
     return (
         min(32, 1 << max(0, math.ceil(math.log2(model.widest / share)))) if model.widest > 1 else 1
     )

@@ -29,8 +29,8 @@ class Place:
 class Layout:
     places: tuple[Place, ...]
     mirrors: tuple[tuple[int, Place], ...]
-    """Transposed copies of shared matrices, each with the index of its original. With them, GPU
-    threads read neighbouring addresses in both `W @ x` and `W.T @ x`."""
+    """Transposed copies of shared matrices, each with the index of its original. With them, the lanes
+    that share a vector read neighbouring addresses in both `W @ x` and `W.T @ x`."""
 
     @staticmethod
     def of(

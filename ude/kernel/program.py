@@ -34,6 +34,8 @@ class Variant:
     layout: Layout
     """Of the parameters, and then of their tangents."""
     gradients: Layout
+    fixed: bool = False
+    has_stops: bool = False
 
 
 class Slot(NamedTuple):

@@ -60,7 +60,7 @@ static void work(const Launch& launch, Workspace& space) {
       for (int i = 0; i < count; i += W) {
         M used = {};
         const int n = least(W, count - i);
-        for (int l = 0; l < n; ++l) used[l] = -1, lanes.member[l] = first + keys[i + l] % WINDOW;
+        for (int l = 0; l < n; ++l) LANE(used, l) = -1, lanes.member[l] = first + keys[i + l] % WINDOW;
         const i64 attempts = keys[i + n - 1] / WINDOW;
         differentiate(launch, lanes, space.w, space.sums, used, attempts, {tape}, capacity, stack);
       }
@@ -84,7 +84,7 @@ static void drain(const Launch& launch, Weights& w, i64 group) {
   bool more = true;
   V nowhere[1];
   for (int wasted = 0; more || any(lanes.active);) {
-    const int idle = __builtin_popcount(bits(no(lanes.active)));
+    const int idle = __builtin_popcount(lanes_of(no(lanes.active)));
     wasted += idle;
     if (more && (wasted >= W * REFILL_COST || idle == W)) {
       M fresh = {};
@@ -95,7 +95,7 @@ static void drain(const Launch& launch, Weights& w, i64 group) {
             last = least(next + batch, launch.members);
             if (!(more = next < last)) break;
           }
-          if (is_due(launch, group, next)) fresh[l] = -1, lanes.member[l] = next;
+          if (is_due(launch, group, next)) LANE(fresh, l) = -1, lanes.member[l] = next;
           else if (TANGENT && !launch.pass) clear(launch, YS, group, next, launch.saves * DC);
         }
       }

@@ -3,7 +3,7 @@
 constexpr int PER_WARP = 32 / G;
 
 extern "C" __global__ void __launch_bounds__(BLOCK) ude_kernel(const Launch launch) {
-  const i64 warp = (i64(blockIdx.x) * BLOCK + threadIdx.x) / 32;
+  const unsigned warp = blockIdx.x * (BLOCK / 32) + threadIdx.x / 32;
   const int seat = threadIdx.x % 32 / G;
   if (warp >= launch.workers) return;
   Weights w = {};
@@ -35,8 +35,8 @@ extern "C" __global__ void __launch_bounds__(BLOCK) ude_kernel(const Launch laun
     sums.flush_shared(shared);
   }
 #else
-  const i64 group = lanes.group = warp / launch.slices;
-  const i64 member = lanes.member[0] = warp % launch.slices * PER_WARP + seat;
+  const i64 group = lanes.group = launch.groups == 1 ? 0 : warp / unsigned(launch.slices);
+  const i64 member = lanes.member[0] = (warp - group * launch.slices) * PER_WARP + seat;
   const bool exists = member < launch.members, used = exists && is_due(launch, group, member);
   if (TANGENT && exists && !used && !launch.pass) clear(launch, YS, group, member, launch.saves * DC);
   if (!any(used)) return;

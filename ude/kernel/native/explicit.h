@@ -18,7 +18,7 @@ struct Step {
   }
 
   FN void take(const Weights& w, Span span, const V* y, const V* slope, Record record) {
-    const bool restart = any(span.restart);
+    const bool restart = (HAS_STOPS || BACKWARD) && any(span.restart);
     STAGES (int i = 0; i < S; ++i) {
       if (i > 0 || restart) {
         if (i > 0) combine<D>(y1, A[i], i, span.h, y);

@@ -1,4 +1,5 @@
 // Lanes on the CPU: one SIMD register holds one number of each of W trajectories.
+// With SPREAD there is one trajectory, and all of a register's lanes hold its number.
 // V is a real for each lane, I an integer, and M a truth value.
 
 #if DOUBLE
@@ -19,7 +20,7 @@ typedef int integer;
 #define BYTES 16
 #endif
 
-constexpr int W = BYTES / sizeof(real);
+constexpr int WIDTH = BYTES / sizeof(real), W = SPREAD ? 1 : WIDTH;
 typedef real V __attribute__((vector_size(BYTES)));
 typedef decltype(V() < V()) I;
 typedef I M;
@@ -54,17 +55,32 @@ FN unsigned bits(M m) {
   return __builtin_ia32_movmskps256((V)m);
 #else
   unsigned result = 0;
-  UNROLL for (int l = 0; l < W; ++l) result |= unsigned(m[l] & 1) << l;
+  UNROLL for (int l = 0; l < WIDTH; ++l) result |= unsigned(m[l] & 1) << l;
   return result;
 #endif
 }
 
 FN bool any(M m) { return bits(m) != 0; }
 
+FN unsigned lanes_of(M m) { return bits(m) & ((1u << W) - 1); }
+
 // Runs the statement for each lane `l` of a mask.
 #define EACH(l, mask) \
-  for (int rest_ = bits(mask), l = 0; rest_ && (l = __builtin_ctz(rest_), true); rest_ &= rest_ - 1)
+  for (int rest_ = lanes_of(mask), l = 0; rest_ && (l = __builtin_ctz(rest_), true); rest_ &= rest_ - 1)
+
+#if SPREAD
+template <class T> struct EveryLane {
+  T& x;
+  FN auto get() const { return x[0]; }
+  FN operator decltype(+T()[0])() const { return x[0]; }
+  template <class Value> FN void operator=(Value value) const { x = decltype(get())(value) - T{}; }
+  template <class Value> FN void operator+=(Value value) const { *this = get() + value; }
+};
+template <class T> FN EveryLane<T> every_lane(T& x) { return {x}; }
+#define LANE(x, l) every_lane(x)
+#else
 #define LANE(x, l) (x)[l]
+#endif
 
 // On the GPU several threads carry one trajectory. Here there is one.
 FN bool leader() { return true; }

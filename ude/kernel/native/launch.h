@@ -24,7 +24,7 @@ struct Settings {
   i64 kernel, stiff_kernel;  // ids; the second is 0 if no method takes over
   i64 derivative;
   i64 workers;  // CPU threads that are worth waking, or GPU warps
-  i64 groups, members, saves, stops, max_steps, fixed;
+  i64 groups, members, saves, stops, max_steps;
   i64 slices;             // partial sums of the shared gradient, for each group
   i64 tape, checkpoints;  // capacities, in steps and in states
 };

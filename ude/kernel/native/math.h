@@ -16,12 +16,9 @@ constexpr real TINY = DOUBLE ? 2.2250738585072014e-308 : 1.1754943508222875e-38;
 
 FN V m_fma(V a, V b, V c);
 
-// These two give `x` if either operand is NaN.
+// For the stepper, which looks for NaN apart. On the CPU, these give `x` if either operand is NaN.
 FN V at_most(V x, V high);
 FN V at_least(V x, V low);
-// These two give NaN, as JAX's do.
-FN V m_max(V a, V b) { return select(b != b, b, at_least(a, b)); }
-FN V m_min(V a, V b) { return select(b != b, b, at_most(a, b)); }
 
 FN void gather(V& sum, V x) { sum += x; }
 FN void gather(V& sum, V a, V b) { sum = m_fma(a, b, sum); }

@@ -7,7 +7,7 @@ constexpr real ROUNDER = DOUBLE ? 6755399441055744.0 : 12582912.0;
 constexpr real LN2_HIGH = DOUBLE ? 0.6931471803691238 : 0.693359375;
 constexpr real LN2_LOW = DOUBLE ? 1.9082149292705877e-10 : -2.1219444005469057e-4;
 
-#define BY_LANE(expression) ({ V r_; UNROLL for (int l = 0; l < W; ++l) r_[l] = expression; r_; })
+#define BY_LANE(expression) ({ V r_; UNROLL for (int l = 0; l < WIDTH; ++l) r_[l] = expression; r_; })
 
 #if defined(__FMA__) || defined(__ARM_FEATURE_FMA)
 #define HAS_FMA 1
@@ -55,6 +55,9 @@ FN V m_fma(V a, V b, V c) {
 #endif
 }
 
+// These give NaN if either operand is, as JAX's do.
+FN V m_max(V a, V b) { return select(b != b, b, at_least(a, b)); }
+FN V m_min(V a, V b) { return select(b != b, b, at_most(a, b)); }
 FN V m_abs(V x) { return (V)((I)x & ~SIGN_BIT); }
 FN V m_mask_bits(V x, V mask) { return (V)((I)x & __builtin_convertvector(mask, I)); }
 FN V m_floor(V x) { return BY_LANE(LIBM(floor)(x[l])); }
@@ -65,7 +68,7 @@ FN V m_rint(V x) { return BY_LANE(LIBM(rint)(x[l])); }
 // The rarer functions call the C library, once for each run of lanes with equal operands.
 CALLED V by_library(real (*function)(real, real), V x, V y) {
   V result = all(real(0));
-  for (int l = 0; l < W; ++l) {
+  for (int l = 0; l < WIDTH; ++l) {
     const bool same = l && ((I)x)[l] == ((I)x)[l - 1] && ((I)y)[l] == ((I)y)[l - 1];
     result[l] = same ? result[l - 1] : function(x[l], y[l]);
   }
@@ -208,4 +211,5 @@ FN V rough_exp2(V x) {
   const V rounded = x + ROUNDER;
   return horner(x - (rounded - ROUNDER), 1, 0.7034, 0.2402) * power_of_two(rounded);
 }
+FN V rough_sqrt(V x) { return m_sqrt(x); }
 FN V rough_ratio(V a, V b) { return a / b; }

@@ -7,8 +7,11 @@
 #endif
 
 FN V m_fma(V a, V b, V c) { return LIBM(fma)(a, b, c); }
-FN V at_most(V x, V high) { return high < x ? high : x; }
-FN V at_least(V x, V low) { return low > x ? low : x; }
+FN V at_most(V x, V high) { return LIBM(fmin)(x, high); }
+FN V at_least(V x, V low) { return LIBM(fmax)(x, low); }
+// These give NaN if either operand is, as JAX's do.
+FN V m_max(V a, V b) { return a > b || a != a ? a : b; }
+FN V m_min(V a, V b) { return a < b || a != a ? a : b; }
 FN float m_mask_bits(float x, float mask) { return __int_as_float(__float_as_int(x) & int(mask)); }
 FN double m_mask_bits(double x, double mask) {
   return __longlong_as_double(__double_as_longlong(x) & i64(mask));
@@ -50,7 +53,7 @@ FN V m_tanh(V x) {
 #if __CUDA_ARCH__ >= 860
   asm("min.NaN.xorsign.abs.f32 %0, %0, %1;" : "+f"(x) : "f"(TANH_LIMIT));
 #else
-  x = at_most(at_least(x, -TANH_LIMIT), TANH_LIMIT);
+  x = m_min(m_max(x, -TANH_LIMIT), TANH_LIMIT);
 #endif
   const V z = x * x;
   x *= m_fma(tanh_above(z), quick_reciprocal(tanh_below(z)), TANH_SLOPE);
@@ -59,7 +62,7 @@ FN V m_tanh(V x) {
   asm("min.NaN.xorsign.abs.f32 %0, %0, 0f3F800000;" : "+f"(x));
   return x;
 #else
-  return at_most(at_least(x, -1.f), 1.f);
+  return m_min(m_max(x, -1.f), 1.f);
 #endif
 #endif
 }
@@ -70,4 +73,12 @@ FN V rough_log2(V x) {
                                             : fminf(fmaxf(__log2f(x), -200.f), 200.f);
 }
 FN V rough_exp2(V x) { return exp2f(x); }
+FN V rough_sqrt(V x) {
+#if DOUBLE
+  return sqrt(x);
+#else
+  asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#endif
+}
 FN V rough_ratio(V a, V b) { return DOUBLE ? a / b : a * quick_reciprocal(b); }

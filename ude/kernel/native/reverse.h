@@ -17,8 +17,8 @@ struct Reverse {
   V last_save, last_stop;  // the latest times that are not yet undone, or -1
   I saves, stops;          // how many are not yet undone
 
-  FN real time_before(const Launch& launch, const Stepper& lanes, int name, int l, i64 count) const {
-    return count ? distance(lanes.mine(launch, name, l)[count - 1]) : real(-1);
+  FN static real time_before(const real* times, i64 count) {
+    return count ? distance(times[count - 1]) : real(-1);
   }
 
   FN void begin(const Launch& launch, const Stepper& lanes, M used) {
@@ -28,8 +28,8 @@ struct Reverse {
     saves = all_int(launch.saves), stops = lanes.stop;
     last_save = last_stop = all(real(-1));
     EACH(l, used) {
-      LANE(last_save, l) = time_before(launch, lanes, SAVES, l, launch.saves);
-      LANE(last_stop, l) = time_before(launch, lanes, STOPS, l, LANE(stops, l));
+      LANE(last_save, l) = time_before(lanes.save_times[l], launch.saves);
+      if (HAS_STOPS) LANE(last_stop, l) = time_before(lanes.mine(launch, STOPS, l), LANE(stops, l));
     }
   }
 
@@ -38,9 +38,9 @@ struct Reverse {
     STATES(d, D) ct[d] = all(real(0));
     saves -= ones(due);
     EACH(l, due) {
-      const real* from = lanes.mine(launch, YS, l) + i64(LANE(saves, l)) * D;
+      const real* from = lanes.saved[l] + i64(LANE(saves, l)) * D;
       STATES(d, D) LANE(ct[d], l) = from[d];
-      LANE(last_save, l) = time_before(launch, lanes, SAVES, l, LANE(saves, l));
+      LANE(last_save, l) = time_before(lanes.save_times[l], LANE(saves, l));
     }
   }
 
@@ -69,14 +69,15 @@ struct Reverse {
     }
     const Span span = {lanes.sign * from, lanes.sign * size, kind == RESTARTED};
     undo_step(w, span, live, record + HEADING, pull, sums);
-    if (launch.stops) for (M due; any(due = live & (last_stop >= from));) {
+    if (HAS_STOPS) for (M due; any(due = live & (last_stop >= from));) {
       EACH(l, due) {
         flush_row(launch, lanes, sums, l);
-        const i64 index = LANE(stops, l) -= 1;
+        const i64 index = LANE(stops, l) - 1;
+        LANE(stops, l) = index;
         real* jump = lanes.mine(launch, D_JUMPS, l) + index * D;
         if (launch.table[D_JUMPS].data && leader()) STATES(d, D) jump[d] = LANE(pull.end[d], l);
         lanes.load_row(launch, w, l, index);
-        LANE(last_stop, l) = time_before(launch, lanes, STOPS, l, index);
+        LANE(last_stop, l) = time_before(lanes.mine(launch, STOPS, l), index);
       }
     }
   }

@@ -18,10 +18,10 @@ FN bool is_due(const Launch& launch, i64 group, i64 member) {
 
 FN void clear(const Launch& launch, int name, i64 group, i64 member, i64 size) {
   real* values = cell(launch, name, group, member);
-  if (leader()) for (i64 i = 0; i < size; ++i) values[i] = 0;
+  if (leader()) NO_UNROLL for (i64 i = 0; i < size; ++i) values[i] = 0;
 }
 
-FN real distance(real time) { return time < 0 ? -time : time; }
+FN real distance(real time) { return LIBM(fabs)(time); }
 
 // All that changes as a solve goes on. It is what a checkpoint holds.
 struct Progress {
@@ -36,6 +36,8 @@ struct Progress {
 struct Stepper : Progress {
   V end, sign, rtol, dt, atol[DC];
   i64 group, member[W];
+  const real* save_times[W];
+  real* saved[W];
 
   template <class T = real> FN T* mine(const Launch& launch, int name, int l) const {
     return cell<T>(launch, name, group, member[l]);
@@ -46,17 +48,17 @@ struct Stepper : Progress {
     UNROLL for (int i = 0; i < ROW; ++i) LANE(w.row[i], l) = from[i];
   }
 
-  FN real time_of(const Launch& launch, int name, int l, i64 index, i64 length) const {
-    return index < length ? distance(mine(launch, name, l)[index]) : INFINITE;
+  FN static real time_of(const real* times, int index, int length) {
+    return index < length ? distance(times[index]) : INFINITE;
   }
 
   // Writes the next save of each lane in `due`.
   FN void emit(const Launch& launch, M due, const V* values) {
     EACH(l, due) {
-      const i64 index = LANE(save, l);
-      real* out = mine(launch, YS, l) + index * DC;
+      const int index = LANE(save, l);
+      real* out = saved[l] + i64(index) * DC;
       if (!BACKWARD && leader()) STATES(d, DC) out[d] = LANE(values[D - DC + d], l);
-      LANE(next_save, l) = time_of(launch, SAVES, l, index + 1, launch.saves);
+      LANE(next_save, l) = time_of(save_times[l], index + 1, launch.saves);
     }
     save += ones(due);
   }
@@ -68,7 +70,7 @@ struct Stepper : Progress {
         const real* jump = mine(launch, JUMPS, l) + index * D;
         STATES(d, D) LANE(y[d], l) += jump[d];
         load_row(launch, w, l, index + 1);
-        LANE(next_stop, l) = time_of(launch, STOPS, l, index + 1, launch.stops);
+        LANE(next_stop, l) = time_of(mine(launch, STOPS, l), index + 1, launch.stops);
       }
       stop += ones(due);
       restart |= due;
@@ -78,8 +80,8 @@ struct Stepper : Progress {
   FN void finish(const Launch& launch, M done) {
     active &= no(done);
     if (!BACKWARD && leader()) EACH(l, done) {
-      real* out = mine(launch, YS, l);
-      for (i64 i = i64(LANE(save, l)) * DC; i < launch.saves * DC; ++i) out[i] = NOT_A_NUMBER;
+      const i64 reached = LANE(save, l);
+      NO_UNROLL for (i64 i = reached * DC; i < launch.saves * DC; ++i) saved[l][i] = NOT_A_NUMBER;
       if (!TANGENT) {
         *mine<int>(launch, STATUS, l) = LANE(status, l);
         *mine<int>(launch, STEPS, l) = LANE(steps, l);
@@ -97,10 +99,11 @@ struct Stepper : Progress {
       STATES(d, D) LANE(y[d], l) = y0[d];
       STATES(d, DC) LANE(atol[d], l) = floor[d];
       LANE(rtol, l) = mine(launch, CONTROL, l)[0];
-      LANE(dt, l) = mine(launch, CONTROL, l)[1];
-      LANE(end, l) = mine(launch, SAVES, l)[launch.saves - 1];
-      LANE(next_save, l) = time_of(launch, SAVES, l, 0, launch.saves);
-      LANE(next_stop, l) = time_of(launch, STOPS, l, 0, launch.stops);
+      if (FIXED) LANE(dt, l) = mine(launch, CONTROL, l)[1];
+      save_times[l] = mine(launch, SAVES, l), saved[l] = mine(launch, YS, l);
+      LANE(end, l) = save_times[l][launch.saves - 1];
+      LANE(next_save, l) = time_of(save_times[l], 0, launch.saves);
+      if (HAS_STOPS) LANE(next_stop, l) = time_of(mine(launch, STOPS, l), 0, launch.stops);
       w.load_own(l, mine(launch, OWN, l));
       load_row(launch, w, l, 0);
     }
@@ -116,7 +119,7 @@ struct Stepper : Progress {
     evidence = select(fresh, none, evidence);
     active |= fresh;
     for (M due; any(due = fresh & (next_save <= 0));) emit(launch, due, y);
-    cross_stops(launch, w, fresh & (end > 0));
+    if (HAS_STOPS) cross_stops(launch, w, fresh & (end > 0));
     const M broken = fresh & no(first_step(launch, w, fresh));
     status = select(fresh, select(broken, all_int(NOT_FINITE), all_int(OK)), status);
     // A backward pass needs the first slope on its tape, so it takes that slope again.
@@ -136,18 +139,18 @@ struct Stepper : Progress {
       STATES(d, D) f[0][d] = f[1][d];
       STATES(d, DC) {
         scale[d] = m_fma(rtol, m_abs(y[d]), atol[d]);
-        size = at_least(size, m_abs(y[d]) / scale[d]);
-        rate = at_least(rate, m_abs(f[0][d]) / scale[d]);
+        size = at_least(size, rough_ratio(m_abs(y[d]), scale[d]));
+        rate = at_least(rate, rough_ratio(m_abs(f[0][d]), scale[d]));
         gather(probe, f[0][d], all(real(0)));
         gather(state_probe, y[d], all(real(0)));
       }
-      rate = at_most(rate / size, all(1 / TINY / 1024));
-      trial = select(rate > 0, at_most(real(0.01) / rate, real(1e-3) * end), real(1e-6) * end);
+      rate = at_most(rough_ratio(rate, size), all(1 / TINY / 1024));
+      trial = select(rate > 0, at_most(rough_ratio(all(real(0.01)), rate), real(1e-3) * end), real(1e-6) * end);
       STATES(d, D) point[d] = m_fma(sign * trial, f[0][d], y[d]);
     }
-    STATES(d, DC) bend = at_least(bend, m_abs(f[1][d] - f[0][d]) / scale[d]);
-    rate = at_least(rate, m_sqrt(bend / size) / m_sqrt(trial));
-    const V step = rough_exp2(rough_log2(size) * real(-1.0 / ERROR_ORDER)) / rate;
+    STATES(d, DC) bend = at_least(bend, rough_ratio(m_abs(f[1][d] - f[0][d]), scale[d]));
+    rate = at_least(rate, rough_ratio(rough_sqrt(rough_ratio(bend, size)), rough_sqrt(trial)));
+    const V step = rough_ratio(rough_exp2(rough_log2(size) * real(-1.0 / ERROR_ORDER)), rate);
     h = select(fresh, at_least(at_most(100 * trial, step), real(1e-3) * trial), h);
     STATES(d, D) slope[d] = select(fresh, f[0][d], slope[d]);
     return (state_probe == 0) & ((probe == 0) | no(end > 0));
@@ -155,15 +158,15 @@ struct Stepper : Progress {
 
   // Attempts one step in every active lane. Returns whether any was accepted.
   FN bool attempt(const Launch& launch, Weights& w, Record record) {
-    V limit = at_most(end, next_stop);
+    V limit = HAS_STOPS ? at_most(end, next_stop) : end;
     if (!DENSE_ORDER) limit = at_most(limit, next_save);
-    V to = launch.fixed ? m_fma(count + 1, dt, base) : s + h;
-    const M lands = launch.fixed ? to >= limit * (1 - 4 * EPS) : m_fma(h, all(real(1.01)), s) >= limit;
+    V to = FIXED ? m_fma(count + 1, dt, base) : s + h;
+    const M lands = FIXED ? to >= limit * (1 - 4 * EPS) : m_fma(h, all(real(1.01)), s) >= limit;
     to = select(lands, limit, to);
     // The step is the difference of two stored times, so that rounding does not build up.
     const V size = keep(active, to - s);
     Step step;
-    step.take(w, {sign * s, sign * size, restart & active}, y, slope, record + HEADING);
+    step.take(w, {sign * s, sign * size, M(restart & active)}, y, slope, record + HEADING);
 
     V scale[DC], probe = all(real(0)), norm = probe;
     STATES(d, DC) {
@@ -174,7 +177,7 @@ struct Stepper : Progress {
     }
     const M finite = probe == 0;
     M accepted = active & finite, stuck;
-    if (launch.fixed) {
+    if (FIXED) {
       accepted &= to > s;
       stuck = no(accepted);
       base = select(accepted & lands, to, base);
@@ -205,11 +208,11 @@ struct Stepper : Progress {
       STATES(d, D) y[d] = select(accepted, step.y1[d], y[d]);
       if (REUSES_SLOPE) STATES(d, D) slope[d] = select(accepted, step.last_slope()[d], slope[d]);
       restart &= no(accepted);
-      if (launch.stops) cross_stops(launch, w, accepted & (s < end));
+      if (HAS_STOPS) cross_stops(launch, w, accepted & (s < end));
     }
 
-    const M arrived = s >= end, tired = attempts >= all_int(launch.max_steps);
-    const M stiff = evidence >= EVIDENCE, done = active & (arrived | stuck | tired | stiff);
+    const M arrived = s >= end, tired = attempts >= all_int(int(launch.max_steps));
+    const M stiff = WATCHES ? evidence >= EVIDENCE : M{}, done = active & (arrived | stuck | tired | stiff);
     if (any(done)) {
       I why = select(finite, all_int(STEP_TOO_SMALL), all_int(NOT_FINITE));
       why = select(stiff, all_int(STIFF), select(stuck, why, all_int(STEP_LIMIT)));

@@ -4,7 +4,9 @@
 #define OVER(r, n) NO_UNROLL for (int r = 0; r < (n); ++r)
 #define OVER_SHORT(r, n) _Pragma("GCC unroll 4") for (int r = 0; r < (n); ++r)  // a short body
 
-template <int N> constexpr bool inside(int) { return true; }
+typedef real Weight;
+
+template <int N> FN V within(int, V x) { return x; }
 FN V total(V x) { return x; }
 template <int INDEX, class T> FN V element(const T* x) { return all(x[INDEX]); }
 template <int INDEX> FN void put_element(V* x, V value) { x[INDEX] = value; }

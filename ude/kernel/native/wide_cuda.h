@@ -6,10 +6,12 @@
 #define UNROLL_UP_TO(count, most) PRAGMA(unroll((count) <= (most) ? (most) : 2))
 #define OVER(r, n) UNROLL_UP_TO(PER(n), 16) for (int r = 0; r < PER(n); ++r)
 #define OVER_SHORT OVER
+typedef real Weight;
 
 constexpr int IN_REGISTERS = 128;  // the longest array that is worth unrolling
 
 template <int N> FN bool inside(int r) { return N % G == 0 || r * G + part() < N; }
+template <int N> FN V within(int r, V x) { return keep(inside<N>(r), x); }
 
 FN V total(V x) {
   UNROLL for (int apart = G / 2; apart; apart /= 2) x += __shfl_xor_sync(WARP, x, apart);

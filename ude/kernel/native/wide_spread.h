@@ -1,0 +1,65 @@
+// Vectors on the CPU when there is one trajectory: its scalars fill whole registers, and element
+// `r * WIDTH + l` of a vector is lane `l` of entry `r`.
+
+#define PER(n) (((n) + WIDTH - 1) / WIDTH)
+#define OVER(r, n) _Pragma("GCC unroll 4") for (int r = 0; r < PER(n); ++r)
+#define OVER_SHORT OVER
+typedef V Weight;
+
+template <int N> FN V within(int r, V x) {
+  return N % WIDTH ? keep(BY_LANE(real(l)) < real(N - r * WIDTH), x) : x;
+}
+
+FN V total(V x) {
+  real parts[WIDTH];
+  UNROLL for (int l = 0; l < WIDTH; ++l) parts[l] = x[l];
+  UNROLL for (int apart = WIDTH / 2; apart; apart /= 2) {
+    UNROLL for (int l = 0; l < apart; ++l) parts[l] += parts[l + apart];
+  }
+  return all(parts[0]);
+}
+
+template <int INDEX> FN V element(const V* x) { return all(x[INDEX / WIDTH][INDEX % WIDTH]); }
+template <int INDEX> FN void put_element(V* x, V value) { x[INDEX / WIDTH][INDEX % WIDTH] = value[0]; }
+
+template <int N> FN void zero(V* x) { __builtin_memset(x, 0, N * sizeof(V)); }
+template <int N> FN void copy(V* to, const V* from) { OVER(r, N) to[r] = from[r]; }
+
+template <int N, int STRIDE> FN V entry(const real* from, int r) {
+  V x = {};
+  if (STRIDE == 1 && (r + 1) * WIDTH <= N) __builtin_memcpy(&x, from + r * WIDTH, sizeof x);
+  else for (int l = 0; l < WIDTH && r * WIDTH + l < N; ++l) x[l] = from[(r * WIDTH + l) * STRIDE];
+  return x;
+}
+
+template <int N, int STRIDE> FN void fetch(V* to, const real* from) {
+  NO_UNROLL for (int r = 0; r < PER(N); ++r) to[r] = N == 1 ? all(*from) : entry<N, STRIDE>(from, r);
+}
+template <int N, int STRIDE> FN void fetch(V* to, int, const real* from) { fetch<N, STRIDE>(to, from); }
+
+template <int N, int DOWN, int COLUMNS, int ACROSS>
+CALLED void matvec(const real* matrix, const V* x, V* __restrict out) {
+  OVER(r, N) out[r] = V{};
+  NO_UNROLL for (int j = 0; j < COLUMNS; ++j) {
+    const V value = all(x[j / WIDTH][j % WIDTH]);
+    OVER(r, N) gather(out[r], entry<N, DOWN>(matrix + j * ACROSS, r), value);
+  }
+}
+
+template <int N, int COLUMNS> CALLED void add_outer(V* __restrict sums, const V* u, const V* v) {
+  NO_UNROLL for (int j = 0; j < COLUMNS; ++j) {
+    const V value = all(v[j / WIDTH][j % WIDTH]);
+    OVER(r, N) gather(sums[j * PER(N) + r], u[r], value);
+  }
+}
+
+template <int N, int DOWN, int COLUMNS, int ACROSS> CALLED void flush(V* sums, real* to) {
+  NO_UNROLL for (int j = 0; j < COLUMNS; ++j) NO_UNROLL for (int i = 0; i < N; ++i) {
+    to[i * DOWN + j * ACROSS] += sums[j * PER(N) + i / WIDTH][i % WIDTH];
+  }
+}
+
+template <int N, int DOWN, int COLUMNS, int ACROSS> FN void flush(V* sums, int, real* to) {
+  flush<N, DOWN, COLUMNS, ACROSS>(sums, to);
+  zero<PER(N) * COLUMNS>(sums);
+}
