@@ -32,8 +32,12 @@ class Problem(NamedTuple, Generic[T]):
     atol: T  # (D,)
     params: tuple[T, ...]
 
+    def tables(self) -> list[T]:
+        """All but the parameters."""
+        return [self.y0, self.saves, self.stops, self.jumps, self.rows, self.control, self.atol]
+
     def flat(self) -> list[T]:
-        return [*self[:-1], *self.params]  # pyright: ignore[reportReturnType]
+        return [*self.tables(), *self.params]
 
     @staticmethod
     def of(items: Sequence[T]) -> "Problem[T]":

@@ -3,7 +3,7 @@
 import enum
 
 import equinox as eqx
-import jax
+import jax.core
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 

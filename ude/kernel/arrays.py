@@ -105,7 +105,7 @@ class Arrays:
                 computed = any(n and n.width > 1 and n.op != "load" for n in nodes)
                 if computed or all(nodes):
                     best = max(best or (), (computed, length, axis))
-        return best and best[2]
+        return best[2] if best else None
 
     def map(self, function: Callable[..., Node], *arrays: Cells) -> Cells:
         """Apply an elementwise function of nodes."""

@@ -1,4 +1,4 @@
-"""The two uses that JAX's own functions make of a float's bits: its sign, and its leading digits."""
+"""The two things that JAX's own functions read from a float's bits: sign and leading digits."""
 
 from typing import Any, NamedTuple
 

@@ -1,4 +1,4 @@
-"""The disk cache of compiled kernels: private to its user, written atomically, checked on reading."""
+"""The disk cache of kernels: private to its user, written atomically, checked on reading."""
 
 import atexit
 import contextlib

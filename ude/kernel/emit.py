@@ -23,7 +23,7 @@ class Target(NamedTuple):
     lanes: int = 1
     """GPU threads for each trajectory."""
     spread: bool = False
-    """Whether the CPU's lanes hold one trajectory's vectors, not one number of many trajectories."""
+    """Whether the CPU's lanes hold one trajectory's vectors, not many trajectories."""
 
 
 def literal(value: float) -> str:
@@ -56,7 +56,7 @@ class Emitter:
     def _weights(self) -> list[str]:
         members, fill = [], {"shared": ["    matrices = from;"], "own": []}
         for node, name in self.loads.items():
-            buffer, offset, stride = node.data  # pyright: ignore[reportGeneralTypeIssues]
+            buffer, offset, stride = node.data
             kind, lane = ("Weight", "") if buffer == "shared" else ("V", ", l")
             members.append(f"  {kind} {name}[PER({node.width})];")
             fill[buffer].append(
@@ -174,7 +174,7 @@ class _Writer:
             puts = (f"put_element<{i}>({name}, {self._value(x)});" for i, x in enumerate(args))
             return [f"V {name}[PER({node.width})] = {{}};", *puts]
         if node.op == "matvec":
-            offset, down, across = self.emitter.program.variant.layout.by_columns(*data)  # pyright: ignore
+            offset, down, across = self.emitter.program.variant.layout.by_columns(*data)
             shape = f"{node.width}, {down}, {args[0].width}, {across}"
             return [
                 f"V {name}[PER({node.width})];",
@@ -182,7 +182,7 @@ class _Writer:
                 *[f"copy<{node.width}>(memo + {memo.get(node)}, {name});"] * (node in memo),
             ]
         if node.op == "outer_to":
-            target, vectors = self.emitter.slot(data), ", ".join(map(self._array, args))  # pyright: ignore
+            target, vectors = self.emitter.slot(data), ", ".join(map(self._array, args))
             return [f"add_outer<{args[0].width}, {args[1].width}>({target}, {vectors});"]
         if node.op == "pick":
             return [f"const V {name} = element<{data}>({self._array(args[0])});"]

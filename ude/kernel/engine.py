@@ -39,7 +39,7 @@ class FusedEngine:
     def solve(self, problem: Problem[Operand]) -> tuple[Array, Trail[Array]]:
         variant, packed = self._pack("solve", problem, [], [False] * (1 + len(problem.params)))
         results = [jax.ShapeDtypeStruct(self.lead, jnp.int32)] * len(Trail._fields)
-        operands = [*(x.value for x in problem[:-1]), *packed]  # pyright: ignore
+        operands = [*(x.value for x in problem.tables()), *packed]
         *trail, ys = self._call(variant, operands, [*results, self._like_ys(problem)])
         return ys, Trail(*trail)
 
@@ -58,8 +58,8 @@ class FusedEngine:
             jumps=paired(problem.jumps, tangents.jumps),
             rows=paired(problem.rows, tangents.rows) if moving[0] else problem.rows.value,
         )
-        operands = [*values[:-1], *packed, *(x.value for x in trail)]
-        return self._call(variant, operands, [self._like_ys(problem)])[0]  # pyright: ignore
+        operands = [*values.tables(), *packed, *(x.value for x in trail)]
+        return self._call(variant, operands, [self._like_ys(problem)])[0]
 
     def cotangent(
         self,
@@ -85,7 +85,7 @@ class FusedEngine:
             (*self.lead, layout.size("own")),
             (shape.workers, 1, scratch + scratch % 2 if self.target.cuda else 0),
         ]
-        operands = [*(x.value for x in problem[:-1]), *packed]  # pyright: ignore
+        operands = [*(x.value for x in problem.tables()), *packed]
         operands += [x.value for x in (*trail, cotangent)]
         results = [jax.ShapeDtypeStruct(s, self.dtype) for s in shapes]
         y0, jumps, rows, shared, own, _ = self._call(variant, operands, results)
@@ -126,11 +126,12 @@ class FusedEngine:
         return geometry.record_size(size, self.plan.methods), geometry.checkpoint_size(size)
 
     def _geometry(self, backward: bool) -> geometry.Geometry:
-        task = (*(max(n, 1) for n in self.lead), backward, self.plan.max_steps)
+        groups, members = (max(n, 1) for n in self.lead)
+        task = (groups, members, backward, self.plan.max_steps)
         if not self.target.cuda:
-            return geometry.cpu_geometry(*task)  # pyright: ignore[reportArgumentType]
+            return geometry.cpu_geometry(*task)
         record, checkpoint = (n * self.dtype.itemsize for n in self._scratch_sizes())
-        return geometry.gpu_geometry(*task, self.target.lanes, (record, checkpoint))  # pyright: ignore
+        return geometry.gpu_geometry(*task, self.target.lanes, (record, checkpoint))
 
     def _call(
         self, variant: Variant, operands: list[Array], results: list[jax.ShapeDtypeStruct]

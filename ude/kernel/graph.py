@@ -16,6 +16,7 @@ Besides the elementwise operations, where a scalar operand is broadcast, a node 
 
 from collections.abc import Hashable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -32,7 +33,7 @@ class Node:
     op: str
     args: tuple["Node", ...]
     width: int
-    data: Hashable
+    data: Any
 
     @property
     def is_mask(self) -> bool:
@@ -91,7 +92,9 @@ class Graph:
                 return self.const(info.fold(*(x.value for x in args)))
         return self._simplify(op, *args) or self.node(op, *args, width=max(x.width for x in args))
 
-    def _simplify(self, op: str, a: Node, b: Node | None = None, c: Node | None = None):  # noqa: ANN202
+    def _simplify(
+        self, op: str, a: Node, b: Node | None = None, c: Node | None = None
+    ) -> Node | None:
         if b is None:
             if op == "neg" and a.op == "neg":
                 return a.args[0]
@@ -132,7 +135,7 @@ class Graph:
         if vector.op == "pack":
             return vector.args[index]
         if vector.op == "load":
-            buffer, offset, stride = vector.data  # pyright: ignore[reportGeneralTypeIssues]
+            buffer, offset, stride = vector.data
             return self.node("load", data=(buffer, offset + index * stride, 0))
         return self.node("pick", self.real(vector), data=index)
 

@@ -29,14 +29,14 @@ class Place:
 class Layout:
     places: tuple[Place, ...]
     mirrors: tuple[tuple[int, Place], ...]
-    """Transposed copies of shared matrices, each with the index of its original. With them, the lanes
-    that share a vector read neighbouring addresses in both `W @ x` and `W.T @ x`."""
+    """Transposed copies of shared matrices, each with the index of its original. With them, the
+    lanes that share a vector read neighbouring addresses in both `W @ x` and `W.T @ x`."""
 
     @staticmethod
     def of(
         shapes: Sequence[tuple[int, ...]], own: Sequence[bool], mirror: bool = False
     ) -> "Layout":
-        ends = dict.fromkeys(BUFFERS, 0)
+        ends: dict[str, int] = dict.fromkeys(BUFFERS, 0)
 
         def add(buffer: str, shape: tuple[int, ...]) -> Place:
             place = Place(buffer, ends[buffer], shape)

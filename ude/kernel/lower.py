@@ -35,7 +35,7 @@ def lower(arrays: Arrays, closed: Any, inputs: Sequence[Cells]) -> list[Cells]:
 
 def _run(arrays: Arrays, closed: Any, inputs: Sequence[Cells], outermost: bool = False) -> list:
     jaxpr = getattr(closed, "jaxpr", closed)
-    known = dict(zip(jaxpr.invars, inputs, strict=True))
+    known: dict[Any, Any] = dict(zip(jaxpr.invars, inputs, strict=True))
     for var, value in zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True):
         known[var] = _constant(arrays, value)
 

@@ -146,7 +146,7 @@ def _trace(model: Field, linear: bool, role: Role, moving: tuple[bool, ...]) -> 
     size, specs = model.size, model.inputs
     count = len(specs)
     chosen = [False, True, *moving] if moving else [False] * count
-    function = _linearised(model) if linear else lambda *point: model(*point[:3], point[3:])
+    function = _linearised(model) if linear else lambda t, y, row, *params: model(t, y, row, params)
     fixed = specs + [jax.ShapeDtypeStruct((size + 1, size + 1), model.dtype)] * linear
 
     def traced(*values: Array) -> Sequence[Array]:

@@ -32,7 +32,7 @@ _answering = threading.Lock()
 
 
 def thread_limit() -> int:
-    """`$UDE_THREADS`, or the processors that this process may use, within its control group's quota."""
+    """`$UDE_THREADS`, or the processors that this process may use, within its cgroup's quota."""
     if (named := os.environ.get("UDE_THREADS", "")).isdigit() and int(named):
         return int(named)
     count = (
@@ -110,7 +110,7 @@ def _gpu() -> tuple[Nvrtc, int]:
 
 
 def register(write: Callable[[], str], cuda: bool, *, lazy: bool) -> int:
-    """An id for the kernel whose source `write` gives. A lazy one is written when first launched."""
+    """An id for the kernel whose source `write` gives. A lazy one waits for its first launch."""
     x64 = jax.config.jax_enable_x64  # pyright: ignore[reportAttributeAccessIssue]
 
     @functools.cache

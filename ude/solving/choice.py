@@ -3,7 +3,7 @@
 import warnings
 from typing import Any
 
-import jax
+import jax.core
 from jaxtyping import PyTree
 
 from ude.core import tableaus

@@ -3,6 +3,10 @@
 Time here is the distance from the start, so it rises in a backward solve too.
 """
 
+# Pyright misreads the abstract variables and the enumerations of Equinox.
+# pyright: reportIncompatibleVariableOverride=false, reportIncompatibleMethodOverride=false
+# pyright: reportArgumentType=false, reportCallIssue=false
+
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -105,7 +109,7 @@ class _CrossingState(NamedTuple):
 class _Crossing(diffrax.AbstractWrappedSolver):
     """Applies the jumps and the row of the segment that a step starts in."""
 
-    solver: diffrax.AbstractSolver  # pyright: ignore[reportIncompatibleVariableOverride]
+    solver: diffrax.AbstractSolver
     stops: Array
     end: Array
     rtol: Array
@@ -114,11 +118,11 @@ class _Crossing(diffrax.AbstractWrappedSolver):
     watch: bool = eqx.field(static=True)
 
     @property
-    def term_structure(self) -> Any:  # pyright: ignore[reportIncompatibleVariableOverride]
+    def term_structure(self) -> Any:
         return diffrax.AbstractTerm
 
     @property
-    def interpolation_cls(self) -> Any:  # pyright: ignore[reportIncompatibleVariableOverride]
+    def interpolation_cls(self) -> Any:
         return self.solver.interpolation_cls
 
     @property
@@ -152,7 +156,7 @@ class _Crossing(diffrax.AbstractWrappedSolver):
         y0, args, _ = self.enter(t0, y0, args, zero)
         return _CrossingState(self.solver.init(terms, t0, t1, y0, args), zero, zero, zero)
 
-    def step(  # pyright: ignore[reportIncompatibleMethodOverride]
+    def step(
         self, terms: Any, t0: Any, t1: Any, y0: Array, args: Any, state: Any, made_jump: Any
     ) -> tuple:
         # Under vmap a finished trajectory is still stepped, and its result thrown away.
@@ -210,7 +214,7 @@ class _LandingState(NamedTuple):
     step: Array
     """The step size that error control asked for, before it was cut to land."""
     base: Array
-    count: Array
+    taken: Array
     """With a fixed step, how many have been taken since the last landing, at `base`."""
 
 
@@ -221,8 +225,8 @@ class _Landing(diffrax.AbstractAdaptiveStepSizeController):
     done. diffrax stretches a step that ends near its end, and could pass a stop in doing so.
     """
 
-    rtol: Array  # pyright: ignore[reportIncompatibleVariableOverride]
-    atol: Array  # pyright: ignore[reportIncompatibleVariableOverride]
+    rtol: Array
+    atol: Array
     dt: Array
     landings: Array
     end: Array
@@ -230,7 +234,7 @@ class _Landing(diffrax.AbstractAdaptiveStepSizeController):
     fixed: bool = eqx.field(static=True)
 
     @property
-    def norm(self) -> Callable[[Array], Array]:  # pyright: ignore[reportIncompatibleVariableOverride]
+    def norm(self) -> Callable[[Array], Array]:
         return _norm
 
     @property
@@ -247,7 +251,7 @@ class _Landing(diffrax.AbstractAdaptiveStepSizeController):
     def aim(self, start: Array, state: _LandingState) -> Array:
         limit = self.limit(start)
         if self.fixed:
-            target = state.base + (state.count + 1) * self.dt
+            target = state.base + (state.taken + 1) * self.dt
             return jnp.where(target >= limit * (1 - 4 * jnp.finfo(limit.dtype).eps), limit, target)
         return jnp.where(start + 1.01 * state.step >= limit, limit, start + state.step)
 
@@ -270,15 +274,15 @@ class _Landing(diffrax.AbstractAdaptiveStepSizeController):
         state = _LandingState(pid, step, jnp.zeros_like(step), jnp.int32(0))
         return self.aim(jnp.zeros_like(step), state), state
 
-    def adapt_step_size(  # pyright: ignore[reportIncompatibleMethodOverride]
+    def adapt_step_size(
         self, t0: Any, t1: Any, y0: Any, y1: Any, args: Any, error: Any, order: Any, state: Any
     ) -> tuple:
         y0, y1, error = jax.lax.stop_gradient((y0, y1, error))
         finite, landed = jnp.isfinite(y1).all(), t1 >= self.limit(t0)
         if self.fixed:
             keep, stuck = finite, ~finite | (t1 <= t0)
-            base, count = jnp.where(landed, t1, state.base), jnp.where(landed, 0, state.count + 1)
-            state = state._replace(base=base, count=count)
+            base, taken = jnp.where(landed, t1, state.base), jnp.where(landed, 0, state.taken + 1)
+            state = state._replace(base=base, taken=taken)
         else:
             error = jnp.where(finite, error, jnp.inf)
             keep, _, step, _, pid, _ = self.pid.adapt_step_size(

@@ -7,7 +7,7 @@ nothing, and a changed global can never meet a stale program.
 from collections.abc import Hashable, Iterator
 from typing import Any
 
-import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
@@ -87,7 +87,7 @@ class _Lifter:
         return eqns, [names[v] if isinstance(v, core.Var) else v for v in jaxpr.outvars]
 
     def operand(self, eqn: Any, position: int, atom: Any) -> Any:
-        if not isinstance(atom, core.Literal) or _is_index(atom.aval.dtype):
+        if isinstance(atom, core.Var) or _is_index(atom.aval.dtype):
             return atom
         name = eqn.primitive.name
         exponent = name == "pow" and position == 1

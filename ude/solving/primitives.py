@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
+import jax.core
 import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
@@ -123,7 +123,9 @@ def _batch(primitive: Primitive, operands: Sequence, axes: Sequence, **params: A
     return results, [0] * len(results)
 
 
-def _solve_jvp(primals: Sequence, tangents: Sequence, *, plan: Plan, shape: tuple, masks: tuple):  # noqa: ANN202
+def _solve_jvp(
+    primals: Sequence, tangents: Sequence, *, plan: Plan, shape: tuple, masks: tuple
+) -> tuple[list, list]:
     ys, *trail = solve_p.bind(*primals, plan=plan, shape=shape, masks=masks)
     full = (True,) * len(shape)
     given = Problem.of(
@@ -168,7 +170,9 @@ def _solve_jvp(primals: Sequence, tangents: Sequence, *, plan: Plan, shape: tupl
     return [ys, *trail], [dys] + [still] * _TRAIL
 
 
-def _transpose(cotangents: Sequence, *operands: Any, masks: tuple, moving: Moving, **params: Any):  # noqa: ANN202
+def _transpose(
+    cotangents: Sequence, *operands: Any, masks: tuple, moving: Moving, **params: Any
+) -> list:
     known = len(moving) + _TRAIL
     if isinstance(cotangents[0], ad.Zero):
         return [None] * len(operands)
@@ -183,7 +187,9 @@ def _transpose(cotangents: Sequence, *operands: Any, masks: tuple, moving: Movin
     return [None] * known + [g if ad.is_undefined_primal(x) else None for x, g in linear]
 
 
-def _linear_jvp(primitive: Primitive, primals: Sequence, tangents: Sequence, **params: Any):  # noqa: ANN202
+def _linear_jvp(
+    primitive: Primitive, primals: Sequence, tangents: Sequence, **params: Any
+) -> tuple:
     known = len(params["moving"]) + _TRAIL
     if not all(isinstance(t, ad.Zero) for t in tangents[:known]):
         raise UdeError(

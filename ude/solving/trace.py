@@ -1,5 +1,7 @@
 """Trace the user's model, once per call, into a `Field`."""
 
+import inspect
+import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -62,10 +64,11 @@ def trace_model(
 
 
 def _identity(tree: PyTree) -> Hashable:
-    """All of a pytree but its arrays."""
+    """All of a pytree but its arrays. Functions are held weakly, with whatever they close over."""
     leaves, structure = jax.tree.flatten(eqx.filter(tree, eqx.is_array, inverse=True))
+    parts = (*(weakref.ref(x) if inspect.isfunction(x) else x for x in leaves), structure)
     try:
-        hash((*leaves, structure))
+        hash(parts)
     except TypeError:
         return object()
-    return (*leaves, structure)
+    return parts
