@@ -2,8 +2,8 @@
 
 constexpr int STAGE_RECORD = D + MEMO, RECORD = HEADING + S * STAGE_RECORD;
 constexpr bool REUSES_SLOPE = true;
-// The exponents of this step's error and of the last one's, in the PI controller.
-constexpr real PRESENT = 0.85 / ERROR_ORDER, PAST = 0.2 / ERROR_ORDER;
+// The exponents of this step's error and of the last one's, in Gustafsson's PI controller.
+constexpr real PRESENT = 0.7 / ERROR_ORDER, PAST = 0.4 / ERROR_ORDER;
 
 struct Step {
   V k[S][D], y1[D], error[DC];

@@ -226,8 +226,10 @@ struct Stepper : Progress {
   FN void adapt(V squared_error, V size, M accepted, M lands) {
     constexpr real safety = -0.152, shrink = -2.32, grow = 3.32;  // 0.9, 0.2 and 10
     const V error = real(0.5) * rough_log2(squared_error);
-    const V onward = m_fma(all(-PRESENT), error, m_fma(all(PAST), last_error, all(safety)));
     const V retry = m_fma(all(real(-1.0 / ERROR_ORDER)), error, all(safety));
+    // The PI controller is slow to leave a step that is far too short, as the first ones often are.
+    const V smooth = m_fma(all(-PRESENT), error, m_fma(all(PAST), last_error, all(safety)));
+    const V onward = at_least(smooth, retry - real(0.9));
     const V change = at_most(at_least(select(accepted, onward, retry), all(shrink)), all(grow));
     // Rounding can make a step longer than was asked, and a retry must still shrink.
     const V next = select(accepted, size, at_most(size, h)) * rough_exp2(change);
