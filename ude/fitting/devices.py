@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+import threadpoolctl
 
 from ude.core.errors import InputError
 
@@ -32,5 +33,7 @@ def choose_device(wanted: str, trajectories: int) -> Any:
 def working_on(wanted: str, trajectories: int) -> Iterator[str]:
     """Float64 is available inside, and arrays go to the chosen device, whose kind is given."""
     device = choose_device(wanted, trajectories)
-    with jax.enable_x64(), jax.default_device(device):
+    # The matrices are small. Threads of BLAS would only spin on the cores that the solver needs.
+    one_thread = threadpoolctl.threadpool_limits(1, user_api="blas")
+    with one_thread, jax.enable_x64(), jax.default_device(device):
         yield device.platform

@@ -6,7 +6,7 @@ import numpy as np
 
 from ude.data.dataset import Dataset
 from ude.fitting.context import Context
-from ude.fitting.programs import misfit
+from ude.fitting.programs import misfit, persistence
 from ude.fitting.record import Score
 from ude.fitting.scores import naive, score_columns
 
@@ -21,9 +21,13 @@ class Holdout(NamedTuple):
     earlier: Dataset
     """The observations of `inner`. Those of `held` are its data."""
 
-    def error(self, z: np.ndarray, like: Context | None = None) -> tuple[int, float]:
-        held = self.held if like is None else self.held.with_task(solver=like.task.solver)
-        return misfit(held.run(z))
+    def error(self, z: np.ndarray) -> tuple[int, float]:
+        return misfit(self.held.run(z))
+
+    def standard_error(self, z: np.ndarray) -> float:
+        """Of `error`, as a share of it. Residuals that follow each other count as fewer."""
+        rho = persistence(self.held.run(z))[0] ** 2
+        return float(np.sqrt(2 / max(self.held.data.points * (1 - rho) / (1 + rho), 4)))
 
     def score(self, z: np.ndarray, active: bool = True) -> Score:
         held = self.held.with_task(layout=self.held.task.layout.switched(active))

@@ -29,6 +29,7 @@ class Monitor:
         self.stopped = False
         self._progress, self._budget = progress, math.inf if seconds is None else seconds
         self._began = time.perf_counter()
+        self._told = 0.0
         self._seen: set[Hashable] = set()
 
     @property
@@ -36,6 +37,9 @@ class Monitor:
         return time.perf_counter() - self._began
 
     def should_stop(self) -> bool:
+        """In a long silence the last report is repeated, so that its receiver can stop the fit."""
+        if self.history and self.elapsed > self._told + 1:
+            self._tell(self.history[-1]._replace(seconds=self.elapsed))
         self.stopped = self.stopped or self.elapsed - self.compiling > self._budget
         return self.stopped
 
@@ -44,6 +48,10 @@ class Monitor:
     ) -> None:
         line = Progress(stage, step, total, finite(loss), finite(held_out), self.elapsed)
         self.history.append(line)
+        self._tell(line)
+
+    def _tell(self, line: Progress) -> None:
+        self._told = line.seconds
         if self._progress is not None and self._progress(line) is True:
             self.stopped = True
 

@@ -78,3 +78,14 @@ def misfit(runs: list[Run]) -> tuple[int, float]:
     points = sum(int(run.seen[run.ok].sum()) for run in runs)
     total = sum(float((run.residuals**2).sum()) for run in runs)
     return sum(int((~run.ok).sum()) for run in runs), total / points if points else np.inf
+
+
+def persistence(runs: list[Run]) -> tuple[float, int]:
+    """The correlation of successive residuals, and how many pairs it rests on (at least one)."""
+    together, apart, pairs = 0.0, 0.0, 0
+    for run in runs:
+        both = run.seen[:, 1:] & run.seen[:, :-1]
+        now, before = run.residuals[:, 1:][both], run.residuals[:, :-1][both]
+        together, apart = together + now @ before, apart + (now @ now + before @ before) / 2
+        pairs += int(both.sum())
+    return float(together / apart) if apart > 0 else 0.0, max(pairs, 1)

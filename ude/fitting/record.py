@@ -105,7 +105,12 @@ class Fit:
         for name, slot, index in self.named():
             if slot.pool:
                 sd = spread[index] * (1 if slot.signed else slope[index])
-                found[name] = {"typical": _plain(self.values[index]), "sd": _plain(sd)}
+                interval = None if self.limits is None else _pairs(self.limits.T[index])
+                found[name] = {
+                    "typical": _plain(self.values[index]),
+                    "sd": _plain(sd),
+                    "interval": interval,
+                }
         return found
 
     @property

@@ -19,6 +19,7 @@ from ude.fitting.weights import MOST_FOR_JACOBIAN, decayed
 Error = tuple[int, float]
 """Failed trajectories, then the percentage of the variance that is left unexplained."""
 
+LEAST_DECAY = 1e-10
 _AFFORDABLE = 1e8  # Solver steps times weights squared: a Jacobian of about two seconds.
 _SAMPLED = 3e6  # Solver steps times weights: a gradient of a few hundredths of a second.
 

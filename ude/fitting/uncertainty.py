@@ -13,6 +13,7 @@ from ude.fitting.noise import reweighted, variances
 from ude.fitting.objective import Objective, Quadratic
 from ude.fitting.penalty import Setting
 from ude.fitting.posterior import laplace
+from ude.fitting.programs import persistence
 from ude.fitting.record import Fit
 from ude.fitting.unknowns import knee
 
@@ -117,17 +118,13 @@ def _start_meat(
 
 def _correlation(context: Context, z: np.ndarray, fit: Fit) -> float:
     """How many successive residuals count as one, if that is clearly more than one."""
-    together = apart = pairs = 0.0
-    runs = context.run(z, fit.weight)
-    for run in runs:
-        both = run.seen[:, 1:] & run.seen[:, :-1]
-        now, before = run.residuals[:, 1:][both], run.residuals[:, :-1][both]
-        together, apart = together + now @ before, apart + (now @ now + before @ before) / 2
-        pairs += both.sum()
-    if apart <= 0 or np.all(fit.weight > 1e3 * context.task.loss.first_weight):
+    rho, pairs = persistence(context.run(z, fit.weight))
+    if rho <= max(3 / np.sqrt(pairs), 0.3) or np.all(
+        fit.weight > 1e3 * context.task.loss.first_weight
+    ):
         return 1.0
-    rho = float(min(together / apart, 1 - 10 / max(pairs, 10)))
-    return (1 + rho) / (1 - rho) if rho > max(3 / np.sqrt(pairs), 0.3) else 1.0
+    rho = max(min(rho, 1 - 10 / pairs), 0.0)
+    return (1 + rho) / (1 - rho)
 
 
 def _limits(fit: Fit, reach: np.ndarray) -> np.ndarray:

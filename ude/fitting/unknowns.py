@@ -1,7 +1,8 @@
 """The unknowns of a system, as one vector in coordinates that are free of units.
 
 A physical value is `unit * sinh(z)`: logarithmic over the decades around its guess, yet able to
-reach a bound at zero or to change sign. A network's weights are their own coordinates.
+reach a bound at zero or to change sign. The first layer of a Network has such coordinates too, so
+that a sharp feature costs it little. Other weights are their own coordinates.
 
 The vector holds the shared physical values, then the weights, then a typical value of each
 per-trajectory unknown (these three are its head), then each trajectory's own values.
@@ -40,6 +41,8 @@ class Slot:
     own: bool = False
     pool: bool = False
     prior: Prior | None = None
+    linear: bool = False
+    """Whether the values are their own coordinates."""
     start: int = 0
 
     @property
@@ -96,7 +99,7 @@ class Layout(eqx.Module):
 
     def _coordinates(self, size: int) -> tuple[np.ndarray, np.ndarray]:
         count = (size - self.head) // max(self.own, 1)
-        linear = self.each(lambda slot: slot.role == "weight").astype(bool)
+        linear = self.each(lambda slot: slot.linear).astype(bool)
         return self.expand(np.asarray(self.unit), count), self.expand(linear, count)
 
     def to_values(self, z: np.ndarray) -> np.ndarray:
@@ -121,7 +124,7 @@ class Layout(eqx.Module):
         arrays, offset = {}, self.shared if own else 0
         for slot in (slot for slot in self.slots if slot.own == own):
             part = z[..., slot.span.start - offset : slot.span.stop - offset]
-            part = part if slot.role == "weight" else self.unit[slot.span] * jnp.sinh(part)
+            part = part if slot.linear else self.unit[slot.span] * jnp.sinh(part)
             arrays[slot.leaf] = part.reshape(z.shape[:-1] + slot.shape).astype(dtype)
         return arrays
 
@@ -164,6 +167,7 @@ def make_layout(system: System) -> Layout:
     width = layout.each(lambda slot: slot.bounds[1] - slot.bounds[0])
     size = np.abs(layout.guess())
     size = np.where(size > 0, size, np.where(np.isfinite(width), width / 4, 1.0))
+    size[layout.weights] = 1.0
     return Layout(system, size * layout.each(knee), layout.slots)
 
 
@@ -204,6 +208,7 @@ def _slots(system: System) -> Iterator[Slot]:
     found = jax.tree.leaves_with_path(system, is_leaf=_is_whole)
     nodes = jax.tree.leaves_with_path(system, is_leaf=_is_layer)
     layers = [path for path, node in nodes if _is_layer(node)]
+    ours = [path for path, node in nodes if isinstance(node, Network) and len(node.weights) > 1]
     # Layers written by hand: large matrices, with the vectors and matrices that match them.
     arrays = [x for path, x in found if path[0].name == "model" and eqx.is_inexact_array(x)]
     widths = {max(x.shape) for x in arrays if x.ndim > 1 and x.size >= 16 and max(x.shape) >= 8}
@@ -219,7 +224,8 @@ def _slots(system: System) -> Iterator[Slot]:
             yield Slot(leaf, name, role, x.value.shape, x.bounds, bool(x.per), x.pool, x.prior)
         elif eqx.is_inexact_array(x) and not isinstance(x, np.generic) and (in_model or in_layer):
             weight = in_layer or bool(widths & set(x.shape))
-            yield Slot(leaf, name, "weight" if weight else "parameter", x.shape)
+            linear = weight and not (path[:-2] in ours and path[-1].idx == 0)
+            yield Slot(leaf, name, "weight" if weight else "parameter", x.shape, linear=linear)
         elif in_model and not in_layer and _is_integer(x):
             warnings.warn(
                 f'"{name}" is an integer, so it is not trained. To estimate it, write '

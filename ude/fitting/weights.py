@@ -46,7 +46,7 @@ def draw_weights(
         if slot.role == "weight" and not first and not drawn[slot.span].any():
             values[slot.span] = rng.permutation(values[slot.span])
     z = z.copy()
-    z[layout.weights] = values[layout.weights]
+    z[layout.weights] = layout.from_values(values)[layout.weights]
     return z
 
 
