@@ -15,7 +15,12 @@ from jax.flatten_util import ravel_pytree
 from .cases import Case
 from .measure import Route, sample
 
-os.environ.setdefault("GRADSOLVE_X64", "0")  # importing it would otherwise switch x64 on
+
+def _gradsolve() -> Any:
+    os.environ.setdefault("GRADSOLVE_X64", "0")  # or importing it switches x64 on for every case
+    with jax.enable_x64():
+        import gradsolve
+    return gradsolve
 
 
 def _on_gpu() -> bool:
@@ -24,6 +29,7 @@ def _on_gpu() -> bool:
 
 def gradsolve_kernel(case: Case) -> Route:
     """gradsolve's hand-written Lorenz kernel, on device arrays already in its own layout."""
+    _gradsolve()
     from gradsolve.cuda._ffi_bridge import make_runner
 
     run = make_runner("lorenz", 3, case.dtype, "cuda" if _on_gpu() else "cpu")
@@ -47,8 +53,7 @@ def gradsolve_replay(case: Case) -> Route:
     It works in float64 only. A gradient is timed on steps recorded beforehand, which favours it,
     since training has to record them again as the weights move.
     """
-    import gradsolve
-
+    gradsolve = _gradsolve()
     weights, rest = eqx.partition(case.weights(), eqx.is_array)
     flat, unravel = ravel_pytree(weights)
     width = case.draw(np.random.default_rng(0), 1)[1].shape[1]

@@ -16,6 +16,10 @@ PROBLEMS = runpy.run_path(str(Path(__file__).parents[2] / "scripts/benchmarks/st
 ]
 
 
+def in_tolerances(actual, expected, rtol, atol):
+    return np.max(np.abs(actual - expected) / (atol + rtol * np.abs(expected)))
+
+
 @pytest.mark.parametrize("name", PROBLEMS)
 def test_published_end_states_with_no_method_named(name, shared_data):
     case = json.loads((shared_data / "ivp_test_set/reference.json").read_text())[name]
@@ -30,9 +34,12 @@ def test_published_end_states_with_no_method_named(name, shared_data):
             atol=atol,
         )
         assert (sol.engine, sol.method) == ("fused", "tsit5" if name == "PLEI" else "rodas5p")
-        error = np.max(np.abs(sol.ys[-1] - expected) / (atol + rtol * np.abs(expected)))
-        # Tolerances bound each step's error. The close encounters of PLEI magnify that 400 times.
-        assert error < (500 if name == "PLEI" else 1)
+        allowed = 1
+        if name == "PLEI":
+            # Tolerances bound each step's error, which close encounters magnify for any solver.
+            peer = solve_ivp(lambda t, y: PROBLEMS[name](np, y), sol.ts, y0, rtol=rtol, atol=atol)
+            allowed = in_tolerances(peer.y[:, -1], expected, rtol, atol)
+        assert in_tolerances(sol.ys[-1], expected, rtol, atol) < allowed
 
 
 def relaxation(t, y, rate):
