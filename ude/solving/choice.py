@@ -16,7 +16,7 @@ from ude.solving.options import choose
 _METHODS = (*tableaus.METHODS, "kvaerno5")
 
 # Above this many multiply-adds in wide matrices, XLA's batched products beat a kernel's.
-_MOST_MATRIX_WORK = {"cpu": 100_000, "gpu": 20_000}
+_MOST_MATRIX_WORK = {"cpu": 1_200_000, "gpu": 20_000}
 
 
 def method_name(method: Any) -> str:
