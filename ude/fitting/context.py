@@ -24,6 +24,8 @@ class Context:
     """With one leading row for each trajectory."""
     options: Options
     monitor: Monitor
+    slowness: float = 1.0
+    """How many times the usual a solve costs. Optional effort shrinks by as much."""
 
     def with_task(self, **changes: object) -> "Context":
         return dataclasses.replace(self, task=self.task.but(**changes))

@@ -1,5 +1,6 @@
 """Trains the networks, and chooses the start and the weight decay by held-out error."""
 
+import dataclasses
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -70,7 +71,8 @@ def _set_up(physics: Optimum) -> tuple[Trainer, np.ndarray, float]:
     failed, left = misfit(runs)
     stands = physics.objective.nodes or (not failed and left < FAIR)
     base = physics.unknowns if stands else informed_guess(context)
-    context = scale_states(context, base)
+    slowness = 1.0 if runs[0].solution.engine == "fused" else 100.0
+    context = scale_states(dataclasses.replace(context, slowness=slowness), base)
     context = context.with_task(layout=scale_networks(context, base).switched(True))
     setting = first_setting(context.task)._replace(pool=first_pool(physics.objective))
     steps = sum(int(np.maximum(run.solution.steps, 20).sum()) for run in runs)

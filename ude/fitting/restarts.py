@@ -27,7 +27,7 @@ def rounds(
     `layout` holds the networks as they were given, before this fit has scaled them.
     """
     context, rng = trainer.context, trainer.context.rng(5)
-    size = trainer.work * layout.shared
+    size = trainer.price
     count = context.options.starts or (
         1 if batch_size(context) else int(np.clip(3e7 / size, 1, 4 if trainer.anchored else 8))
     )

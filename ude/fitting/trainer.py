@@ -41,6 +41,8 @@ class Trainer:
         self.objective = Objective(context.task, context.monitor)
         layout, how = context.task.layout, context.options.finish
         self.affordable = work * layout.shared <= _AFFORDABLE and layout.shared <= MOST_FOR_JACOBIAN
+        self.price = work * layout.shared * context.slowness
+        """Of one Jacobian."""
         self.how = ("lm" if self.affordable else "lbfgs") if how == "auto" else how
 
     def on(self, context: Context) -> "Trainer":
@@ -101,7 +103,7 @@ class Trainer:
         return self.finish(candidate._replace(z=z))
 
     def converge(self, candidate: Candidate) -> Candidate:
-        iterations = int(np.clip(1e8 / (self.work * self.context.task.layout.shared), 25, 500))
+        iterations = int(np.clip(1e8 / self.price, 25, 500))
         return self.finish(candidate, iterations, 1e-10, "all data")
 
     def finish(
