@@ -9,8 +9,8 @@ from jaxtyping import PyTree
 
 from ude.fitting.monitor import Progress, finite
 from ude.fitting.posterior import Posterior
+from ude.fitting.slots import Slot
 from ude.fitting.task import Task
-from ude.fitting.unknowns import Slot
 
 
 class Score(NamedTuple):

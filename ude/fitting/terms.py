@@ -13,8 +13,8 @@ from ude.fitting.devices import working_on
 from ude.fitting.predict import Z95, place
 from ude.fitting.record import Fit
 from ude.fitting.scaling import points_along, tap
+from ude.fitting.slots import name_of
 from ude.fitting.unknowns import Layout, networks
-from ude.fitting.unknowns import place as name_of
 from ude.models.network import Network
 
 _POINTS = 2000

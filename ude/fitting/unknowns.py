@@ -11,9 +11,8 @@ per-trajectory unknown (these three are its head), then each trajectory's own va
 import dataclasses
 import itertools
 import math
-import warnings
-from collections.abc import Callable, Iterator
-from typing import Any, Literal
+from collections.abc import Callable
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -21,38 +20,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from ude.core.errors import UdeWarning
+from ude.fitting.slots import Slot, find_slots, flatten, value_of
 from ude.fitting.system import System
-from ude.models.network import Network, Scales
-from ude.models.parameters import Parameter, Prior, is_parameter
-
-Role = Literal["parameter", "initial", "weight"]
-
-
-@dataclasses.dataclass(frozen=True)
-class Slot:
-    """One array of the system that is estimated."""
-
-    leaf: int
-    name: str
-    role: Role
-    shape: tuple[int, ...]
-    bounds: tuple[float, float] = (-math.inf, math.inf)
-    own: bool = False
-    pool: bool = False
-    prior: Prior | None = None
-    linear: bool = False
-    """Whether the values are their own coordinates."""
-    start: int = 0
-
-    @property
-    def span(self) -> slice:
-        return slice(self.start, self.start + math.prod(self.shape))
-
-    @property
-    def signed(self) -> bool:
-        """Whether the bounds fix the sign."""
-        return self.bounds[0] >= 0 or self.bounds[1] <= 0
+from ude.models.network import Network
+from ude.models.parameters import is_parameter
 
 
 class Layout(eqx.Module):
@@ -111,8 +82,8 @@ class Layout(eqx.Module):
         return np.where(linear, x, np.arcsinh(x / unit))
 
     def guess(self) -> np.ndarray:
-        leaves = _flatten(self.system)[0]
-        parts = [np.ravel(_value(leaves[slot.leaf])) for slot in self.slots]
+        leaves = flatten(self.system)[0]
+        parts = [np.ravel(value_of(leaves[slot.leaf])) for slot in self.slots]
         return np.concatenate([np.zeros(0), *parts])
 
     def bounds(self, count: int) -> tuple[np.ndarray, np.ndarray]:
@@ -147,7 +118,7 @@ class Layout(eqx.Module):
 
     def initial_states(self) -> np.ndarray:
         """For each coordinate of the head, the state whose initial value it is, or -1."""
-        leaves, states = _flatten(self.system)[0], np.full(self.head, -1)
+        leaves, states = flatten(self.system)[0], np.full(self.head, -1)
         edges = np.cumsum([0, *map(math.prod, self.system.plan.shapes)])
         entries = iter(i for i, entry in enumerate(self.system.y0) if is_parameter(entry))
         for slot in sorted((s for s in self.slots if s.role == "initial"), key=lambda s: s.leaf):
@@ -155,12 +126,12 @@ class Layout(eqx.Module):
         return states
 
     def fill(self, arrays: dict[int, Any]) -> System:
-        leaves, tree = _flatten(self.system)
+        leaves, tree = flatten(self.system)
         return jax.tree.unflatten(tree, [arrays.get(i, x) for i, x in enumerate(leaves)])
 
 
 def make_layout(system: System) -> Layout:
-    slots = sorted(_slots(system), key=lambda slot: (slot.own, slot.role == "weight"))
+    slots = sorted(find_slots(system), key=lambda slot: (slot.own, slot.role == "weight"))
     starts = np.cumsum([0, *(math.prod(slot.shape) for slot in slots)])
     slots = [dataclasses.replace(s, start=int(a)) for s, a in zip(slots, starts, strict=False)]
     layout = Layout(system, np.ones(starts[-1]), tuple(slots))
@@ -179,62 +150,3 @@ def knee(slot: Slot) -> float:
 def networks(tree: Any) -> list[Network]:
     nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Network))
     return [node for node in nodes if isinstance(node, Network)]
-
-
-def _is_whole(node: Any) -> bool:
-    return isinstance(node, Parameter | Scales)
-
-
-def _flatten(system: System) -> tuple[list[Any], Any]:
-    return jax.tree.flatten(system, is_leaf=_is_whole)
-
-
-def _value(leaf: Any) -> np.ndarray:
-    return np.asarray(leaf.value if is_parameter(leaf) else leaf, np.float64)
-
-
-def place(path: tuple[Any, ...]) -> str:
-    """The name of a place in a System, as its user would write it."""
-    name = jax.tree_util.keystr(path, simple=True, separator=".")
-    return name.removeprefix("model.").replace("observer.", "observe.", 1)
-
-
-def _is_layer(node: Any) -> bool:
-    """Whether all the arrays below a node are weights: it is a network, or an Equinox layer."""
-    return isinstance(node, Network) or type(node).__module__.startswith("equinox.nn")
-
-
-def _slots(system: System) -> Iterator[Slot]:
-    found = jax.tree.leaves_with_path(system, is_leaf=_is_whole)
-    nodes = jax.tree.leaves_with_path(system, is_leaf=_is_layer)
-    layers = [path for path, node in nodes if _is_layer(node)]
-    ours = [path for path, node in nodes if isinstance(node, Network) and len(node.weights) > 1]
-    # Layers written by hand: large matrices, with the vectors and matrices that match them.
-    arrays = [x for path, x in found if path[0].name == "model" and eqx.is_inexact_array(x)]
-    widths = {max(x.shape) for x in arrays if x.ndim > 1 and x.size >= 16 and max(x.shape) >= 8}
-    names: set[tuple[bool, str]] = set()
-    for leaf, (path, x) in enumerate(found):
-        name, in_model = place(path), path[0].name == "model"
-        in_layer = any(path[: len(layer)] == layer for layer in layers)
-        if isinstance(x, Parameter):
-            initial = path[0].name == "y0" and len(path) == 2
-            name = x.name if x.name and (initial, x.name) not in names else name
-            names.add((initial, name))
-            role = "initial" if initial else "parameter"
-            yield Slot(leaf, name, role, x.value.shape, x.bounds, bool(x.per), x.pool, x.prior)
-        elif eqx.is_inexact_array(x) and not isinstance(x, np.generic) and (in_model or in_layer):
-            weight = in_layer or bool(widths & set(x.shape))
-            linear = weight and not (path[:-2] in ours and path[-1].idx == 0)
-            yield Slot(leaf, name, "weight" if weight else "parameter", x.shape, linear=linear)
-        elif in_model and not in_layer and _is_integer(x):
-            warnings.warn(
-                f'"{name}" is an integer, so it is not trained. To estimate it, write '
-                "ude.Parameter(...) or a floating array; to keep it fixed, write a Python float or "
-                "a static field.",
-                UdeWarning,
-                stacklevel=2,
-            )
-
-
-def _is_integer(x: Any) -> bool:
-    return type(x) is int or (eqx.is_array(x) and jnp.issubdtype(x.dtype, jnp.integer))
