@@ -102,6 +102,7 @@ def test_a_rejected_step_does_not_spoil_the_gradient(engine):
         return sol.ys[-1]
 
     np.testing.assert_allclose(jax.value_and_grad(end)(5.0), [1.587276e-5, -6.323810e-6], 1e-5)
+    assert jax.jacfwd(end)(5.0) == pytest.approx(-6.323810e-6, rel=1e-5)
 
 
 def test_a_missing_observation_can_be_masked():

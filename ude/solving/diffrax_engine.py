@@ -66,7 +66,7 @@ class DiffraxEngine:
 
                 def solve(*new: Array) -> Array:
                     whole = _with_moving(values, moving, new)
-                    return solve_trajectory(self.plan, method, whole, forward_mode=True)[0]
+                    return solve_trajectory(self.plan, method, whole)[0]
 
                 _, slopes = jax.jvp(solve, [*compress(values, moving)], [*compress(given, moving)])
                 return jnp.where(chosen, slopes, 0)
@@ -98,7 +98,7 @@ class DiffraxEngine:
                 def solve(*moving: Array) -> Array:
                     def one(problem: Problem[Array]) -> Array:
                         problem = _only(problem, chosen.any())
-                        return solve_trajectory(self.plan, method, problem)[0]
+                        return solve_trajectory(self.plan, method, problem, reverse=True)[0]
 
                     whole = _with_moving(values, wanted.flat(), moving)
                     return jax.vmap(one, (axes,), axis_size=len(chosen))(whole)

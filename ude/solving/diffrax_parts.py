@@ -42,14 +42,17 @@ def solve_trajectory(
     problem: Problem[Array],
     *,
     watch: bool = False,
-    forward_mode: bool = False,
+    reverse: bool = False,
 ) -> tuple[Array, Trail[Array]]:
-    """With `watch`, a trajectory that proves stiff ends early with the status `STIFF`."""
+    """With `watch`, a trajectory that proves stiff ends early with the status `STIFF`.
+
+    With `reverse`, the solve has reverse-mode derivatives in place of forward-mode ones.
+    """
     saves, stops = jnp.abs(problem.saves), jnp.abs(problem.stops)
     end, sign = saves[-1], jnp.where(problem.saves[-1] < 0, -1, 1).astype(saves.dtype)
     rtol, dt = problem.control
     solver = SOLVERS[method]() if isinstance(method, str) else method
-    if forward_mode and isinstance(solver, diffrax.AbstractRungeKutta):
+    if not reverse and isinstance(solver, diffrax.AbstractRungeKutta):
         solver = eqx.tree_at(lambda s: s.scan_kind, solver, "lax", is_leaf=lambda x: x is None)
     # These interpolate at a far lower order than they step.
     lands = isinstance(solver, diffrax.AbstractImplicitSolver | diffrax.Dopri8)
@@ -66,7 +69,7 @@ def solve_trajectory(
 
     solution = diffrax.diffeqsolve(
         diffrax.ODETerm(rate),
-        _Crossing(solver, stops, end, rtol, problem.atol, plan.fixed, watch),
+        _Crossing(solver, stops, end, rtol, problem.atol, reverse and not plan.fixed, watch),
         jnp.zeros_like(end),
         beyond,
         None,
@@ -74,9 +77,9 @@ def solve_trajectory(
         (sign, jumps, problem.rows, problem.params),
         saveat=diffrax.SaveAt(ts=saves),
         stepsize_controller=_Landing(rtol, problem.atol, dt, landings, end, beyond, plan.fixed),
-        adjoint=diffrax.ForwardMode()
-        if forward_mode
-        else diffrax.RecursiveCheckpointAdjoint(min(CHECKPOINTS, plan.max_steps)),
+        adjoint=diffrax.RecursiveCheckpointAdjoint(min(CHECKPOINTS, plan.max_steps))
+        if reverse
+        else diffrax.ForwardMode(),
         max_steps=plan.max_steps,
         throw=False,
     )
@@ -114,7 +117,7 @@ class _Crossing(diffrax.AbstractWrappedSolver):
     end: Array
     rtol: Array
     atol: Array
-    fixed: bool = eqx.field(static=True)
+    guarded: bool = eqx.field(static=True)
     watch: bool = eqx.field(static=True)
 
     @property
@@ -164,7 +167,7 @@ class _Crossing(diffrax.AbstractWrappedSolver):
         y0, args, crossed = self.enter(t0, y0, args, state.crossed)
         made_jump = crossed > state.crossed if len(self.stops) else False
         fixed = (self.solver, terms, t0, t1, made_jump, self.rtol, self.atol)
-        take = _plain_step if self.fixed else _guarded_step
+        take = _guarded_step if self.guarded else _plain_step
         y1, error, dense, inner, result = take((y0, args, state.inner), fixed)
         evidence = state.evidence
         if self.watch:
