@@ -69,7 +69,9 @@ def test_the_gpu_agrees_with_the_cpu(width, depth, n, method, x64, lorenz_ude, a
     for platform in ("gpu", "gpu", "cpu"):
         with jax.default_device(jax.devices(platform)[0]):
             problem = lorenz_ude(n, width, depth)
-            function, point = everything(*problem, method=method, rtol=1e-9, engine="fused")
+            function, point = everything(
+                *problem, method=method, rtol=1e-10, atol=1e-10, engine="fused"
+            )
             results.append(function(*point))
             assert results[-1][0].device.platform == platform
     assert_close(results[0], results[1], 0)

@@ -15,8 +15,8 @@ from ude.solving.options import choose
 
 _METHODS = (*tableaus.METHODS, "kvaerno5")
 
-# Above this many multiply-adds in wide matrices, XLA's batched products beat a kernel's.
-_MOST_MATRIX_WORK = {"cpu": 1_200_000, "gpu": 20_000}
+# Above this many multiply-adds in wide matrices, each thread's gradient sums take too much memory.
+_MOST_MATRIX_WORK = {"cpu": 1_200_000, "gpu": 100_000}
 
 
 def method_name(method: Any) -> str:
@@ -76,7 +76,7 @@ def _choose_engine(field: Field, engine: str, method: Any, platform: str) -> tup
     if engine == "fused":
         return engine, "it was asked for"
     if survey(field).matrix_work > _MOST_MATRIX_WORK[platform]:
-        return "diffrax", "the network is wide enough for batched matrix products to be faster"
+        return "diffrax", "the network is too wide for each thread of a kernel to hold its gradient"
     return "fused", "every operation of the model has a fused form"
 
 
