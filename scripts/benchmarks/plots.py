@@ -44,7 +44,7 @@ def plot_ratios(devices: dict[str, list[Row]], path: Path) -> None:
 def plot_precision(rows: list[Row], path: Path) -> None:
     figure = Figure(figsize=(15, 3.4), layout="constrained")
     for axis, name in zip(figure.subplots(1, len(PROBLEMS)), PROBLEMS, strict=True):
-        mine = [row for row in rows if row["case"] == name]
+        mine = [row for row in rows if row["case"] == name and "error" in row]
         for route in dict.fromkeys(row["route"] for row in mine):
             points = [(row["error"], row["seconds"]) for row in mine if row["route"] == route]
             colour = {"ude": "C0", "diffrax": "C1", "SciPy LSODA": "C2", "ude dopri8": "C9"}.get(

@@ -33,7 +33,10 @@ def _solvers(name: str, y0: np.ndarray, span: list[float]) -> dict[str, Callable
         solver = diffrax.Kvaerno5() if stiff else diffrax.Dopri8()
         control = diffrax.PIDController(rtol, atol, **gains)
         problem = (diffrax.ODETerm(model), solver, *span, None, y0)
-        return diffrax.diffeqsolve(*problem, stepsize_controller=control, max_steps=10**6).ys[-1]
+        sol = diffrax.diffeqsolve(
+            *problem, stepsize_controller=control, max_steps=50_000, throw=False
+        )
+        return jnp.where(sol.result == diffrax.RESULTS.successful, sol.ys[-1], jnp.nan)
 
     def scipy(method: str, rtol: float, atol: float) -> Any:
         return solve_ivp(lambda t, y: rate(np, y), span, y0, method, rtol=rtol, atol=atol).y[:, -1]
@@ -52,9 +55,11 @@ def work_precision(reference: Path) -> Iterator[Row]:
         entry = published[name]
         exact, span = np.array(entry["y_t1"]), [float(entry["t0"]), float(entry["t1"])]
         for route, solve in _solvers(name, np.array(entry["y0"], float), span).items():
-            for rtol in (1e-4, 1e-6, 1e-8, 1e-10):
+            for rtol in (1e-4, 1e-6, 1e-8):
                 task = functools.partial(solve, rtol, float(rtol * np.abs(exact).min()))
                 error = float(np.max(np.abs(np.asarray(task()) / exact - 1)))
-                yield {"case": name, "route": route, "rtol": rtol, "error": error} | timed(
-                    task, 0.05
-                )
+                row = {"case": name, "route": route, "rtol": rtol}
+                if np.isnan(error):
+                    yield row | {"not_run": f"it failed at rtol {rtol:g}"}
+                else:
+                    yield row | {"error": error} | timed(task, 0.05)

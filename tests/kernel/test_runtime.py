@@ -78,7 +78,7 @@ def test_new_numbers_never_run_the_compiler(monkeypatch):
 
         return ude.solve_ensemble(model, np.ones((n, 1)), ts, np.ones(n), rtol=rtol, engine="fused")
 
-    solve(1.0, 1, [0, 1], 1e-3, 0).ys.block_until_ready()
+    solve(1.0, 2, [0, 1], 1e-3, 0).ys.block_until_ready()
     monkeypatch.setattr(cxx, "_call", None)
     sol = solve(0.0, 300, [5, 3, 2], 1e-5, 1), solve(0.25, 7, [0, 4], 1e-5, 2)
     np.testing.assert_allclose([s.ys[-1, -1, 0] for s in sol], [1, np.exp(-1)], rtol=1e-4)

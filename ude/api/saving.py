@@ -42,7 +42,7 @@ def write_run(outcome: Outcome, path: Path) -> None:
         "tables": list(tables),
         "cross_validation": outcome.cross_validation,
         "data_sha256": hashlib.sha256(data_bytes).hexdigest(),
-        "versions": {name: metadata.version(name) for name in ("ude", "jax", "diffrax", "numpy")},
+        "versions": {name: _version(name) for name in ("ude", "jax", "diffrax", "numpy")},
     }
     if not any(name.startswith("data.") for name in tables):
         tables["data.csv"] = lambda file: frames.write_csv(_observations(outcome), file)
@@ -121,3 +121,11 @@ def _shown(outcome: Outcome, title: str, config: str) -> dict[str, folder.Conten
         "predictions.csv": lambda file: frames.write_csv(pd.concat(tables), file),
         "report.html": page,
     }
+
+
+def _version(package: str) -> str | None:
+    """None for a checkout that is run without being installed."""
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
