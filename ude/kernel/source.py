@@ -28,7 +28,9 @@ def kernel_source(variant: Variant, method: str, target: Target) -> str:
     emitter = Emitter(program, target)
     field, device = variant.field, "cuda" if target.cuda else "cpu"
     backward = variant.role == "cotangent"
-    small = survey(field).work <= _MOST_UNROLLED * target.lanes or not target.cuda
+    model = survey(field)
+    # CUDA inlines the model into each unrolled stage, and matrix products are slow to compile.
+    small = not target.cuda or (model.work <= _MOST_UNROLLED * target.lanes and model.products <= 1)
     macros = {
         "DOUBLE": int(field.dtype == np.float64),
         "TANGENT": int(variant.role == "tangent"),
@@ -54,7 +56,7 @@ def kernel_source(variant: Variant, method: str, target: Target) -> str:
         "OWN_GRADIENT": variant.gradients.size("own"),
         "RECORD_SIZE": record_size(field.size, (method,)),
         "CHECKPOINT_SIZE": checkpoint_size(field.size),
-        "REFILL_COST": 1 if survey(field).work > 100 else 3,
+        "REFILL_COST": 1 if model.work > 100 else 3,
         **{status.name: status.value for status in Status},
         "STIFF": STIFF,
         "EVIDENCE": stiffness.EVIDENCE,

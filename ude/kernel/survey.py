@@ -25,6 +25,8 @@ class Survey(NamedTuple):
     """The part of them in products with wide matrices."""
     widest: int = 1
     """The longest loop."""
+    products: int = 0
+    """How many products with wide matrices there are."""
 
 
 @functools.lru_cache(maxsize=256)
@@ -48,6 +50,5 @@ def survey(field: Field) -> Survey:
         pass  # JAX itself cannot differentiate this model, and will say so if it is asked to.
     nodes = needed(program.functions["rhs"].outputs)
     matrices = [node for node in nodes if node.op == "matvec"]
-    return Survey(
-        None, sum(map(cost, nodes)), sum(map(cost, matrices)), max(map(loop_width, nodes))
-    )
+    work, matrix_work = sum(map(cost, nodes)), sum(map(cost, matrices))
+    return Survey(None, work, matrix_work, max(map(loop_width, nodes)), len(matrices))
