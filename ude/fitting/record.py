@@ -50,6 +50,8 @@ class Fit:
 
     loss: str = "scaled"
     weight_decay: float | None = None
+    freedom: float | None = None
+    """How many of the unknowns the data, and not a penalty, has set."""
     train: Score = _UNSCORED
     test: Score | None = None
     baselines: dict[str, Score] = dataclasses.field(default_factory=dict)

@@ -4,30 +4,15 @@ from typing import Any
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from ude.core.errors import InputError
 from ude.fitting.context import Context
 from ude.fitting.losses import spread_of
+from ude.fitting.probes import tap
 from ude.fitting.unknowns import Layout, networks
 from ude.models.network import Network, Scales
 
 _POINTS = 4096
-
-
-class _Probe:
-    """Stands in for a network, and notes the inputs of each call."""
-
-    def __init__(self, network: Network, outputs: Any, calls: list[Any]) -> None:
-        self._network, self._outputs, self._calls = network, outputs, calls
-
-    def __call__(self, *inputs: Any) -> Any:
-        self._calls.append(self._network.join(*inputs))
-        return self._network(*inputs) if self._outputs is None else self._outputs
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._network, name)
 
 
 def points_along(context: Context, z: np.ndarray, states: list[np.ndarray]) -> tuple[Any, ...]:
@@ -41,20 +26,6 @@ def points_along(context: Context, z: np.ndarray, states: list[np.ndarray]) -> t
     }
     args = jax.tree.map(lambda a: a[rows], context.args)
     return own[rows], np.concatenate(data.ts), np.concatenate(states), args, signals
-
-
-def tap(layout: Layout, shared: Any, point: Any, outputs: Any) -> tuple[Any, list[list[Any]]]:
-    """The rates and columns at one point, and each network's inputs in each of its calls.
-
-    A network whose entry in `outputs` is None answers for itself.
-    """
-    own, t, y, args, signals = point
-    system = layout.fill(layout.arrays(shared, False, float) | layout.arrays(own, True, float))
-    calls: list[list[Any]] = [[] for _ in outputs]
-    probed = Layout(system, layout.unit, ())
-    system = probed.map_networks(lambda k, network: _Probe(network, outputs[k], calls[k])).system
-    third = (args, signals) if signals else args
-    return jnp.concatenate([system.rate(t, y, third), system.observe(t, y, third)]), calls
 
 
 @eqx.filter_jit
@@ -99,16 +70,8 @@ def scale_networks(context: Context, z: np.ndarray) -> Layout:
     scales: list[Any] = []
     # The second pass sees networks that multiply or feed each other, which zeros would hide.
     for _ in range(2):
-        try:
-            with context.monitor.running("scales"):
-                slopes, calls = jax.device_get(
-                    _influence(layout, z[: layout.shared], points, outputs)
-                )
-        except jax.errors.UnexpectedTracerError:
-            raise InputError(
-                "A ude.Network is called inside lax.cond, vmap or a jitted function, where its "
-                "inputs cannot be measured. Call it before that, or choose with jnp.where."
-            ) from None
+        with context.monitor.running("scales"):
+            slopes, calls = jax.device_get(_influence(layout, z[: layout.shared], points, outputs))
         scales = [_scales(*each, usual) for each in zip(nets, slopes, calls, strict=True)]
         outputs = [net.rest + 0.1 * each.output for net, each in zip(nets, scales, strict=True)]
     return layout.map_networks(
@@ -116,8 +79,8 @@ def scale_networks(context: Context, z: np.ndarray) -> Layout:
     )
 
 
-def _scales(net: Network, slopes: np.ndarray, calls: list[np.ndarray], usual: np.ndarray) -> Scales:
-    inputs = np.concatenate(calls) if calls else np.zeros((0, net.sizes[0]))
+def _scales(net: Network, slopes: np.ndarray, calls: np.ndarray, usual: np.ndarray) -> Scales:
+    inputs = calls.reshape(-1, net.sizes[0])
     inputs = [x[np.isfinite(x)] for x in inputs.T]
     centre = np.array([x.mean() if len(x) else 0.0 for x in inputs])
     effect = np.nan_to_num(slopes / usual[:, None], posinf=0.0, neginf=0.0)

@@ -24,6 +24,7 @@ FORMAT = 1
 _PLAIN = (
     "loss",
     "weight_decay",
+    "freedom",
     "notes",
     "engine",
     "reason",

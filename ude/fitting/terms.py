@@ -11,8 +11,9 @@ from jaxtyping import PyTree
 from ude.data.dataset import Dataset
 from ude.fitting.devices import working_on
 from ude.fitting.predict import Z95, place
+from ude.fitting.probes import tap
 from ude.fitting.record import Fit
-from ude.fitting.scaling import points_along, tap
+from ude.fitting.scaling import points_along
 from ude.fitting.slots import name_of
 from ude.fitting.unknowns import Layout, networks
 from ude.models.network import Network
@@ -45,7 +46,8 @@ def _evaluate(layout: Layout, shared: Any, points: Any, covariance: Any) -> Any:
         slope = jax.vmap(jax.jacrev(output), (None, 0))(shared, inputs)
         return inputs, values, jnp.sqrt(jnp.maximum(((slope @ covariance) * slope).sum(-1), 0))
 
-    return {k: term(k, jnp.concatenate(each)) for k, each in enumerate(calls) if each}
+    rows = [jnp.concatenate(each.swapaxes(0, 1)) if each.size else None for each in calls]
+    return {k: term(k, each) for k, each in enumerate(rows) if each is not None}
 
 
 def learned_terms(fit: Fit, data: Dataset, *, args: PyTree = None) -> dict[str, Term]:

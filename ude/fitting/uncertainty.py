@@ -38,7 +38,7 @@ def add_uncertainty(
     point = objective(z, setting)
     if not is_smooth(point) or point.failed.all():
         return
-    used = _freedom(objective, point, setting)
+    fit.freedom = used = _freedom(objective, point, setting)
     variance = variances(objective, point, used, True)
     if noisy_start:
         variance, used = _without_start_error(objective, point, measured, variance, used)
