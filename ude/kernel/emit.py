@@ -24,6 +24,8 @@ class Target(NamedTuple):
     """GPU threads for each trajectory."""
     spread: bool = False
     """Whether the CPU's lanes hold one trajectory's vectors, not many trajectories."""
+    paired: bool = False
+    """Whether the CPU's lanes fill two registers."""
 
 
 def literal(value: float) -> str:
@@ -79,7 +81,8 @@ class Emitter:
     def _sums(self) -> list[str]:
         members, flush = [], {"shared": [], "own": []}
         for slot, name in self.slots.items():
-            members.append(f"  V {name}[PER({slot.rows}) * {slot.columns}];")
+            kind = "Register" if slot.buffer == "shared" else "V"
+            members.append(f"  {kind} {name}[PER({slot.rows}) * {slot.columns}];")
             shape = f"{slot.rows}, {slot.down}, {slot.columns}, {slot.across}"
             lane = ", l" if slot.buffer == "own" else ""
             flush[slot.buffer].append(f"    flush<{shape}>({name}{lane}, to + {slot.offset});")
@@ -89,7 +92,7 @@ class Emitter:
             *members,
             "  FN void clear() {",
             "    zero<ROW + 1>(row);",
-            *(f"    zero<sizeof {name} / sizeof(V)>({name});" for name in self.slots.values()),
+            *(f"    zero<sizeof {s} / sizeof *{s}>({s});" for s in self.slots.values()),
             "  }",
             "  FN void flush_shared(real* to) {",
             *flush["shared"],

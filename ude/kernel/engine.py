@@ -34,7 +34,8 @@ class FusedEngine:
         if platform == "cuda":
             self.target = Target(cuda=True, lanes=geometry.gpu_lanes(model))
         else:
-            self.target = Target(cuda=False, spread=members == 1 and model.widest > 1)
+            spread, paired = members == 1 and model.widest > 1, geometry.is_paired(members)
+            self.target = Target(cuda=False, spread=spread, paired=paired)
 
     def solve(self, problem: Problem[Operand]) -> tuple[Array, Trail[Array]]:
         variant, packed = self._pack("solve", problem, [], [False] * (1 + len(problem.params)))

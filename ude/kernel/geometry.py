@@ -6,8 +6,10 @@ from typing import NamedTuple
 from ude.core.tableaus import tableau
 from ude.kernel.survey import Survey
 
-_RADIX = 8  # as in reverse.h
-_SHORTEST_TAPE = 8  # as in entry_cpu.h
+RADIX = 8
+"""The base in which reverse.h counts chunks when it places checkpoints."""
+SHORTEST_TAPE = 8
+_FEWEST_PAIRED = 4096
 _MOST_WARPS = 4096
 _GPU_SCRATCH = 2**28  # bytes
 
@@ -29,6 +31,11 @@ def gpu_lanes(model: Survey) -> int:
     )
 
 
+def is_paired(members: int) -> bool:
+    """Whether a CPU thread steps two registers of trajectories, which takes longer to compile."""
+    return members >= _FEWEST_PAIRED
+
+
 def checkpoint_size(states: int) -> int:
     """An upper bound, in reals, and even."""
     return 2 * states + 20
@@ -40,7 +47,7 @@ def record_size(states: int, methods: tuple[str, ...]) -> int:
 
 
 def _checkpoints(max_steps: int, tape: int) -> int:
-    return _RADIX * math.ceil(math.log(2 * max_steps / tape + 2, _RADIX))
+    return RADIX * math.ceil(math.log(2 * max_steps / tape + 2, RADIX))
 
 
 def _pieces(count: int, size: int) -> int:
@@ -51,8 +58,9 @@ def cpu_geometry(groups: int, members: int, backward: bool, max_steps: int) -> G
     if not backward:
         return Geometry(groups * _pieces(members, 4), _pieces(members, 4))
     # Long slices sort better, and many slices keep many threads busy.
-    slices = min(_pieces(members, 8), max(_pieces(64, groups), _pieces(members, 256)), 512)
-    return Geometry(groups * slices, slices, 4096, _checkpoints(max_steps, _SHORTEST_TAPE))
+    many = 0 if is_paired(members) else _pieces(64, groups)
+    slices = min(_pieces(members, 8), max(many, _pieces(members, 256)), 512)
+    return Geometry(groups * slices, slices, 4096, _checkpoints(max_steps, SHORTEST_TAPE))
 
 
 def gpu_geometry(

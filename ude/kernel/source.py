@@ -10,7 +10,7 @@ from ude.core.problem import STIFF
 from ude.core.solution import Status
 from ude.core.tableaus import tableau
 from ude.kernel.emit import Emitter, Target, literal
-from ude.kernel.geometry import checkpoint_size, record_size
+from ude.kernel.geometry import RADIX, SHORTEST_TAPE, checkpoint_size, record_size
 from ude.kernel.program import Program, Variant
 from ude.kernel.survey import survey
 
@@ -56,6 +56,8 @@ def kernel_source(variant: Variant, method: str, target: Target) -> str:
         "OWN_GRADIENT": variant.gradients.size("own"),
         "RECORD_SIZE": record_size(field.size, (method,)),
         "CHECKPOINT_SIZE": checkpoint_size(field.size),
+        "RADIX": RADIX,
+        "SHORTEST_TAPE": SHORTEST_TAPE,
         "REFILL_COST": 1 if model.work > 100 else 3,
         **{status.name: status.value for status in Status},
         "STIFF": STIFF,
@@ -68,12 +70,14 @@ def kernel_source(variant: Variant, method: str, target: Target) -> str:
             *(f"#define {name} {value}" for name, value in macros.items()),
             *(f"constexpr int {name} = {value};" for name, value in integers.items()),
             *map(header, ("launch.h", f"lanes_{device}.h", "math.h", f"math_{device}.h")),
+            *[header("pairs_cpu.h")] * target.paired,
             header(f"wide_{'spread' if target.spread else device}.h"),
             f"constexpr real PINNED = {literal(stiffness.PINNED)};",
             *(_table(name, values) for name, values in tables.items()),
             emitter.text(),
             *map(header, ("tape.h", *["lu.h"] * (family == "rosenbrock"), f"{family}.h")),
             *map(header, ("stepper.h", *["reverse.h"] * backward, f"entry_{device}.h")),
+            *["}"] * target.paired,
         ]
     )
 

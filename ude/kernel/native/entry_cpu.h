@@ -15,7 +15,7 @@ struct Workspace {
 #if BACKWARD
 
 constexpr i64 TAPE_BYTES = 1 << 22;
-constexpr i64 MOST_RECORDS = TAPE_BYTES / (RECORD * sizeof(V)) + 8;
+constexpr i64 MOST_RECORDS = TAPE_BYTES / (RECORD * sizeof(V)) + SHORTEST_TAPE;
 constexpr int WINDOW = 256;
 
 static i64 extra_bytes(const Launch& launch) {

@@ -24,6 +24,7 @@ constexpr int WIDTH = BYTES / sizeof(real), W = SPREAD ? 1 : WIDTH;
 typedef real V __attribute__((vector_size(BYTES)));
 typedef decltype(V() < V()) I;
 typedef I M;
+typedef V Register;  // holds the sums of a shared gradient
 
 #define FN inline __attribute__((always_inline))
 #define CALLED static __attribute__((noinline))

@@ -11,6 +11,7 @@ constexpr int W = 1;
 typedef real V;
 typedef int I;
 typedef bool M;
+typedef V Register;
 
 #define FN __device__ __forceinline__
 #define TABLE static __device__ constexpr

@@ -119,20 +119,23 @@ FN V m_exp(V x) {
   return keep(no(x < low), m_fma(p, all(real(2)), all(real(2))) * power_of_two(rounded - 1));
 }
 
-FN V expm1_in_range(V x) {
-  V rounded;
-  const V p = exp_parts(x, rounded), half = power_of_two(rounded - 1);
-  return 2 * m_fma(half, p, half - real(0.5));
-}
-
 FN V m_expm1(V x) {
-  return expm1_in_range(at_most(at_least(x, all(real(-50))), all(real(DOUBLE ? 710 : 89))));
+  V rounded;
+  const V p = exp_parts(at_most(at_least(x, all(real(-50))), all(real(DOUBLE ? 710 : 89))), rounded);
+  const V half = power_of_two(rounded - 1);
+  return 2 * m_fma(half, p, half - real(0.5));
 }
 
 FN V m_tanh(V x) {
 #if DOUBLE
-  const V e = expm1_in_range(at_most(at_least(x + x, all(real(-50))), all(real(50))));
-  return e / (e + 2);
+  // With x = h + n log(2) / 2, Lambert's continued fraction gives tanh(h) = p / q. The addition
+  // formula then needs one division, and a shorter chain than a series for exp would.
+  x = at_most(at_least(x, all(real(-20))), all(real(20)));
+  const V rounded = m_fma(x, all(2 * 1.4426950408889634), all(ROUNDER)), n = rounded - ROUNDER;
+  const V h = m_fma(n, all(-LN2_LOW / 2), m_fma(n, all(-LN2_HIGH / 2), x)), z = h * h;
+  const V p = h * horner(z, 10395., 1260., 21.), q = horner(z, 10395., 4725., 210., 1);
+  const V less = power_of_two(rounded) - 1, more = power_of_two(rounded) + 1;
+  return m_fma(less, q, more * p) / m_fma(more, q, less * p);
 #else
   x = at_most(at_least(x, all(-TANH_LIMIT)), all(TANH_LIMIT));
   const V z = x * x;

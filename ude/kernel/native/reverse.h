@@ -5,8 +5,6 @@
 // zeroed or lowered. So memory grows with the logarithm of the steps, and each digit costs one more
 // forward pass.
 
-constexpr int RADIX = 8;
-
 struct Checkpoint {
   Progress progress;
   i64 chunk;

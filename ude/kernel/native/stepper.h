@@ -133,12 +133,17 @@ struct Stepper : Progress {
     V f[2][D], point[D], memo[MEMO + 1], scale[DC];
     V size = all(real(1)), rate = all(real(0)), bend = rate, probe = rate, state_probe = rate, trial = rate;
     STATES(d, D) point[d] = y[d];
+    // A state that starts at zero would show a time scale of nothing, and waste steps. So each is
+    // taken to be as many times its `atol` as the largest is.
+    V largest = rate;
+    STATES(d, DC) largest = at_least(largest, rough_ratio(m_abs(y[d]), atol[d]));
+    largest = at_most(largest, all(1 / EPS / EPS));
     NO_UNROLL for (int i = 0; i < 2; ++i) {
       rhs(w, sign * trial, point, f[1], memo);
       if (i) break;
       STATES(d, D) f[0][d] = f[1][d];
       STATES(d, DC) {
-        scale[d] = m_fma(rtol, m_abs(y[d]), atol[d]);
+        scale[d] = m_fma(rtol, at_least(m_abs(y[d]), largest * atol[d]), atol[d]);
         size = at_least(size, rough_ratio(m_abs(y[d]), scale[d]));
         rate = at_least(rate, rough_ratio(m_abs(f[0][d]), scale[d]));
         gather(probe, f[0][d], all(real(0)));

@@ -11,7 +11,7 @@ FN V total(V x) { return x; }
 template <int INDEX, class T> FN V element(const T* x) { return all(x[INDEX]); }
 template <int INDEX> FN void put_element(V* x, V value) { x[INDEX] = value; }
 
-template <int N> FN void zero(V* x) { __builtin_memset(x, 0, N * sizeof(V)); }
+template <int N, class T> FN void zero(T* x) { __builtin_memset(x, 0, N * sizeof(T)); }
 template <int N> FN void copy(V* to, const V* from) { OVER(r, N) to[r] = from[r]; }
 
 template <int N, int STRIDE> FN void fetch(real* to, const real* from) {
@@ -33,13 +33,13 @@ FN void matvec_rows(const real* matrix, const T* x, V* out) {
 
 template <int N, int DOWN, int COLUMNS, int ACROSS, class T>
 CALLED void matvec(const real* matrix, const T* x, V* out) {
-  constexpr int whole = N - N % 8;
-  NO_UNROLL for (int i = 0; i < whole; i += 8) matvec_rows<8, DOWN, COLUMNS, ACROSS>(matrix + i * DOWN, x, out + i);
-  if (N % 8) matvec_rows<N % 8, DOWN, COLUMNS, ACROSS>(matrix + whole * DOWN, x, out + whole);
+  constexpr int rows = 8 * WIDTH / W, whole = N - N % rows;
+  NO_UNROLL for (int i = 0; i < whole; i += rows) matvec_rows<rows, DOWN, COLUMNS, ACROSS>(matrix + i * DOWN, x, out + i);
+  if (N % rows) matvec_rows<N % rows, DOWN, COLUMNS, ACROSS>(matrix + whole * DOWN, x, out + whole);
 }
 
-template <int N, int COLUMNS, class T, class R>
-CALLED void add_outer(V* __restrict sums, const T* u, const R* v) {
+template <int N, int COLUMNS, class Sum, class T, class R>
+CALLED void add_outer(Sum* __restrict sums, const T* u, const R* v) {
   OVER(i, N) {
     const V left = all(u[i]);
     _Pragma("GCC unroll 8") for (int j = 0; j < COLUMNS; ++j) gather(sums[i * COLUMNS + j], left, all(v[j]));
@@ -47,10 +47,10 @@ CALLED void add_outer(V* __restrict sums, const T* u, const R* v) {
 }
 
 // Adds the sum over all lanes to a gradient.
-template <int N, int DOWN, int COLUMNS, int ACROSS> CALLED void flush(const V* sums, real* to) {
+template <int N, int DOWN, int COLUMNS, int ACROSS> CALLED void flush(const Register* sums, real* to) {
   OVER(i, N) OVER(j, COLUMNS) {
     real sum = 0;
-    UNROLL for (int l = 0; l < W; ++l) sum += sums[i * COLUMNS + j][l];
+    UNROLL for (int l = 0; l < WIDTH; ++l) sum += sums[i * COLUMNS + j][l];
     to[i * DOWN + j * ACROSS] += sum;
   }
 }
