@@ -1,0 +1,1 @@
+"""Residual training: functions that are found from their equations, with no solver."""

@@ -1,0 +1,151 @@
+"""Fields and parameters as one vector, and a user's `function(v, d)` as a function of it."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.core
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from ude.collocation.domain import Domain, unknown_name
+from ude.collocation.parameters import Parameters
+from ude.collocation.stacks import Index, Stack
+from ude.core.errors import InputError
+
+Function = Callable[[Any, Callable[..., Any]], Any]
+Key = tuple[str, Index]
+Read = Callable[[Key], Any]
+
+
+class Values:
+    """Coordinates, fields and parameters at one point, as `v.name` or `v["name"]`."""
+
+    def __init__(self, read: Read) -> None:
+        self.__read = read
+
+    def __getitem__(self, name: str) -> Any:
+        return self.__read((name, ()))
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return self[name]
+
+
+@dataclasses.dataclass(frozen=True)
+class Unknowns:
+    domain: Domain
+    stacks: tuple[Stack, ...]
+    centres: dict[str, np.ndarray]
+    scales: dict[str, np.ndarray]
+    """A field is its centre, plus its scale times the networks' outputs."""
+    parameters: Parameters
+
+    @property
+    def blocks(self) -> tuple[tuple[int, int], ...]:
+        """The vector's parts as (rows, length): a row for each network, then the parameters."""
+        return (*(stack.shape for stack in self.stacks), (1, len(self.parameters.start)))
+
+    def draw(self, rng: np.random.Generator) -> np.ndarray:
+        return np.concatenate([*(s.draw(rng).ravel() for s in self.stacks), self.parameters.start])
+
+    def bounds(self) -> tuple[np.ndarray, np.ndarray]:
+        free = np.full(sum(map(math.prod, self.blocks[:-1])), np.inf)
+        return np.r_[-free, self.parameters.lower], np.r_[free, self.parameters.upper]
+
+    def bind(self, function: Function, columns: Mapping[str, np.ndarray]) -> Callable[..., Any]:
+        """`function` as one of the vector's blocks, a point, and that point's row of `columns`."""
+        guesses = self.parameters.values(self.parameters.start)
+        guesses |= {name: column[0] for name, column in columns.items()}
+        shapes = dict.fromkeys(self.domain.names, ()) | {
+            n: c.shape for n, c in self.centres.items()
+        }
+        caller = _Caller(self.domain, shapes, guesses)
+        keys = caller.reads(function, ())[0]
+
+        def at(blocks: list[Array], x: Float[Array, " d"], row: Mapping[str, Array]) -> Any:
+            table: dict[Key, Any] = {}
+            for stack, weights in zip(self.stacks, blocks, strict=False):
+                if wanted := [index for name, index in keys if name in stack.fields]:
+                    table |= stack.evaluate(weights, self.domain.features, x, wanted)
+            given = self.parameters.values(blocks[-1][0]) | dict(row)
+
+            def read(key: Key) -> Any:
+                name, index = key
+                if name in given:
+                    return given[name]
+                if name in self.centres:
+                    value = self.scales[name] * table[key]
+                    return value if index else value + self.centres[name]
+                axis = self.domain.axis(name)
+                return jnp.asarray(index == (axis,), x.dtype) if index else x[axis]
+
+            return caller.call(function, (), read)
+
+        return at
+
+
+@dataclasses.dataclass(frozen=True)
+class _Caller:
+    domain: Domain
+    shapes: dict[str, tuple[int, ...]]
+    """Of the names that have derivatives: coordinates and fields."""
+    others: dict[str, Any]
+
+    def reads(self, function: Function, axes: Index) -> tuple[list[Key], bool]:
+        """The derivatives that a call needs, and whether it also holds a traced value of its own."""
+        keys: dict[Key, None] = {}
+
+        def stand_in(key: Key) -> Any:
+            name, index = key
+            if name in self.shapes:
+                keys[key] = None
+                return jnp.ones(self.shapes[name])
+            if name not in self.others:
+                known = [*self.shapes, *self.others]
+                raise unknown_name(name, "a coordinate, field or parameter", known)
+            if index:
+                raise InputError(f'"{name}" has no derivative: it is not a field.')
+            return self.others[name]
+
+        held = jax.make_jaxpr(lambda: self.call(function, axes, stand_in))().consts
+        return list(keys), any(isinstance(value, jax.core.Tracer) for value in held)
+
+    def call(self, function: Function, axes: Index, read: Read) -> Any:
+        """The derivative of `function` along `axes`, through all that it reads."""
+
+        def d(what: str | Function, *along: str) -> Any:
+            index = tuple(sorted(map(self.domain.axis, along)))
+            if isinstance(what, str):
+                return read((what, index))
+            if not callable(what):
+                raise InputError(
+                    'd takes the name of a field, as in d("u", "x"), or a function, as in '
+                    'd(lambda v, d: v.u**2, "x"). It cannot differentiate a value.'
+                )
+            return self.call(what, index, read)
+
+        if not axes:
+            return function(Values(read), d)
+        keys, held = self.reads(function, axes[1:])
+        if held:
+            raise InputError(
+                "A function given to d uses a value that was computed outside it, and which would "
+                "be taken as constant. Compute it inside, from that function's own v and d."
+            )
+        values = {key: read(key) for key in keys}
+        slopes = {key: read((key[0], tuple(sorted((*key[1], axes[0]))))) for key in keys}
+
+        def moved(table: dict[Key, Array]) -> Any:
+            return self.call(function, axes[1:], lambda k: table[k] if k in table else read(k))
+
+        return jax.jvp(moved, (values,), (slopes,))[1]
+
+
+def split(z: Array, blocks: tuple[tuple[int, int], ...]) -> list[Array]:
+    parts = jnp.split(z, np.cumsum([math.prod(block) for block in blocks])[:-1])
+    return [part.reshape(block) for part, block in zip(parts, blocks, strict=True)]
