@@ -12,7 +12,7 @@ from pathlib import Path
 
 import diffrax
 import jax
-from benchmarks import cases, compare, plots, precision, scaling
+from benchmarks import cases, compare, neuron, plots, precision, scaling
 
 from ude.kernel.runtime import thread_limit
 
@@ -28,6 +28,7 @@ PARTS = {
     "start": "the first gradient, from a cold and a warm cache",
     "growth": "time and memory over N and steps",
     "slow": "one slow or failing trajectory among 1,000",
+    "neuron": "the attractors of examples/neuron.py",
     "precision": "the stiff test set; needs --reference",
 }
 
@@ -39,6 +40,8 @@ def run(part: str, options: argparse.Namespace) -> Iterator[compare.Row]:
     elif part == "sizes":
         yield from compare.over_sizes(cases.case("A"), 10_000 if gpu else 100)
         yield from compare.over_sizes(cases.case("B"), 1_000_000 if gpu else 100_000)
+    elif part == "neuron":
+        yield from neuron.sweep((0 if gpu else 256) if options.n is None else options.n)
     elif part == "precision":
         with jax.enable_x64():
             yield from precision.work_precision(options.reference)
@@ -84,7 +87,7 @@ def main() -> None:
         "--peers", action="store_true", help="also time the peers that are installed"
     )
     parser.add_argument("--quick", action="store_true", help="try one diffrax setting only")
-    parser.add_argument("--n", type=int, help="trajectories in part F")
+    parser.add_argument("--n", type=int, help="trajectories in the parts F and neuron")
     parser.add_argument("--widths", type=int, nargs="+", default=[16, 32, 64, 128, 256, 512, 1024])
     parser.add_argument("--reference", type=Path, help="JSON with the test set's end states")
     parser.add_argument("--out", type=Path, default=Path("benchmark-results"))

@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ude.api.attractors import attractors
     from ude.api.cross_validate import cross_validate
     from ude.api.fit import fit
     from ude.api.load import load
@@ -33,6 +34,7 @@ _HOMES = {
     "Status": "core.solution",
     "UdeError": "core.errors",
     "UdeWarning": "core.errors",
+    "attractors": "api.attractors",
     "cross_validate": "api.cross_validate",
     "fit": "api.fit",
     "load": "api.load",
@@ -55,6 +57,7 @@ __all__ = [
     "Status",
     "UdeError",
     "UdeWarning",
+    "attractors",
     "cross_validate",
     "fit",
     "load",

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ude.api.config_attractors import read_sweep
 from ude.api.simulate import ensemble
 from ude.core.errors import UdeError
 from ude.data import frames
@@ -33,6 +34,9 @@ def describe(config: Config) -> Iterator[str]:
         yield from _data("Test data", setup.test) if setup.test else ()
         if config.keys.simulate is not None:
             ensemble(config)
+    elif config.keys.attractors is not None and config.keys.simulate is None:
+        parts, data, _ = read_sweep(config)
+        yield from _data("Sweep", data)
     else:
         parts, data = ensemble(config)
         yield from _data("Simulation", data)

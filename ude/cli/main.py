@@ -7,6 +7,7 @@ from typing import Any
 
 import typer
 
+from ude.cli.attractors import attractors
 from ude.cli.check import check
 from ude.cli.predict import predict
 from ude.cli.simulate import simulate
@@ -21,7 +22,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (train, check, simulate, predict):
+for command in (train, check, simulate, predict, attractors):
     app.command()(command)
 
 

@@ -1,5 +1,6 @@
 """The fused engine: pack the operands, and call the kernels through `jax.ffi`."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from itertools import compress
@@ -14,7 +15,7 @@ from ude.core.problem import Operand, Plan, Problem, Trail
 from ude.kernel import geometry, runtime
 from ude.kernel.emit import Target
 from ude.kernel.layout import Layout
-from ude.kernel.program import Role, Variant
+from ude.kernel.program import Fold, Role, Variant
 from ude.kernel.source import kernel_source
 from ude.kernel.survey import survey
 
@@ -37,11 +38,18 @@ class FusedEngine:
             spread, paired = members == 1 and model.widest > 1, geometry.is_paired(members)
             self.target = Target(cuda=False, spread=spread, paired=paired)
 
-    def solve(self, problem: Problem[Operand]) -> tuple[Array, Trail[Array]]:
+    def solve(
+        self, problem: Problem[Operand], fold: Fold | None = None
+    ) -> tuple[Array, Trail[Array]]:
+        """With a fold, `y0` ends in the first summary, and the last one stands in for the saves."""
         variant, packed = self._pack("solve", problem, [], [False] * (1 + len(problem.params)))
         results = [jax.ShapeDtypeStruct(self.lead, jnp.int32)] * len(Trail._fields)
+        if fold is None:
+            results.append(self._like_ys(problem))
+        else:
+            results.append(jax.ShapeDtypeStruct((*self.lead, fold.size), self.dtype))
         operands = [*(x.value for x in problem.tables()), *packed]
-        *trail, ys = self._call(variant, operands, [*results, self._like_ys(problem)])
+        *trail, ys = self._call(dataclasses.replace(variant, fold=fold), operands, results)
         return ys, Trail(*trail)
 
     def tangent(

@@ -23,6 +23,14 @@ from ude.kernel.lower import lower
 Role = Literal["solve", "tangent", "cotangent"]
 
 
+class Fold(NamedTuple):
+    """Updates a summary at each save time, so that the states need not be stored."""
+
+    update: Callable[[Array, Array, Array], Array]
+    """`(time since the start, y, summary) -> summary`. It captures no value."""
+    size: int
+
+
 @dataclass(frozen=True)
 class Variant:
     """What sets one kernel of a model apart from another, the method aside."""
@@ -36,6 +44,7 @@ class Variant:
     gradients: Layout
     fixed: bool = False
     has_stops: bool = False
+    fold: Fold | None = None
 
 
 class Slot(NamedTuple):
@@ -60,6 +69,7 @@ class Program:
 
     For a tangent, the state is `[y, dy]`, and both give their value and then its tangent. For a
     cotangent, `rhs_vjp` and `linear_vjp` give that of `y`, and add to the other gradients.
+    `fold` takes `[y, summary]` and gives the new summary.
     """
 
     def __init__(self, variant: Variant, rosenbrock: bool, limit: int | None = None) -> None:
@@ -79,6 +89,13 @@ class Program:
         self._add("rhs", False)
         if rosenbrock:
             self._add("linear", True)
+        if fold := variant.fold:
+            shapes = (jax.ShapeDtypeStruct(s, model.dtype) for s in ((), (size,), (fold.size,)))
+            both = self._names("y", size + fold.size)
+            (new,) = lower(
+                a, jax.make_jaxpr(fold.update)(*shapes), [time, both[:size], both[size:]]
+            )
+            self.functions["fold"] = Function(self._scalars(new))
 
     def _names(self, array: str, length: int) -> Cells:
         nodes = [self.graph.node("name", data=f"{array}[{i}]") for i in range(length)]

@@ -35,6 +35,7 @@ def kernel_source(variant: Variant, method: str, target: Target) -> str:
         "DOUBLE": int(field.dtype == np.float64),
         "TANGENT": int(variant.role == "tangent"),
         "BACKWARD": int(backward),
+        "FOLDED": variant.fold.size if variant.fold else 0,
         "SPREAD": int(target.spread),
         "DENSE_ORDER": len(tables.get("DENSE", ())),
         "WATCHES": int(method == "tsit5" and variant.role == "solve" and not variant.fixed),

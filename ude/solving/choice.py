@@ -29,7 +29,7 @@ def make_plan(
     """The plan, and the reason for its engine."""
     engine = choose("engine", engine, ("auto", "fused", "diffrax"))
     method = _read_method(method, fixed)
-    engine, reason = _choose_engine(field, engine, method, _platform(y0))
+    engine, reason = _choose_engine(field, engine, method, platform_of(y0))
     stiff = "rodas5p" if engine == "fused" else "kvaerno5"
     if method is None:
         switches = not fixed and (engine == "diffrax" or field.size <= MOST_STIFF_STATES)
@@ -80,7 +80,7 @@ def _choose_engine(field: Field, engine: str, method: Any, platform: str) -> tup
     return "fused", "every operation of the model has a fused form"
 
 
-def _platform(y0: PyTree) -> str:
+def platform_of(y0: PyTree) -> str:
     """Where JAX will run the solve."""
     for leaf in jax.tree.leaves(y0):
         if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer) and leaf.committed:

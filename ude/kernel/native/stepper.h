@@ -1,6 +1,7 @@
 // The loop of a solve: error control, save times, stops and statuses, for W lanes at once.
 // Time `s` is the distance from the start. The first DC of the D states control the step; the
 // others, if any, are their tangents. Nothing in one lane depends on the other lanes.
+// With FOLDED, saves update a summary of that length. It starts after Y0's states and ends in YS.
 
 template <class T = real> FN T* cell(const Launch& launch, int name, i64 group, i64 member) {
   const Table& table = launch.table[name];
@@ -38,6 +39,9 @@ struct Stepper : Progress {
   i64 group, member[W];
   const real* save_times[W];
   real* saved[W];
+#if FOLDED
+  V summary[FOLDED];
+#endif
 
   template <class T = real> FN T* mine(const Launch& launch, int name, int l) const {
     return cell<T>(launch, name, group, member[l]);
@@ -53,11 +57,18 @@ struct Stepper : Progress {
   }
 
   // Writes the next save of each lane in `due`.
-  FN void emit(const Launch& launch, M due, const V* values) {
+  FN void emit(const Launch& launch, const Weights& w, M due, const V* values) {
+#if FOLDED
+    V before[D + FOLDED], after[FOLDED];
+    STATES(d, D) before[d] = values[d];
+    STATES(i, FOLDED) before[D + i] = summary[i];
+    fold(w, sign * next_save, before, after, nullptr);
+    STATES(i, FOLDED) summary[i] = select(due, after[i], summary[i]);
+#endif
     EACH(l, due) {
       const int index = LANE(save, l);
       real* out = saved[l] + i64(index) * DC;
-      if (!BACKWARD && leader()) STATES(d, DC) out[d] = LANE(values[D - DC + d], l);
+      if (!BACKWARD && !FOLDED && leader()) STATES(d, DC) out[d] = LANE(values[D - DC + d], l);
       LANE(next_save, l) = time_of(save_times[l], index + 1, launch.saves);
     }
     save += ones(due);
@@ -80,8 +91,12 @@ struct Stepper : Progress {
   FN void finish(const Launch& launch, M done) {
     active &= no(done);
     if (!BACKWARD && leader()) EACH(l, done) {
+#if FOLDED
+      STATES(i, FOLDED) saved[l][i] = LANE(summary[i], l);
+#else
       const i64 reached = LANE(save, l);
       NO_UNROLL for (i64 i = reached * DC; i < launch.saves * DC; ++i) saved[l][i] = NOT_A_NUMBER;
+#endif
       if (!TANGENT) {
         *mine<int>(launch, STATUS, l) = LANE(status, l);
         *mine<int>(launch, STEPS, l) = LANE(steps, l);
@@ -97,6 +112,9 @@ struct Stepper : Progress {
     EACH(l, fresh) {
       const real *y0 = mine(launch, Y0, l), *floor = mine(launch, ATOL, l);
       STATES(d, D) LANE(y[d], l) = y0[d];
+#if FOLDED
+      STATES(i, FOLDED) LANE(summary[i], l) = y0[D + i];
+#endif
       STATES(d, DC) LANE(atol[d], l) = floor[d];
       LANE(rtol, l) = mine(launch, CONTROL, l)[0];
       if (FIXED) LANE(dt, l) = mine(launch, CONTROL, l)[1];
@@ -118,7 +136,7 @@ struct Stepper : Progress {
     attempts = select(fresh, none, attempts), steps = select(fresh, none, steps);
     evidence = select(fresh, none, evidence);
     active |= fresh;
-    for (M due; any(due = fresh & (next_save <= 0));) emit(launch, due, y);
+    for (M due; any(due = fresh & (next_save <= 0));) emit(launch, w, due, y);
     if (HAS_STOPS) cross_stops(launch, w, fresh & (end > 0));
     const M broken = fresh & no(first_step(launch, w, fresh));
     status = select(fresh, select(broken, all_int(NOT_FINITE), all_int(OK)), status);
@@ -200,7 +218,7 @@ struct Stepper : Progress {
         record[FROM] = s, record[TO] = to;
         record[KIND] = keep(accepted, select(restart, all(RESTARTED), all(CONTINUED)));
       }
-      if (!BACKWARD || !DENSE_ORDER) emit_due(launch, step, accepted, to, size);
+      if (!BACKWARD || !DENSE_ORDER) emit_due(launch, w, step, accepted, to, size);
 #if WATCHES
       const V worth = at_least(all(real(STEPS_LEFT)), TIMES_SPENT * to_real(attempts));
       const M slow = accepted & (end - to > worth * size);
@@ -243,7 +261,7 @@ struct Stepper : Progress {
     last_error = select(accepted, at_least(error, all(real(-13))), last_error);
   }
 
-  FN void emit_due(const Launch& launch, const Step& step, M accepted, V to, V size) {
+  FN void emit_due(const Launch& launch, const Weights& w, const Step& step, M accepted, V to, V size) {
     M due = accepted & (next_save <= to);
     if (!any(due)) return;
 #if DENSE_ORDER
@@ -261,9 +279,9 @@ struct Stepper : Progress {
         UNROLL for (int p = DENSE_ORDER - 2; p >= 0; --p) sum = m_fma(sum, theta, terms[p][d]);
         values[d] = select(next_save < to, m_fma(sum, theta, y[d]), step.y1[d]);
       }
-      emit(launch, due, values);
+      emit(launch, w, due, values);
 #else
-      emit(launch, due, step.y1);
+      emit(launch, w, due, step.y1);
 #endif
     } while (any(due = accepted & (next_save <= to)));
   }

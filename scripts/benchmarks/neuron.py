@@ -1,0 +1,60 @@
+"""The sweep of examples/neuron.py, beside `jit(vmap(diffrax))` on a sample of its starts."""
+
+import runpy
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import diffrax
+import jax
+import numpy as np
+
+import ude
+
+from .compare import Row
+from .measure import timed
+
+_EXAMPLE = Path(__file__).parents[2] / "examples" / "neuron.py"
+_V_RANGE = np.array([-33.1365, 25.0645])
+
+
+def sweep(sample: int) -> Iterator[Row]:
+    """Both run at ude's default tolerances. The error is that of the least and greatest voltage.
+
+    ude's time is that of the whole analysis, and diffrax's that of the solve alone.
+    """
+    example = runpy.run_path(str(_EXAMPLE))
+    model, grid, window, end = (example[name] for name in ("neuron", "GRID", "WINDOW", "END"))
+    every = np.stack(np.meshgrid(*grid.values(), indexing="ij"), -1).reshape(-1, len(grid))
+    some = np.random.default_rng(0).permutation(every)[:sample]
+
+    def ours(starts: np.ndarray) -> Row:
+        found = []
+        row = timed(lambda: found.append(ude.attractors(model, starts=starts, **times)), 0.5)
+        table = found[-1].to_frame()
+        assert list(table["starts"]) == [len(starts)], found[-1]
+        error = np.abs(table[["y[0]_min", "y[0]_max"]].to_numpy() / _V_RANGE - 1).max()
+        return {"case": "neuron", "n": len(starts), "route": "ude", "error": error} | row
+
+    def one(y0: Any) -> Any:
+        return diffrax.diffeqsolve(
+            *(diffrax.ODETerm(model), diffrax.Tsit5(), 0.0, end, None, y0),
+            saveat=diffrax.SaveAt(ts=window, fn=lambda t, y, _: y[0]),
+            stepsize_controller=diffrax.PIDController(1e-6, 1e-8),
+            max_steps=None,
+            throw=False,
+        ).ys
+
+    times = {"window": window, "until": end}
+    if jax.default_backend() == "gpu":
+        yield ours(every)
+    if not sample:
+        return
+    with jax.enable_x64():
+        theirs, voltages = jax.jit(jax.vmap(one)).lower(some).compile(), []
+        base = timed(lambda: voltages.append(np.asarray(theirs(some))), 0.5)
+    ranges = np.stack([voltages[-1].min(axis=1), voltages[-1].max(axis=1)], axis=1)
+    error = float(np.median(np.abs(ranges / _V_RANGE - 1).max(axis=1)))
+    yield {"case": "neuron", "n": sample, "route": "diffrax (Tsit5)", "error": error} | base
+    row = ours(some)
+    yield row | {"ratio": base["seconds"] / row["seconds"]}

@@ -1,0 +1,1 @@
+"""Where the trajectories of a model end up, and from which starts."""

@@ -1,0 +1,127 @@
+"""The range, mean and period of a trajectory over a window, gathered one sample at a time.
+
+The period is the time between *returns*: closest approaches of the whole state to the window's
+first sample. So a burst of several spikes, or a doubled cycle, counts once.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+_NEAR = 0.01  # a return comes within this share of each state's range
+_REGULAR = 0.02  # the times between returns differ by no more than this share of the period
+_FAR = 2.0  # in units of what is near
+
+
+class Features(NamedTuple):
+    low: Float[np.ndarray, "n d"]
+    high: Float[np.ndarray, "n d"]
+    mean: Float[np.ndarray, "n d"]
+    """Over whole periods, where there is a period."""
+    period: Float[np.ndarray, " n"]
+    """NaN where the state does not return regularly."""
+    when: Float[np.ndarray, "2 n d"]
+    """When `low` and `high` were reached, as shares of the window."""
+    last: Float[np.ndarray, "n d"]
+
+
+class _Summary(NamedTuple):
+    # One number each:
+    time: Array
+    away: Array
+    """1 once the state has left the neighbourhood of `origin`."""
+    nearest: Array
+    """The least distance in the present approach..."""
+    nearest_time: Array
+    """...and its time."""
+    returns: Array
+    return_time: Array
+    shortest: Array
+    longest: Array
+    # One number for each state:
+    floor: Array
+    """Differences below this are no differences."""
+    origin: Array
+    last: Array
+    move: Array
+    low: Array
+    high: Array
+    low_time: Array
+    high_time: Array
+    area: Array
+    nearest_area: Array
+    return_area: Array
+
+
+_SCALARS = _Summary._fields.index("floor")
+_VECTORS = len(_Summary._fields) - _SCALARS
+
+
+def _unpack(flat: Array) -> _Summary:
+    size = (flat.shape[-1] - _SCALARS) // _VECTORS
+    vectors = (flat[..., _SCALARS + i * size : _SCALARS + (i + 1) * size] for i in range(_VECTORS))
+    return _Summary(*(flat[..., i] for i in range(_SCALARS)), *vectors)
+
+
+def _pack(summary: _Summary) -> Array:
+    return jnp.concatenate([jnp.stack(summary[:_SCALARS], -1), *summary[_SCALARS:]], -1)
+
+
+def begin(ys: Float[Array, "n d"], floor: Float[Array, "n d"]) -> Float[Array, "n s"]:
+    zero = jnp.zeros_like(ys[:, 0])
+    blank = _Summary(*[zero] * _SCALARS, *[jnp.zeros_like(ys)] * _VECTORS)
+    scalars = {"nearest": zero + _FAR, "shortest": zero + jnp.inf}
+    return _pack(blank._replace(floor=floor, origin=ys, last=ys, low=ys, high=ys, **scalars))
+
+
+def update(t: Array, y: Float[Array, " d"], flat: Float[Array, " s"]) -> Float[Array, " s"]:
+    s = _unpack(flat)
+    low, high = jnp.minimum(s.low, y), jnp.maximum(s.high, y)
+    step, move = t - s.time, y - s.last
+
+    # The path between two samples is taken as straight, so its bend widens what counts as near.
+    bend = jnp.where(s.time > 0, jnp.abs(move - s.move) / 4, 0)
+    weight = 1 / (_NEAR * (high - low) + s.floor + bend)
+    gap, chord = (s.origin - s.last) * weight, move * weight
+    share = jnp.clip(jnp.sum(gap * chord) / (jnp.sum(chord * chord) + 1e-30), 0, 1)
+    distance = jnp.max(jnp.abs(gap - share * chord))
+    closer = (s.away > 0) & (distance < jnp.minimum(s.nearest, 1))
+    area = s.area + share * step * (s.last + share * move / 2)
+
+    left = distance > _FAR
+    returned, lap = left & (s.nearest < 1), s.nearest_time - s.return_time
+    new = s._replace(
+        time=t,
+        away=jnp.where(left, 1, s.away),
+        nearest=jnp.where(left, _FAR, jnp.where(closer, distance, s.nearest)),
+        nearest_time=jnp.where(closer, s.time + share * step, s.nearest_time),
+        nearest_area=jnp.where(closer, area, s.nearest_area),
+        returns=s.returns + returned,
+        return_time=jnp.where(returned, s.nearest_time, s.return_time),
+        return_area=jnp.where(returned, s.nearest_area, s.return_area),
+        shortest=jnp.where(returned, jnp.minimum(s.shortest, lap), s.shortest),
+        longest=jnp.where(returned, jnp.maximum(s.longest, lap), s.longest),
+        last=y,
+        move=move,
+        low=low,
+        high=high,
+        low_time=jnp.where(y < s.low, t, s.low_time),
+        high_time=jnp.where(y > s.high, t, s.high_time),
+        area=s.area + step * (s.last + move / 2),
+    )
+    return _pack(new)
+
+
+def finish(flat: Float[Array, "n s"]) -> Features:
+    s = _Summary(*(np.asarray(x, np.float64) for x in _unpack(np.asarray(flat))))  # pyright: ignore[reportArgumentType]
+    with np.errstate(all="ignore"):
+        period = s.return_time / s.returns
+        regular = (s.returns >= 2) & (s.longest - s.shortest <= _REGULAR * period)
+        regular &= s.time - s.return_time < 2 * period
+        span = np.where(regular, s.return_time, s.time)[:, None]
+        mean = np.where(regular[:, None], s.return_area, s.area) / span
+        when = np.stack([s.low_time, s.high_time]) / s.time[:, None]
+    period = np.where(regular, period, np.nan)
+    return Features(np.asarray(s.low), np.asarray(s.high), mean, period, when, np.asarray(s.last))

@@ -1,0 +1,95 @@
+"""Decide from two windows whether each trajectory has settled, and group those that have."""
+
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+from scipy.spatial import KDTree
+
+from ude.analysis.attractors.features import Features
+
+KINDS = ("point", "cycle", "irregular")
+POINT, CYCLE, IRREGULAR = range(len(KINDS))
+UNSETTLED, FAILED = -1, -2
+
+# Sampling, or chance, moves each kind's features by this share of its range.
+_PLAY = np.array([0, 0.02, 0.25])
+_SAME_PERIOD = 0.01
+
+
+class Marks(NamedTuple):
+    """What tells attractors apart."""
+
+    kind: Int[np.ndarray, " n"]
+    values: Float[np.ndarray, "n 3 d"]
+    """Least, greatest and mean."""
+    period: Float[np.ndarray, " n"]
+    reach: Float[np.ndarray, "n d"]
+    """How far another trajectory's values may lie, and be the same."""
+
+    def match(self, i: int, others: "Marks", which: np.ndarray) -> Bool[np.ndarray, " k"]:
+        close = (np.abs(others.values[which] - self.values[i]) <= self.reach[i]).all(axis=(1, 2))
+        if self.kind[i] == CYCLE:
+            close &= np.abs(others.period[which] / self.period[i] - 1) <= _SAME_PERIOD
+        return close & (others.kind[which] == self.kind[i])
+
+
+def mark(
+    first: Features, second: Features, resolution: Float[np.ndarray, "n d"], leverage: float
+) -> Marks:
+    """`leverage` is the time from the start to the second window, over that between the two."""
+    values, later = (np.stack([f.low, f.high, f.mean], axis=1) for f in (first, second))
+    extent, later_extent = first.high - first.low, second.high - second.low
+    change = np.abs(later - values)
+
+    def within(kind: int) -> np.ndarray:
+        return (change.max(axis=1) <= _PLAY[kind] * extent + resolution).all(axis=1)
+
+    # A slow drift looks like rest in any short window, so it is extrapolated.
+    still = np.maximum(np.maximum(extent, later_extent), change[:, 2] * leverage) <= resolution
+    periodic = np.abs(second.period / first.period - 1) <= _SAME_PERIOD
+    aperiodic = np.isnan(first.period) & np.isnan(second.period)
+
+    # An oscillation that dies away or grows has its extremes at one end of each window.
+    moving, when = extent > resolution, np.concatenate([first.when, second.when])
+    fades = ~moving | ((when < 1 / 3).all(axis=0) & (later_extent < extent))
+    grows = ~moving | ((when > 2 / 3).all(axis=0) & (later_extent > extent))
+    trend = np.abs(later_extent - extent) * leverage > _PLAY[CYCLE] * extent + resolution
+    passing = (fades.all(axis=1) | grows.all(axis=1)) & trend.any(axis=1)
+    lasts = moving.any(axis=1) & ~passing
+
+    tests = [still.all(axis=1), lasts & periodic & within(CYCLE)]
+    tests.append(lasts & aperiodic & within(IRREGULAR))
+    kind = np.select(tests, [POINT, CYCLE, IRREGULAR], UNSETTLED)
+    reach = _PLAY[np.maximum(kind, 0), None] * extent + 2 * resolution
+    return Marks(kind, values, np.where(kind == CYCLE, first.period, np.nan), reach)
+
+
+def group(marks: Marks) -> tuple[Int[np.ndarray, " n"], list[int]]:
+    """Each trajectory's group, or its kind if that is negative, and a typical member of each."""
+    labels, typical = np.minimum(marks.kind, 0), []
+    settled = np.flatnonzero(marks.kind >= 0)
+    if not len(settled):
+        return labels, typical
+    unit = np.median(marks.reach[settled], axis=0)
+    means, free = marks.values[:, 2] / unit, marks.kind >= 0
+    tree = None
+
+    def near(i: int) -> np.ndarray:
+        found = settled
+        if tree is not None:
+            found = settled[tree.query_ball_point(means[i], max(marks.reach[i] / unit), np.inf)]
+        found = found[free[found]]
+        return found[marks.match(i, marks, found)]
+
+    while free.any():
+        if len(typical) == 16:  # a search of all trajectories for each of many groups is slow
+            tree = KDTree(means[settled])
+        members = near(int(free.argmax()))
+        some = members[:: len(members) // 1000 + 1]
+        offsets = marks.values[some] - np.median(marks.values[some], axis=0)
+        centre = some[np.abs(offsets / marks.reach[some[0]]).max(axis=(1, 2)).argmin()]
+        members = np.union1d(members, near(centre))
+        labels[members], free[members] = len(typical), False
+        typical.append(int(centre))
+    return labels, typical

@@ -1,0 +1,114 @@
+"""Solve an ensemble and keep only a running summary of each trajectory. It has no derivatives."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, PyTree
+
+from ude.core.problem import Operand, Plan, Problem
+from ude.core.solution import Status
+from ude.kernel.engine import FusedEngine
+from ude.kernel.program import Fold
+from ude.solving import options
+from ude.solving.choice import make_plan, platform_of
+from ude.solving.solve import solve_ensemble
+from ude.solving.state import StateLayout
+from ude.solving.tolerances import default_atol
+from ude.solving.trace import Model, trace_model
+
+Update = Callable[[Array, Array, Array], Array]
+
+_BLOCK = 2**24  # numbers that are stored at a time, where a kernel cannot do the summing up
+
+
+class Reduced(NamedTuple):
+    summaries: Float[Array, "n s"]
+    status: Int[Array, " n"]
+
+
+def reduce_ensemble(
+    model: Model,
+    y0s: Float[Array, "n d"],
+    ts: Float[np.ndarray, " t"],
+    args: PyTree,
+    update: Update,
+    summaries: Float[Array, "n s"],
+    **given: Any,
+) -> Reduced:
+    """Start at `ts[0]`, and call `update(time since then, y, summary)` at each later time.
+
+    `given` holds options of `solve_ensemble`.
+    """
+    layout = StateLayout.of(y0s, batch_axes=1)
+    t0, dt = np.asarray(ts[0], layout.dtype), given.get("dt")
+    field, params, axes = trace_model(model, layout, args, t0, None, False, True)
+    steps = options.read_max_steps(given.get("max_steps"))
+    engine, method = given.get("engine", "auto"), given.get("method")
+    plan, _ = make_plan(field, engine, method, dt is not None, steps, y0s)
+    if plan.engine != "fused" or given.get("breaks") is not None:
+        return _in_blocks(model, y0s, ts, args, update, summaries, given)
+    control = options.read_control(given.get("rtol"), dt, layout.dtype)
+    atol = options.read_atol(given.get("atol"), layout)
+    saves = (ts[1:] - ts[0]).astype(layout.dtype)
+    operands = (y0s, summaries, saves, control, atol and atol[0], params)
+    return _fused(*operands, plan, Fold(update, summaries.shape[1]), tuple(axes), platform_of(y0s))
+
+
+@functools.partial(jax.jit, static_argnums=(6, 7, 8, 9))
+def _fused(
+    y0s: Array,
+    summaries: Array,
+    saves: Array,
+    control: Array,
+    atol: Array | None,
+    params: list[Array],
+    plan: Plan,
+    fold: Fold,
+    axes: tuple[int | None, ...],
+    platform: str,
+) -> Reduced:
+    def operand(value: Any, own: bool = False) -> Operand:
+        return Operand(jnp.asarray(value)[None] if own else jnp.asarray(value)[None, None], own)
+
+    if atol is None:
+        floor = operand(jax.vmap(default_atol)(y0s, y0s[:, None]), True)
+    else:
+        tiny = jnp.finfo(y0s.dtype).tiny
+        floor = operand(jnp.maximum(jnp.broadcast_to(atol, y0s.shape[1:]).astype(y0s.dtype), tiny))
+    none = operand(jnp.zeros(0, y0s.dtype))
+    start = operand(jnp.hstack([y0s, summaries]), True)
+    weights = tuple(operand(x, axis is not None) for x, axis in zip(params, axes, strict=True))
+    problem = Problem(start, operand(saves), none, none, none, operand(control), floor, weights)
+    engine = FusedEngine(plan, "cuda" if platform == "gpu" else platform, 1, len(y0s))
+    summaries, trail = engine.solve(problem, fold)
+    return Reduced(summaries[0], trail.status[0])
+
+
+def _in_blocks(
+    model: Model,
+    y: Array,
+    ts: np.ndarray,
+    args: PyTree,
+    update: Update,
+    summaries: Array,
+    given: dict[str, Any],
+) -> Reduced:
+    status, length = jnp.zeros(len(y), jnp.int32), max(1, _BLOCK // y.size)
+    for first in range(1, len(ts), length):
+        times = ts[first : first + length]
+        sol = solve_ensemble(model, y, times, args, t0=ts[first - 1], **given)
+        summaries = _absorb(update, summaries, (times - ts[0]).astype(y.dtype), sol.ys)
+        y, status = sol.ys[:, -1], jnp.where(status == Status.OK.value, sol.status, status)
+    return Reduced(summaries, status)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _absorb(update: Update, summaries: Array, times: Array, ys: Array) -> Array:
+    def one(summary: Array, ys: Array) -> Array:
+        return jax.lax.scan(lambda old, new: (update(*new, old), None), summary, (times, ys))[0]
+
+    return jax.vmap(one)(summaries, ys)
