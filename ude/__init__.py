@@ -4,12 +4,15 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ude.analysis.extremes import extremes
+    from ude.analysis.spectra import diffusion_map, kernel_spectrum
     from ude.api.attractors import attractors
     from ude.api.cross_validate import cross_validate
     from ude.api.fit import fit
     from ude.api.load import load
     from ude.api.result import Result
     from ude.api.train import train
+    from ude.collocation.collocate import collocate
     from ude.core.errors import InputError, UdeError, UdeWarning
     from ude.core.forcing import Doses, Input
     from ude.core.solution import Solution, Status
@@ -35,8 +38,12 @@ _HOMES = {
     "UdeError": "core.errors",
     "UdeWarning": "core.errors",
     "attractors": "api.attractors",
+    "collocate": "collocation.collocate",
     "cross_validate": "api.cross_validate",
+    "diffusion_map": "analysis.spectra",
+    "extremes": "analysis.extremes",
     "fit": "api.fit",
+    "kernel_spectrum": "analysis.spectra",
     "load": "api.load",
     "read_data": "data.read",
     "solve": "solving.solve",
@@ -58,8 +65,12 @@ __all__ = [
     "UdeError",
     "UdeWarning",
     "attractors",
+    "collocate",
     "cross_validate",
+    "diffusion_map",
+    "extremes",
     "fit",
+    "kernel_spectrum",
     "load",
     "read_data",
     "solve",

@@ -42,8 +42,13 @@ def test_two_wells_are_parted_by_their_parabola():
     assert table["fraction"][1] == pytest.approx(np.mean(side > 0), abs=0.02)
 
 
-def test_a_cycle_beside_a_point(engine):
-    basins = sweep(-1.21, 1.21 / 4 + 1, -1 / 4, 2, 0, engine=engine)  # repels at 1.1, attracts at 2
+@pytest.mark.parametrize(
+    ("engine", "breaks"),
+    [("fused", None), ("fused", [40.01]), pytest.param("diffrax", None, marks=pytest.mark.slow)],
+)
+def test_a_cycle_beside_a_point(engine, breaks):
+    # The circle of radius 1.1 repels, and that of radius 2 attracts.
+    basins = sweep(-1.21, 1.21 / 4 + 1, -1 / 4, 2, 0, engine=engine, breaks=breaks)
     cycle, point = (row for _, row in basins.to_frame().iterrows())
     assert (basins.engine, cycle.kind, point.kind) == (engine, "cycle", "point")
     np.testing.assert_allclose([cycle.period, cycle.x_max, cycle.y_min], [np.pi, 2, -2], rtol=1e-4)
