@@ -1,6 +1,7 @@
-"""What acts on a system from outside: measured inputs and doses."""
+"""What acts on a system from outside: measured inputs, doses and events."""
 
-from typing import Literal
+from collections.abc import Callable
+from typing import Any, Literal
 
 import equinox as eqx
 from jaxtyping import ArrayLike, Int, PyTree, Real
@@ -32,3 +33,17 @@ class Doses(eqx.Module):
     ts: Real[ArrayLike, "*#n k"]
     amounts: PyTree[Real[ArrayLike, "..."]]
     seen_from: Int[ArrayLike, "*#n k"] | None = None
+
+
+class Event(eqx.Module):
+    """What happens when `condition(t, y, args)`, one number, reaches zero.
+
+    The state becomes `reset(t, y, args)`, if that is given, and with `stop` the solve then ends.
+    An event with neither is only recorded. `direction` says whether the condition must be rising
+    or falling as the solve goes on. Nothing fires at the start of the solve.
+    """
+
+    condition: Callable[[Any, Any, Any], Any]
+    reset: Callable[[Any, Any, Any], Any] | None = None
+    direction: Literal["both", "up", "down"] = eqx.field(static=True, default="both", kw_only=True)
+    stop: bool = eqx.field(static=True, default=False, kw_only=True)

@@ -63,14 +63,17 @@ class Operand(NamedTuple):
 
 @dataclass(frozen=True)
 class Field:
-    """A traced right-hand side, `(time, y, row, *params) -> dy/dt`, that captures no value."""
+    """A traced function of `(time, y, row, *params)`, such as dy/dt, that captures no value."""
 
     key: Hashable
     jaxpr: Any = field(compare=False, repr=False)
     function: Callable[..., Sequence[Array]] = field(compare=False, repr=False)
+    first: int = 0
+    """Where its own parameters begin among those of the problem."""
 
     def __call__(self, time: Array, y: Array, row: Array, params: Sequence[Array]) -> Array:
-        return self.function(time, y, row, *params)[0]
+        count = len(self.jaxpr.in_avals) - 3
+        return self.function(time, y, row, *params[self.first : self.first + count])[0]
 
     @property
     def inputs(self) -> list[jax.ShapeDtypeStruct]:
@@ -85,6 +88,16 @@ class Field:
         return self.jaxpr.in_avals[1].shape[0]
 
 
+class Trigger(NamedTuple):
+    """A traced `Event`."""
+
+    condition: Field
+    reset: Field | None
+    direction: int
+    """The side of zero to which the condition must go, or 0 for either."""
+    stop: bool
+
+
 @dataclass(frozen=True)
 class Plan:
     """All that is static about a solve."""
@@ -95,3 +108,13 @@ class Plan:
     """One method, or an explicit one and the stiff one that takes over where it is needed."""
     fixed: bool
     max_steps: int
+    probing: bool = False
+    """Whether to leave a stiff trajectory with the status `STIFF`, and not run the stiff method."""
+    events: tuple[Trigger, ...] = ()
+    max_events: int = 0
+    noise: Field | None = None
+    """Of shape (D,) or (D, M). The problem's last parameter then holds the random key's data."""
+
+    def result_shape(self, saves: int) -> tuple[int, int]:
+        """Of one trajectory. With events, a row for each follows the saves: state, time, index."""
+        return saves + self.max_events, self.field.size + 2 * bool(self.events)

@@ -1,6 +1,7 @@
 """What a solve returns."""
 
 import enum
+from typing import Any
 
 import equinox as eqx
 import jax.core
@@ -16,15 +17,37 @@ class Status(enum.IntEnum):
     STEP_TOO_SMALL = 2
     NOT_FINITE = 3
     BAD_TIMES = 4
+    STOPPED = 5
+    """By an event. This is no failure."""
+    EVENT_LIMIT = 6
 
     def __str__(self) -> str:
         return self.name.lower().replace("_", " ")
 
 
+def succeeded(status: Any) -> Any:
+    return (status == Status.OK.value) | (status == Status.STOPPED.value)
+
+
+class EventLog(eqx.Module):
+    """The events that fired, in order. Past `count`, times and states are NaN."""
+
+    ts: Float[Array, "*n e"]
+    ys: PyTree[Float[Array, "..."]]
+    """The state just before each reset."""
+    index: Int[Array, "*n e"]
+    """Which of the given events it was, or -1."""
+
+    @property
+    def count(self) -> Int[Array, "*n"]:
+        return (self.index >= 0).sum(-1)
+
+
 class Solution(eqx.Module):
     """The states at the save times, and how each trajectory's solve went.
 
-    A failed trajectory holds NaN from its failure on, and all its derivatives are zero.
+    A failed trajectory holds NaN from its failure on, and all its derivatives are zero. One that
+    an event stopped holds its last state from then on.
     """
 
     ts: Float[ArrayLike, "*#n t"]
@@ -38,10 +61,11 @@ class Solution(eqx.Module):
     reason: str = eqx.field(static=True)
     """Why this engine ran."""
     _methods: tuple[str, ...] = eqx.field(static=True)
+    events: EventLog | None = None
 
     @property
     def ok(self) -> Bool[Array, "*n"]:
-        return self._status == Status.OK.value
+        return succeeded(self._status)
 
     @property
     def status(self) -> Status | Int[Array, "*n"]:

@@ -11,8 +11,8 @@ from jaxtyping import Array, PyTree
 
 from ude.core.jaxprs import intermediate_size
 from ude.core.problem import STIFF, Operand, Plan, Problem, Trail
-from ude.core.solution import Status
-from ude.solving.diffrax_parts import CHECKPOINTS, solve_trajectory
+from ude.core.solution import succeeded
+from ude.solving import diffrax_parts, event_loop, noise_loop
 
 _CPU_BUDGET = 2**28  # bytes of working memory; larger chunks only fall out of the caches
 _STAGE_COPIES = 32  # of one evaluation's intermediates, while a step is differentiated
@@ -20,6 +20,11 @@ _STAGE_COPIES = 32  # of one evaluation's intermediates, while a step is differe
 
 def _is_operand(x: Any) -> bool:
     return isinstance(x, Operand)
+
+
+def solve_trajectory(plan: Plan, *task: Any, **options: bool) -> tuple[Array, Trail[Array]]:
+    loop = noise_loop if plan.noise else event_loop if plan.events else diffrax_parts
+    return loop.solve_trajectory(plan, *task, **options)
 
 
 def _only(problem: Problem[Array], chosen: Array) -> Problem[Array]:
@@ -41,7 +46,7 @@ class DiffraxEngine:
             return solve_trajectory(self.plan, first, problem, watch=bool(others))
 
         ys, trail = self._map(explicit, problem)
-        if not others or others[0] is None:
+        if not others or self.plan.probing:
             return ys, trail
 
         def implicit(problem: Problem[Array], stiff: Array) -> tuple:
@@ -118,10 +123,10 @@ class DiffraxEngine:
 
     def _for_each_method(self, run: Callable[[Any, Operand], PyTree], trail: Trail[Operand]) -> Any:
         """Sum a derivative over the methods, each on the trajectories that it solved."""
-        ok, stiff = trail.status.value == Status.OK.value, trail.stiff.value != 0
+        ok, stiff = succeeded(trail.status.value), trail.stiff.value != 0
         first, *others = self.plan.methods
         total = run(first, Operand(ok & ~stiff, trail.status.own))
-        if not others or others[0] is None:
+        if not others or self.plan.probing:
             return total
 
         def with_stiff() -> PyTree:
@@ -177,9 +182,9 @@ class DiffraxEngine:
 
     def _chunk_size(self, problem: Problem[Operand]) -> int:
         field = self.plan.field
-        saved = problem.saves.value.shape[-1] * (field.size + 2)
+        saved = (problem.saves.value.shape[-1] + self.plan.max_events) * (field.size + 2)
         numbers = _STAGE_COPIES * intermediate_size(field.jaxpr) + 4 * saved
-        numbers += CHECKPOINTS * (3 * field.size + 16)
+        numbers += diffrax_parts.CHECKPOINTS * (3 * field.size + 16)
         budget = _CPU_BUDGET
         if self.platform != "cpu":
             budget = (jax.devices()[0].memory_stats() or {}).get("bytes_limit", 2**33) // 2

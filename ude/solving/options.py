@@ -27,13 +27,21 @@ def choose(option: str, value: Any, choices: Sequence[str]) -> str:
 
 
 def read_max_steps(max_steps: Any) -> int:
-    if max_steps is None:
-        return DEFAULT_MAX_STEPS
-    if not isinstance(max_steps, numbers.Real) or not 1 <= max_steps < 2**31 or max_steps % 1:  # pyright: ignore[reportOperatorIssue]
-        raise InputError(
-            f"max_steps must be a whole number from 1 to 2**31 - 1, not {max_steps!r}."
-        )
-    return int(float(max_steps))
+    return DEFAULT_MAX_STEPS if max_steps is None else read_count("max_steps", max_steps)
+
+
+def read_count(name: str, count: Any) -> int:
+    if not isinstance(count, numbers.Real) or not 1 <= count < 2**31 or count % 1:  # pyright: ignore[reportOperatorIssue]
+        raise InputError(f"{name} must be a whole number from 1 to 2**31 - 1, not {count!r}.")
+    return int(float(count))
+
+
+def refuse_fused(engine: str, what: str) -> str:
+    """The reason for the diffrax engine, for a solve that has no other."""
+    reason = f"the fused engine has no {what}"
+    if choose("engine", engine, ("auto", "fused", "diffrax")) == "fused":
+        raise InputError(f'This solve cannot be fused: {reason}. Use engine="auto" or "diffrax".')
+    return reason
 
 
 def read_control(rtol: Any, dt: Any, dtype: np.dtype) -> Any:

@@ -89,8 +89,8 @@ def _cotangent(
 
 
 def _ys_shape(*operands: Any, plan: Plan, shape: tuple, masks: tuple, **_: Any) -> list[Any]:
-    saves = _core(operands[1], masks[1])
-    return [jax.core.ShapedArray((*shape, *saves, plan.field.size), plan.field.dtype)]
+    (saves,) = _core(operands[1], masks[1])
+    return [jax.core.ShapedArray((*shape, *plan.result_shape(saves)), plan.field.dtype)]
 
 
 def _solve_shape(*operands: Any, **params: Any) -> list[Any]:
@@ -144,15 +144,23 @@ def _solve_jvp(
     def spread(tangent: Array, mask: Mask) -> Array:
         return jnp.expand_dims(tangent, [a for a, has in enumerate(mask) if not has])
 
-    # The engines hold all times fixed. Moving a stop is the same, to first order, as adding a
-    # jump there, and moving a save time follows the slope.
-    if given.stops is not None:
+    # The engines hold all times fixed, unless there are events. Moving a stop is the same, to
+    # first order, as adding a jump there, and moving a save time follows the slope.
+    saves = stops = None
+    if not plan.events:
+        saves, stops, given = given.saves, given.stops, given._replace(saves=None, stops=None)
+    if plan.noise and (saves or stops):
+        raise UdeError(
+            "A noisy path has no derivative with respect to a time. Keep ts, t0, breaks and the "
+            "times of doses and inputs fixed, with jax.lax.stop_gradient if need be."
+        )
+    if stops is not None:
         kicks = mapped(functools.partial(time_slopes.at_stops, solve_one), trail[0])
-        jumps = kicks * spread(*given.stops)[..., None]
+        jumps = kicks * spread(*stops)[..., None]
         if given.jumps is not None:
             jumps = jumps + spread(*given.jumps)
         given = given._replace(jumps=(jumps, full))
-    linear = given._replace(saves=None, stops=None, control=None, atol=None).flat()
+    linear = given._replace(control=None, atol=None).flat()
     dys = jnp.zeros_like(ys)
     if any(x is not None for x in linear):
         (dys,) = tangent_p.bind(
@@ -164,8 +172,8 @@ def _solve_jvp(
             masks=(*masks, *[full] * _TRAIL, *(x[1] for x in linear if x is not None)),
             moving=tuple(None if x is None else x[1] for x in linear),
         )
-    if given.saves is not None:
-        dys = dys + mapped(time_slopes.at_saves, trail[0], ys) * spread(*given.saves)[..., None]
+    if saves is not None:
+        dys = dys + mapped(time_slopes.at_saves, trail[0], ys) * spread(*saves)[..., None]
     still = ad.Zero(jax.core.ShapedArray(shape, jax.dtypes.float0))
     return [ys, *trail], [dys] + [still] * _TRAIL
 

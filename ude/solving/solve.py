@@ -2,25 +2,26 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, PyTree, Real
+from jaxtyping import ArrayLike, PRNGKeyArray, PyTree, Real
 
 from ude.core.errors import InputError
-from ude.core.forcing import Doses, Input
-from ude.core.problem import STIFF, Plan, Problem, Trail
-from ude.core.solution import Solution, Status
-from ude.solving import options, schedule
+from ude.core.forcing import Doses, Event, Input
+from ude.core.problem import STIFF
+from ude.core.solution import Solution
+from ude.solving import options
 from ude.solving.choice import make_plan, method_name
-from ude.solving.primitives import solve_one
+from ude.solving.events import plan_events
+from ude.solving.noise import plan_noise
+from ude.solving.run import run
 from ude.solving.state import StateLayout, as_array, is_traced
 from ude.solving.times import read_timeline
-from ude.solving.tolerances import default_atol
-from ude.solving.trace import Model, trace_model
+from ude.solving.trace import Model, Tracing
 
 if TYPE_CHECKING:
     from diffrax import AbstractSolver
@@ -38,11 +39,15 @@ def solve(
     inputs: PyTree[Input] | None = None,
     doses: Doses | None = None,
     breaks: Real[ArrayLike, " b"] | None = None,
+    events: Event | Sequence[Event] | None = None,
+    noise: Model | None = None,
+    key: PRNGKeyArray | None = None,
     method: "str | AbstractSolver | None" = None,
     rtol: Real[ArrayLike, ""] | None = None,
     atol: PyTree[ArrayLike] | None = None,
     dt: Real[ArrayLike, ""] | None = None,
     max_steps: int | None = None,
+    max_events: int | None = None,
     engine: Engine = "auto",
 ) -> Solution:
     """Solve `dy/dt = model(t, y, args)` from `y0`, and save the state at the times `ts`.
@@ -56,18 +61,23 @@ def solve(
             `(args, the inputs at t)`.
         doses: Amounts to add to the state along the way.
         breaks: Times at which the right-hand side jumps. Steps land on them.
+        events: An `Event` or a list of them, which reset the state or stop the solve.
+        noise: Makes it the Ito equation `dy = model dt + noise(t, y, args) dW`, which needs `key`
+            and `dt`. Its result has the state's shapes, for independent noise on each entry, or
+            one more last axis, which runs over shared Wiener processes.
         method: "tsit5", "dopri8", "rodas5p", "kvaerno5" or a diffrax solver. By default "tsit5",
-            and a stiff method for a trajectory that turns out to be stiff.
+            and a stiff method for a trajectory that turns out to be stiff. With noise, "heun"
+            (the default) or "euler".
         rtol: By default 1e-6 in float64 and 1e-4 in float32.
         atol: A number, or one for each state. By default 1e-8 in float64 and 1e-6 in float32,
             and less for a state that starts below 1.
         dt: A fixed step size, in place of error control.
         max_steps: The limit on attempted steps. By default a million.
+        max_events: The limit on the events that fire. By default 256.
         engine: "fused" raises an error where "auto" would turn to the diffrax engine.
     """
-    return _solve(
-        model, y0, ts, args, t0, inputs, doses, breaks, method, rtol, atol, dt, max_steps, engine
-    )
+    given = (t0, inputs, doses, breaks, events, noise, key, method, rtol, atol, dt)
+    return _solve(model, y0, ts, args, *given, max_steps, max_events, engine)
 
 
 def solve_ensemble(
@@ -80,21 +90,26 @@ def solve_ensemble(
     inputs: PyTree[Input] | None = None,
     doses: Doses | None = None,
     breaks: Real[ArrayLike, "*#n b"] | None = None,
+    events: Event | Sequence[Event] | None = None,
+    noise: Model | None = None,
+    key: PRNGKeyArray | None = None,
     method: "str | AbstractSolver | None" = None,
     rtol: Real[ArrayLike, ""] | None = None,
     atol: PyTree[ArrayLike] | None = None,
     dt: Real[ArrayLike, ""] | None = None,
     max_steps: int | None = None,
+    max_events: int | None = None,
     engine: Engine = "auto",
 ) -> Solution:
     """Solve N trajectories of one model, each with its own steps and status.
 
     Every leaf of `y0s` and of `args` has a leading axis N; what the trajectories share belongs in
     the model. `ts`, `t0`, `breaks`, inputs and doses may have that axis too. Pad a ragged row of
-    `ts` with its last time. The options are those of `solve`.
+    `ts` with its last time. The options are those of `solve`. Trajectory `i` takes its noise from
+    `jax.random.fold_in(key, i)`, or from `key[i]` if N keys are given.
     """
-    given = (t0, inputs, doses, breaks, method, rtol, atol, dt, max_steps, engine)
-    return _solve(model, y0s, ts, args, *given, ensemble=True)
+    given = (t0, inputs, doses, breaks, events, noise, key, method, rtol, atol, dt)
+    return _solve(model, y0s, ts, args, *given, max_steps, max_events, engine, ensemble=True)
 
 
 def _solve(
@@ -106,11 +121,15 @@ def _solve(
     inputs: PyTree,
     doses: Doses | None,
     breaks: Any,
+    events: Any,
+    noise: Any,
+    key: Any,
     method: Any,
     rtol: Any,
     atol: Any,
     dt: Any,
     max_steps: int | None,
+    max_events: int | None,
     engine: str,
     ensemble: bool = False,
 ) -> Solution:
@@ -121,28 +140,35 @@ def _solve(
     line = read_timeline(ts, t0, signals, doses, breaks, layout, n)
     control, atol = options.read_control(rtol, dt, layout.dtype), options.read_atol(atol, layout)
     kinds = tuple(signal.kind for signal in signals)
-    field, params, param_axes = trace_model(
-        model, layout, args, line.t0, signal_tree.unflatten(kinds), bool(line.breaks), ensemble
+    trace = Tracing(
+        layout, args, line.t0, signal_tree.unflatten(kinds), bool(line.breaks), ensemble
     )
-    plan, reason = make_plan(
-        field, engine, method, dt is not None, options.read_max_steps(max_steps), y0
-    )
-    operands = (jax.tree.leaves(y0), line, control, atol, params)
-    run = functools.partial(
-        _run,
+    task = (trace(model), engine, method, dt is not None, options.read_max_steps(max_steps))
+    has_events = events is not None and not (isinstance(events, list | tuple) and not events)
+    if noise is not None or key is not None:
+        if has_events:
+            raise InputError("A solve cannot have both noise and events. Leave one of them out.")
+        plan, reason = plan_noise(*task, noise, key, n, line, trace)
+    elif has_events:
+        plan, reason = plan_events(*task, events, max_events, trace)
+    else:
+        plan, reason = make_plan(*task, y0)
+    operands = (jax.tree.leaves(y0), line, control, atol, trace.params)
+    launch = functools.partial(
+        run,
         *operands,
         layout=layout,
         kinds=kinds,
-        param_axes=tuple(param_axes) if ensemble else None,
+        param_axes=tuple(trace.axes) if ensemble else None,
         unchecked=is_traced(line),
     )
     if plan.engine == "diffrax" and len(plan.methods) == 2 and not is_traced(operands):
         # An implicit solver is slow to compile, so first see whether it is needed.
-        ys, trail = run(plan=dataclasses.replace(plan, methods=(plan.methods[0], None)))
+        ys, trail, log = launch(plan=dataclasses.replace(plan, probing=True))
         if is_traced(trail) or np.any(np.asarray(trail.status) == STIFF):
-            ys, trail = run(plan=plan)
+            ys, trail, log = launch(plan=plan)
     else:
-        ys, trail = run(plan=plan)
+        ys, trail, log = launch(plan=plan)
     return Solution(
         as_array(ts, "ts"),
         ys,
@@ -152,6 +178,7 @@ def _solve(
         plan.engine,
         reason,
         tuple(map(method_name, plan.methods)),
+        log,
     )
 
 
@@ -168,46 +195,3 @@ def _ensemble_size(y0s: PyTree, args: PyTree) -> int:
                 "Put values that all trajectories share in the model."
             )
     return size[0]
-
-
-@functools.partial(jax.jit, static_argnames=("plan", "layout", "kinds", "param_axes", "unchecked"))
-def _run(
-    y0: list[Array],
-    line: schedule.Timeline,
-    control: Array,
-    atol: list[Array] | None,
-    params: list[Array],
-    *,
-    plan: Plan,
-    layout: StateLayout,
-    kinds: tuple[str, ...],
-    param_axes: tuple[int | None, ...] | None,
-    unchecked: bool,
-) -> tuple[PyTree, Trail[Array]]:
-    def one(leaves: list[Array], line: schedule.Timeline, params: list[Array]) -> tuple:
-        y0 = layout.flatten(leaves)
-        if atol is None:
-            floor = default_atol(y0, line.doses[1] if line.doses else y0[None])
-        else:
-            both = [x * (1 + 1j) if c else x for x, c in zip(atol, layout.complex, strict=True)]
-            floor = jnp.maximum(layout.flatten(both), jnp.finfo(layout.dtype).tiny)
-        valid = schedule.times_are_valid(line) if unchecked else None
-        if valid is not None:
-            y0 = jnp.where(valid, y0, jnp.nan)
-            line = line._replace(saves=jnp.where(valid, line.saves, 0))
-        stops, jumps, rows = schedule.merge(line, kinds, layout.size)
-        floor, tuning = jax.lax.stop_gradient((floor, control))
-        problem = Problem(y0, line.saves, stops, jumps, rows, tuning, floor, tuple(params))
-        ys, trail = solve_one(plan, problem)
-        if line.doses:
-            seen = schedule.add_seen_doses(ys, line)
-            ys = jnp.where(trail.status == Status.OK.value, seen, jax.lax.stop_gradient(seen))
-        if valid is not None:
-            trail = trail._replace(status=jnp.where(valid, trail.status, Status.BAD_TIMES.value))
-        return layout.unflatten(ys), trail._replace(stiff=trail.stiff.astype(bool))
-
-    if param_axes is None:
-        return one(y0, line, params)
-    ranks = jax.tree.map(lambda _: 1, line)._replace(t0=0, doses=line.doses and (1, 2, 1))
-    line_axes = jax.tree.map(lambda x, rank: 0 if x.ndim > rank else None, line, ranks)
-    return jax.vmap(one, (0, line_axes, list(param_axes)))(y0, line, params)

@@ -77,15 +77,19 @@ class StateLayout:
             start += n * (1 + is_complex)
         return jax.tree.unflatten(self.tree, leaves)
 
-    def match(self, value: PyTree, what: str, lead: tuple[int, ...] = ()) -> list[Any]:
-        """The leaves of `value`, which must have the state's structure and shapes."""
+    def leaves(self, value: PyTree, what: str) -> list[Any]:
+        """The leaves of `value`, which must have the state's structure."""
         try:
-            leaves = [as_array(leaf, what) for leaf in self.tree.flatten_up_to(value)]
+            return [as_array(leaf, what) for leaf in self.tree.flatten_up_to(value)]
         except (ValueError, TypeError):
             raise InputError(
                 f"{what} has the structure {jax.tree.structure(value)}, but y0 has {self.tree}. "
                 "They must match; for a vector, use an array in both, not a list."
             ) from None
+
+    def match(self, value: PyTree, what: str, lead: tuple[int, ...] = ()) -> list[Any]:
+        """The leaves of `value`, which must have the state's structure and shapes."""
+        leaves = self.leaves(value, what)
         for leaf, shape, is_complex in zip(leaves, self.shapes, self.complex, strict=True):
             if leaf.shape not in ((*lead, *shape), ()):
                 raise InputError(

@@ -1,5 +1,6 @@
 """Trace the user's model, once per call, into a `Field`."""
 
+import dataclasses
 import inspect
 import weakref
 from collections.abc import Callable, Hashable
@@ -20,6 +21,23 @@ from ude.solving.state import StateLayout
 Model = Callable[[Any, Any, Any], Any]
 
 
+class Tracing:
+    """Traces the functions of one solve, and lists the parameters of each after those before."""
+
+    def __init__(self, layout: StateLayout, *context: Any) -> None:
+        """The arguments are those of `trace_model`, from `layout` to `ensemble`."""
+        self.layout, self.context = layout, context
+        self.params: list[Any] = []
+        self.axes: list[int | None] = []
+
+    def __call__(self, function: Model, flatten: Callable[[PyTree], Array] | None = None) -> Field:
+        field, params, axes = trace_model(function, self.layout, *self.context, flatten=flatten)
+        first = len(self.params)
+        self.params += params
+        self.axes += axes
+        return dataclasses.replace(field, first=first) if first else field
+
+
 def trace_model(
     model: Model,
     layout: StateLayout,
@@ -28,10 +46,12 @@ def trace_model(
     inputs: PyTree | None,
     has_breaks: bool,
     ensemble: bool,
+    flatten: Callable[[PyTree], Array] | None = None,
 ) -> tuple[Field, list[Any], list[int | None]]:
     """The field, its parameters, and the axis of each that runs over the trajectories.
 
-    `inputs` holds each input's kind.
+    `inputs` holds each input's kind. `flatten` checks the result of a function that does not give
+    rates, and makes it one array.
     """
     if not callable(model):
         raise InputError(f"The model must be callable as model(t, y, args), not {type(model)}.")
@@ -49,6 +69,8 @@ def trace_model(
         if inputs is not None:
             third = (third, jax.tree.unflatten(input_tree, values))
         rates = jax.tree.map(cast, model)(t, layout.unflatten(y), third)
+        if flatten is not None:
+            return flatten(rates)
         return layout.flatten(layout.match(rates, "The model's result"))
 
     shapes = [(), (layout.size,), (row_size(kinds, has_breaks),), ()]

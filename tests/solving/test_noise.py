@@ -1,0 +1,112 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import ude
+
+pytestmark = pytest.mark.usefixtures("x64")
+KEY = jax.random.key(0)
+TS = np.array([0, 0.33, 0.33, 1, 2.0])
+
+
+def ornstein_uhlenbeck(p, n=20_000, ts=TS, key=KEY, **options):
+    rate, level, sigma = p
+    return ude.solve_ensemble(
+        lambda t, y, _: rate * (level - y),
+        np.full(n, 2.0),
+        ts,
+        noise=lambda t, y, _: sigma,
+        key=key,
+        dt=0.05,
+        **options,
+    )
+
+
+def test_ornstein_uhlenbeck_moments_and_their_gradients_match_the_closed_form():
+    def moments(p):
+        ys = ornstein_uhlenbeck(p).ys
+        return jnp.stack([ys.mean(0), ys.var(0)])
+
+    def exact(p):
+        rate, level, sigma = p
+        decay = jnp.exp(-rate * TS)
+        return jnp.stack([level + (2 - level) * decay, sigma**2 / (2 * rate) * (1 - decay**2)])
+
+    p = jnp.array([1.5, 0.5, 0.8])
+    # Four standard errors. Euler's bias in the mean, 0.02, would not pass.
+    np.testing.assert_allclose(moments(p)[0], exact(p)[0], atol=4 * np.sqrt(0.22 / 20_000))
+    np.testing.assert_allclose(moments(p)[1], exact(p)[1], rtol=4 * np.sqrt(2 / 20_000))
+    found, wanted = (jax.grad(lambda p, f=f: f(p)[:, 1].sum())(p) for f in (moments, exact))
+    np.testing.assert_allclose(found, wanted, rtol=0.04)
+
+
+def test_a_path_depends_on_its_key_alone():
+    p = (0.0, 0.0, 1.0)  # the Wiener process itself
+    many = ornstein_uhlenbeck(p).ys
+    keys = jax.vmap(jax.random.fold_in, (None, 0))(KEY, jnp.array([19_999, 7]))
+    ragged = np.array([[0, 0.512, 0.513, 1, 2], [0, 1, 2, 2, 2]])
+    few = ornstein_uhlenbeck(p, 2, ragged, keys).ys
+    np.testing.assert_allclose(few[0, 3:], many[19_999, 3:], rtol=1e-13)
+    np.testing.assert_allclose(few[1, 1:3], many[7, 3:], rtol=1e-13)
+    # Increments inside one step are still independent, each with the variance of its length.
+    inside = ornstein_uhlenbeck(p, ts=np.array([0, 0.01, 0.025, 0.05, 0.08])).ys
+    gaps = np.diff(inside) / np.sqrt([0.01, 0.015, 0.025, 0.03])
+    np.testing.assert_allclose(np.cov(gaps.T), np.eye(4), atol=0.04)
+
+
+def test_shared_noise_is_ito_and_meets_doses_and_inputs():
+    def run(sigma):
+        sol = ude.solve(
+            lambda t, y, a: {"stock": a[1] * y["stock"], "wiener": jnp.zeros(2)},
+            {"stock": 1.0, "wiener": np.zeros(2)},
+            [0, 0.5, 1],
+            inputs=ude.Input([0, 0.5], [0.4, -0.2]),
+            doses=ude.Doses([0.5], {"stock": 0.0, "wiener": np.array([[0, 7.0]])}),
+            noise=lambda t, y, _: {
+                "stock": jnp.stack([sigma * y["stock"], 0]),
+                "wiener": np.eye(2),
+            },
+            key=KEY,
+            dt=1e-5,
+            method="euler",
+        )
+        return sol.ys
+
+    ys, slopes = jax.jvp(run, (0.7,), (1.0,))
+    ts, w = np.array([0, 0.5, 1]), ys["wiener"][:, 0]
+    exact = np.exp(np.array([0, 0.2, 0.1]) - 0.7**2 / 2 * ts + 0.7 * w)
+    np.testing.assert_allclose(ys["stock"], exact, rtol=5e-3)
+    np.testing.assert_allclose(slopes["stock"], exact * (w - 0.7 * ts), atol=2e-2)
+    assert ys["wiener"][1, 1] < 3.5 < ys["wiener"][2, 1]
+
+
+def test_failures_get_a_status():
+    assert (ornstein_uhlenbeck((-1e12, 0.0, 1.0)).status == ude.Status.NOT_FINITE).all()
+    sol = ornstein_uhlenbeck((1.0, 0.0, 1.0), ts=np.array([0, 1, 2, 1e9, 1e9]))
+    assert (sol.status == ude.Status.STEP_LIMIT).all()
+    np.testing.assert_array_equal(np.isnan(sol.ys[0]), [0, 0, 0, 1, 1])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"key": None}, "needs a random key"),
+        ({"dt": None}, "and a step size"),
+        ({"key": 0}, "jax.random.key"),
+        ({"noise": 0.1}, "must be a function"),
+        ({"noise": lambda t, y, _: jnp.ones((3, 2))}, r"has shape \(3, 2\)"),
+        ({"method": "tsit5"}, "heun, euler"),
+        ({"t0": 2, "ts": [1, 0]}, "run forward"),
+        ({"engine": "fused"}, "has no noise"),
+    ],
+)
+def test_bad_noise_is_refused(options, message):
+    good = {"ts": [0, 1], "noise": lambda t, y, _: y, "key": KEY, "dt": 0.1}
+    with pytest.raises(ude.InputError, match=message):
+        ude.solve(lambda t, y, _: -y, np.ones(2), **good | options)
+
+
+def test_a_derivative_with_respect_to_a_time_is_refused():
+    with pytest.raises(ude.UdeError, match="no derivative with respect to a time"):
+        jax.grad(lambda ts: ornstein_uhlenbeck((1.0, 0.0, 1.0), 2, ts).ys.sum())(TS)

@@ -1,0 +1,118 @@
+"""Find where the conditions of events first reach zero within a step. Nothing is differentiated."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+_SAMPLES = 8  # intervals in each step
+Conditions = Callable[[Array], Float[Array, " e"]]
+
+
+class Watch(NamedTuple):
+    """Where each condition stands."""
+
+    side: Float[Array, " e"]
+    """Its sign, or the one it is heading for while it is still at zero. 0 if neither is known."""
+    slack: Float[Array, " e"]
+    """While it is still at zero, how far rounding may have put it on the wrong side."""
+    reach: Float[Array, " e"]
+    """The largest size that it has had."""
+
+    def margins(self, values: Array) -> Array:
+        """Above zero for a condition that has not crossed."""
+        return jnp.where(self.side == 0, 1, self.side * values + self.slack)
+
+    def crossed(self, values: Array) -> Array:
+        return ~(self.margins(values) > 0)
+
+    def moved_to(self, values: Array) -> "Watch":
+        side = jnp.where(self.side == 0, jnp.sign(values), self.side)
+        slack = jnp.where((side * values > self.slack) | (self.side == 0), 0, self.slack)
+        return Watch(side, slack, self.reach)
+
+
+class Finding(NamedTuple):
+    time: Float[Array, ""]
+    """Of the first crossing, or the step's end."""
+    values: Float[Array, " e"]
+    """The conditions at that time."""
+    reach: Float[Array, " e"]
+    growth: Float[Array, ""]
+    """The most by which the next step may grow, if its samples are still to follow them."""
+
+
+def search(conditions: Conditions, watch: Watch, t0: Array, t1: Array, wanted: Array) -> Finding:
+    """Sample the step, so that a condition that crosses and comes back within it is seen too."""
+    shares = np.linspace(0, 1, _SAMPLES + 1, dtype=t0.dtype)
+    times = jnp.append(t0 + (t1 - t0) * shares[:-1], t1)
+    values = jax.vmap(conditions)(times)
+    growth = _growth(watch.margins(values))
+    dips = jnp.minimum(t0 + (t1 - t0) * _lowest(watch.margins(values)), t1)
+    times = jnp.concatenate([times, dips])
+    values = jnp.concatenate([values, jax.vmap(conditions)(dips)])
+
+    crossed = watch.crossed(values).any(axis=1) & (times > t0) & wanted
+    high = jnp.where(crossed.any(), jnp.argmin(jnp.where(crossed, times, jnp.inf)), _SAMPLES)
+    low = jnp.where(crossed.any(), jnp.argmax(jnp.where(times < times[high], times, -1)), high)
+    time, found = _refine(conditions, watch, times[low], values[low], times[high], values[high])
+    # An event that is set for a save time must not come before it by rounding.
+    snap = (t1 - time <= 8 * jnp.finfo(t1.dtype).eps * t1) & jnp.all(
+        watch.crossed(values[_SAMPLES]) >= watch.crossed(found)
+    )
+    reach = jnp.fmax(watch.reach, jnp.abs(values[low]))
+    return Finding(
+        jnp.where(snap, t1, time), jnp.where(snap, values[_SAMPLES], found), reach, growth
+    )
+
+
+def _lowest(margins: Float[Array, "s e"]) -> Float[Array, " e"]:
+    """For each condition, the share of the step at which a parabola through three samples dips."""
+    before, middle, after = margins[:-2], margins[1:-1], margins[2:]
+    slope, bend = (after - before) / 2, after - 2 * middle + before
+    offset = jnp.where(bend > jnp.abs(slope), -slope / bend, 0)
+    offset = jnp.where(jnp.isfinite(offset), offset, 0)
+    best = jnp.argmin(middle + slope * offset / 2, axis=0)
+    return (best + 1 + jnp.take_along_axis(offset, best[None], 0)[0]).astype(bend.dtype) / _SAMPLES
+
+
+def _growth(margins: Float[Array, "s e"]) -> Array:
+    """Error control cannot see a condition that swings faster than the state, such as sin(t)."""
+    signs = jnp.sign(jnp.diff(margins, axis=0))
+    turns = jnp.sum(signs[1:] * signs[:-1] < 0, axis=0)
+    matters = jnp.ptp(margins, axis=0) > 0.01 * jnp.abs(margins).min(axis=0)
+    most = jnp.max(jnp.where(matters, turns, 0))
+    return jnp.where(most == 0, 4, jnp.where(most == 1, 2, 0.5)).astype(margins.dtype)
+
+
+def _refine(
+    conditions: Conditions, watch: Watch, low: Array, below: Array, high: Array, above: Array
+) -> tuple[Array, Array]:
+    """The Illinois method, to the last bits. It gives the end of the bracket that has crossed."""
+    gap = jnp.finfo(high.dtype).eps * high
+
+    def is_open(carry: tuple) -> Bool[Array, ""]:
+        return carry[2] - carry[0] > 3 * gap
+
+    def narrow(carry: tuple) -> tuple:
+        low, below, high, above, found, last, count = carry
+        shares = jnp.where(above > 0, 1, below / (below - above))
+        # Every fourth try halves the bracket, which bounds the work on a condition that jumps.
+        share = jnp.where((count % 4 == 3) | jnp.isnan(shares).any(), 0.5, shares.min())
+        time = jnp.clip(low + (high - low) * share, low + gap, high - gap)
+        values = conditions(time)
+        margins, crossed = watch.margins(values), watch.crossed(values).any()
+        damping = jnp.where((count > 0) & (crossed == last), 0.5, 1).astype(time.dtype)
+        ends = jax.tree.map(
+            lambda a, b: jnp.where(crossed, a, b),
+            (low, below * damping, time, margins, values),
+            (time, margins, high, above * damping, found),
+        )
+        return *ends, crossed, count + 1
+
+    start = (low, watch.margins(below), high, watch.margins(above), above, False, 0)
+    _, _, time, _, found, _, _ = jax.lax.while_loop(is_open, narrow, start)
+    return time, found

@@ -1,0 +1,61 @@
+"""The compiled part of a solve: from checked arguments to the primitive, and back."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PyTree
+
+from ude.core.problem import Plan, Problem, Trail
+from ude.core.solution import EventLog, Status, succeeded
+from ude.solving import events, schedule
+from ude.solving.primitives import solve_one
+from ude.solving.state import StateLayout
+from ude.solving.tolerances import default_atol
+
+
+@functools.partial(jax.jit, static_argnames=("plan", "layout", "kinds", "param_axes", "unchecked"))
+def run(
+    y0: list[Array],
+    line: schedule.Timeline,
+    control: Array,
+    atol: list[Array] | None,
+    params: list[Array],
+    *,
+    plan: Plan,
+    layout: StateLayout,
+    kinds: tuple[str, ...],
+    param_axes: tuple[int | None, ...] | None,
+    unchecked: bool,
+) -> tuple[PyTree, Trail[Array], EventLog | None]:
+    def one(leaves: list[Array], line: schedule.Timeline, params: list[Array]) -> tuple:
+        y0 = layout.flatten(leaves)
+        if atol is None:
+            floor = default_atol(y0, line.doses[1] if line.doses else y0[None])
+        else:
+            both = [x * (1 + 1j) if c else x for x, c in zip(atol, layout.complex, strict=True)]
+            floor = jnp.maximum(layout.flatten(both), jnp.finfo(layout.dtype).tiny)
+        valid = schedule.times_are_valid(line) if unchecked else None
+        if valid is not None:
+            valid &= (line.saves[-1] >= 0) | (plan.noise is None)
+            y0 = jnp.where(valid, y0, jnp.nan)
+            line = line._replace(saves=jnp.where(valid, line.saves, 0))
+        stops, jumps, rows = schedule.merge(line, kinds, layout.size)
+        floor, tuning = jax.lax.stop_gradient((floor, control))
+        problem = Problem(y0, line.saves, stops, jumps, rows, tuning, floor, tuple(params))
+        ys, trail = solve_one(plan, problem)
+        log = None
+        if plan.events:
+            ys, log, line = events.read_result(ys, trail.status, line, layout)
+        if line.doses:
+            seen = schedule.add_seen_doses(ys, line)
+            ys = jnp.where(succeeded(trail.status), seen, jax.lax.stop_gradient(seen))
+        if valid is not None:
+            trail = trail._replace(status=jnp.where(valid, trail.status, Status.BAD_TIMES.value))
+        return layout.unflatten(ys), trail._replace(stiff=trail.stiff.astype(bool)), log
+
+    if param_axes is None:
+        return one(y0, line, params)
+    ranks = jax.tree.map(lambda _: 1, line)._replace(t0=0, doses=line.doses and (1, 2, 1))
+    line_axes = jax.tree.map(lambda x, rank: 0 if x.ndim > rank else None, line, ranks)
+    return jax.vmap(one, (0, line_axes, list(param_axes)))(y0, line, params)
