@@ -27,6 +27,7 @@ PARTS = {
     "sizes": "A and B over ensemble sizes",
     "start": "the first gradient, from a cold and a warm cache",
     "growth": "time and memory over N and steps",
+    "memory": "an ensemble whose work exceeds a GPU's memory",
     "slow": "one slow or failing trajectory among 1,000",
     "neuron": "the attractors of examples/neuron.py",
     "precision": "the stiff test set; needs --reference",
@@ -45,10 +46,11 @@ def run(part: str, options: argparse.Namespace) -> Iterator[compare.Row]:
     elif part == "precision":
         with jax.enable_x64():
             yield from precision.work_precision(options.reference)
-    elif part in ("start", "growth", "slow"):
+    elif part in ("start", "growth", "memory", "slow"):
         parts = {
             "start": scaling.start_up,
             "growth": scaling.growth,
+            "memory": scaling.past_device_memory,
             "slow": scaling.one_slow_trajectory,
         }
         yield from parts[part]()

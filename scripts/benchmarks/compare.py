@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from .cases import Case, wide_case
 from .measure import Route, error, matching_factor, reference, timed
 from .peers import PEERS
-from .routes import diffrax_routes, ude_route, ude_solution
+from .routes import diffrax_routes, ude_route, ude_solution, without_a_solve
 
 Row = dict[str, Any]
 
@@ -50,6 +50,9 @@ def against_baseline(case: Case, peers: bool, every_setting: bool) -> Iterator[R
         rate = steps * _OPERATIONS[case.name] / ours["seconds"]
         ours |= {"steps": steps / case.n, "flops": rate, "share_of_peak": rate / peak_flops()}
     yield ours
+    if case.task == "step":
+        row = _measure(case, without_a_solve(case), 1.0)
+        yield row | {"ratio": best["seconds"] / row["seconds"]}
     if every_setting:
         yield matched(ude_route(case, "ude (no method named)", method=None))
     for build in PEERS.get(case.name, ()) if peers else ():

@@ -27,7 +27,7 @@ def plot_ratios(devices: dict[str, list[Row]], path: Path) -> None:
             for row in rows
             if row["case"] in _TITLES
             and "ratio" in row
-            and not row["route"].startswith(("diffrax", "ude ("))
+            and not row["route"].startswith(("diffrax", "ude (", "no solve"))
         ]
         names = [_TITLES[r["case"]] if r["route"] == "ude" else r["route"] for r in shown]
         colours = ["#1f6fb4" if row["route"] == "ude" else "#b8bec6" for row in shown]

@@ -74,6 +74,15 @@ def ude_route(case: Case, name: str = "ude", **options: Any) -> Route:
     return jax_route(name, case, lambda *given: ude_solution(case, *given, **options).ys)
 
 
+def without_a_solve(case: Case) -> Route:
+    """One evaluation of the model in the solve's place. No solver can be faster than this."""
+
+    def evaluate(model: Any, y0s: Any, ps: Any, ts: Any, factor: Any) -> Any:
+        return jax.vmap(model, (None, 0, 0))(0.0, y0s, ps)[:, None] * ts[:, None]
+
+    return jax_route("no solve: dispatch and the optimiser alone", case, evaluate)
+
+
 def _diffrax(
     case: Case,
     solver: Any,

@@ -21,6 +21,7 @@ import ude
 from . import cases
 from .compare import Row
 from .measure import timed
+from .routes import diffrax_routes
 
 
 def _in_new_process(call: str, **variables: str) -> list[float]:
@@ -77,6 +78,28 @@ def growth() -> Iterator[Row]:
         yield row | {"seconds": seconds, "peak_megabytes": round(peak / 1e6)}
 
 
+def in_little_memory(engine: str) -> list[float]:
+    """The seconds of a million trajectories' gradient, its peak bytes, and the device's limit."""
+    case = replace(cases.case("B"), n=1_000_000)
+    task = _gradient(case, rtol=case.rtol, atol=case.atol, method="tsit5", engine=engine)
+    seconds, stats = timed(task)["seconds"], jax.devices()[0].memory_stats()
+    return [seconds, stats["peak_bytes_in_use"], stats["bytes_limit"]]
+
+
+def past_device_memory() -> Iterator[Row]:
+    """Both engines with 2 % of the GPU's memory, and what the baseline would need."""
+    case = replace(cases.case("B"), n=1_000_000)
+    baseline = diffrax_routes(case, False)[0].prepare(1.0).func  # pyright: ignore
+    need = baseline.memory_analysis().temp_size_in_bytes
+    row = {"case": "memory", "n": case.n}
+    yield row | {"route": "diffrax", "not_run": f"it needs {need / 1e6:,.0f} MB"}
+    for engine in ("fused", "diffrax"):
+        call = f"in_little_memory({engine!r})"
+        seconds, peak, limit = _in_new_process(call, XLA_PYTHON_CLIENT_MEM_FRACTION="0.02")
+        route = f"ude, {engine} engine, within {limit / 1e6:,.0f} MB"
+        yield row | {"route": route, "seconds": seconds, "peak_megabytes": round(peak / 1e6)}
+
+
 def one_slow_trajectory() -> Iterator[Row]:
     """1,000 trajectories of case B, of which one runs 100 times as fast, or blows up."""
     case = replace(cases.case("B"), n=1000)
@@ -94,11 +117,12 @@ def one_slow_trajectory() -> Iterator[Row]:
     usual = np.hstack([ps, np.tile([1, 0], (1000, 1))]).astype("float32")
     slow, failing = usual.copy(), usual.copy()
     slow[500, 3], failing[500, 3:] = 100, (0, 1)
-    one = slice(500, 501)
+    one, two = slice(500, 501), slice(500, 502)
     for name, starts, args in [
         ("all usual", y0s, usual),
         ("one slow", y0s, slow),
         ("the slow one alone", y0s[one], slow[one]),
+        ("the slow one and a usual one", y0s[two], slow[two]),
         ("one fails", y0s, failing),
     ]:
         operands = (case.weights(), starts, jnp.asarray(args))

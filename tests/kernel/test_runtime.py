@@ -84,6 +84,27 @@ def test_new_numbers_never_run_the_compiler(monkeypatch):
     np.testing.assert_allclose([s.ys[-1, -1, 0] for s in sol], [1, np.exp(-1)], rtol=1e-4)
 
 
+@pytest.mark.parametrize("method", ["tsit5", pytest.param("rodas5p", marks=pytest.mark.slow)])
+def test_a_large_ensemble_gives_what_its_halves_give(method, assert_close):
+    """On the CPU, the whole is stepped two registers at a time."""
+    net = eqx.nn.MLP(2, 2, 9, 2, activation=jnp.tanh, key=jax.random.key(0))
+    y0s, ps = np.random.default_rng(0).uniform(0.5, 2, (2, 4102, 2)).astype(np.float32)
+
+    def loss(moving, y0s):
+        def model(t, y, p):
+            return moving[0](y) - jnp.where(y > 1, y**p, jnp.arctan(y))
+
+        doses = ude.Doses([0.7], np.ones((1, 2)))
+        ys = ude.solve_ensemble(model, y0s, [0, 1, 2], moving[1], doses=doses, method=method).ys
+        return jnp.sum(ys**2), ys
+
+    run = eqx.filter_jit(eqx.filter_grad(loss, has_aux=True))
+    (weights, own), ys = run((net, ps), y0s)
+    ((a, own_a), ys_a), ((b, own_b), ys_b) = (run((net, ps[i::2]), y0s[i::2]) for i in (0, 1))
+    assert_close([ys[::2], ys[1::2], own[::2], own[1::2]], [ys_a, ys_b, own_a, own_b], 0)
+    assert_close(weights, jax.tree.map(jnp.add, a, b), 1e-5)
+
+
 def sorting(t, y, _):
     return -jnp.sort(y)
 
