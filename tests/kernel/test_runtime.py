@@ -92,7 +92,7 @@ def test_a_large_ensemble_gives_what_its_halves_give(method, assert_close):
 
     def loss(moving, y0s):
         def model(t, y, p):
-            return moving[0](y) - jnp.where(y > 1, y**p, jnp.arctan(y))
+            return moving[0](y) - jnp.where(y > 1, (1 + y * y) ** (p / 2), jnp.arctan(y))
 
         doses = ude.Doses([0.7], np.ones((1, 2)))
         ys = ude.solve_ensemble(model, y0s, [0, 1, 2], moving[1], doses=doses, method=method).ys
