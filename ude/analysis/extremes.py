@@ -155,7 +155,7 @@ def _usual_chunk(function: Callable[[Array], Any], shape: tuple[int, ...], platf
 def _make_program(function: Callable[[Array], Any], n: int, length: int, k: int) -> Any:
     @jax.jit
     def draw(keys: Words, start: Array) -> Array:
-        # Whole groups, for a window's sake. The draws past the end repeat the last and count as -inf.
+        # Whole groups, for a window's sake. Draws past the end repeat the last, and become -inf.
         width = length if length == n else length + -length % GROUP
         numbers, last = (
             start + jnp.arange(width, dtype=jnp.uint64),

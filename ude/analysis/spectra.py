@@ -81,7 +81,7 @@ def diffusion_map(
     Args:
         points, bandwidth, neighbors, tolerance: As in `kernel_spectrum`.
         alpha: 1 removes the effect of the sampling density, and 0 leaves all of it.
-        time: The walk's steps. Each coordinate is an eigenvector times its eigenvalue to this power.
+        time: The walk's steps. A coordinate is an eigenvector times its eigenvalue to this power.
     """
     if not (0 <= alpha <= 1 and 0 <= time < np.inf):
         raise InputError(f"alpha must be from 0 to 1, and time 0 or more, not {alpha} and {time}.")

@@ -96,7 +96,7 @@ class Programs:
         damping: Array,
         target: list[Array],
     ) -> tuple[Array, list[Array], Array]:
-        """The damped step that would cancel `target`, its effect on the residuals, and Jᵀ target."""
+        """The damped step that would cancel `target`, J times that step, and Jᵀ `target`."""
         _, push = jax.linearize(lambda z: self._residuals(z, points), z)
         pull = jax.linear_transpose(push, z)
         gradient = pull(target)[0]
@@ -133,7 +133,7 @@ class Programs:
 
 
 def _conjugate_gradients(product: Any, precondition: Any, right: Array) -> Array:
-    """It stops on the preconditioned residual, since the plain one hides all the soft directions."""
+    """Unlike JAX's, it stops on the preconditioned residual, which shows the soft directions."""
 
     def iterate(state: tuple) -> tuple:
         i, x, residual, direction, size = state

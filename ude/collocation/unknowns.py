@@ -97,7 +97,7 @@ class _Caller:
     others: dict[str, Any]
 
     def reads(self, function: Function, axes: Index) -> tuple[list[Key], bool]:
-        """The derivatives that a call needs, and whether it also holds a traced value of its own."""
+        """The derivatives that a call needs, and whether it closes over a traced value."""
         keys: dict[Key, None] = {}
 
         def stand_in(key: Key) -> Any:
