@@ -7,6 +7,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+import scipy.special
 from jaxtyping import Array, Float
 from scipy.stats import qmc
 
@@ -79,6 +80,22 @@ class Domain:
                 faces.append(self.sample(each, rng))
                 faces[-1][:, axis] = end[axis]
         return np.concatenate(faces)
+
+    def quadrature(self, most: int) -> tuple[Float[np.ndarray, "n d"], Float[np.ndarray, " n"]]:
+        """Points and weights for a mean: Gauss's along an interval, and even ones around a circle."""
+        side = int(most ** (1 / len(self.names)) + 1e-9)
+        if side < 6:
+            return self.sample(most, np.random.default_rng(0)), np.full(most, 1 / most)
+        nodes, weights = scipy.special.roots_legendre(side)
+        even, gauss = (
+            (np.arange(side) / side, np.full(side, 1 / side)),
+            ((nodes + 1) / 2, weights / 2),
+        )
+        unit, shares = (
+            np.stack(np.meshgrid(*axes), axis=-1).reshape(-1, len(self.names))
+            for axes in zip(*(even if wraps else gauss for wraps in self.periodic), strict=True)
+        )
+        return self.low + unit * (self.high - self.low), shares.prod(axis=1)
 
     def check(self, name: str, values: np.ndarray) -> None:
         """A network says nothing useful outside the box that it was trained on."""

@@ -52,11 +52,15 @@ class Term:
                 )
             return jnp.concatenate([jnp.ravel(leaf) for leaf in leaves])
 
-        return at(x[0]) if len(x) == 1 else jax.vmap(at)(x).mean(axis=0)
+        if len(x) == 1:
+            return at(x[0])
+        return self.unknowns.domain.quadrature(len(x))[1] @ jax.vmap(at)(x)
 
     def place(self, count: int, rng: np.random.Generator) -> Points:
         """`count` points inside the domain, or a quarter as many on its faces."""
         domain, few = self.unknowns.domain, max(count // 4, 1)
+        if self.where == "mean":
+            return Points(domain.quadrature(count)[0][None], {}, np.ones(()))
         if isinstance(self.where, dict):
             rows = len(next(iter(self.where.values())))
             fixed = [name for name in domain.names if name in self.where]
@@ -66,7 +70,7 @@ class Term:
                 x[:, domain.axis(name)] = np.repeat(self.where[name], each)
         else:
             x = domain.boundary(few, rng) if self.where == "boundary" else domain.sample(count, rng)
-        return Points(x[None] if self.where == "mean" else x[:, None], self.columns, np.ones(()))
+        return Points(x[:, None], self.columns, np.ones(()))
 
 
 def read_table(table: Any, domain: Domain, who: str) -> dict[str, np.ndarray]:
