@@ -1,0 +1,1 @@
+"""Other tools' files: SBML models, PEtab problems and PEtab SciML networks."""

@@ -1,0 +1,101 @@
+"""Writes other formats' mathematics in the syntax of ude's own expressions."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ude.models.syntax import MAX_LENGTH, NAME
+
+_LOOSE, _SUM, _PRODUCT, _ATOM = range(4)
+_BINDING = {"+": _SUM, "-": _SUM, "*": _PRODUCT, "/": _PRODUCT}
+_RESERVED = ("t", "pi", "data")
+_PLAIN = ("exp", "sqrt", "abs", "sign", "floor", "ceil", "log2", "log10", "ln", "not")
+_CIRCULAR = ("sin", "cos", "tan", "sinh", "cosh", "tanh")
+_RECIPROCALS = dict(zip(("csc", "sec", "cot", "csch", "sech", "coth"), _CIRCULAR, strict=True))
+
+
+class Unsupported(Exception):
+    """Its text completes a sentence whose subject is the formula."""
+
+
+class Formula(NamedTuple):
+    text: str
+    binding: int = _ATOM
+
+    def within(self, binding: int) -> str:
+        return self.text if self.binding >= binding else f"({self.text})"
+
+
+TIME = Formula("t")
+
+
+def own_name(id: str) -> str:
+    """An id that ude reserves gets a prefix, which no other id can have."""
+    return f"sbml.{id}" if id in _RESERVED else id
+
+
+def symbol(name: str) -> Formula:
+    plain = NAME.fullmatch(name) and name not in ("and", "or", "not")
+    return Formula(name if plain else f"`{name}`")
+
+
+def number(value: float) -> Formula:
+    if not math.isfinite(value):
+        return Formula(f"({0 if math.isnan(value) else int(math.copysign(1, value))}/0)")
+    text = repr(float(value)).removesuffix(".0")
+    return Formula(text, _LOOSE if text[0] == "-" else _ATOM)
+
+
+def _sized(text: str, binding: int = _ATOM) -> Formula:
+    if len(text) > MAX_LENGTH:
+        raise Unsupported(f"is longer than {MAX_LENGTH:,} characters when it is written out")
+    return Formula(text, binding)
+
+
+def binary(op: str, a: Formula, b: Formula) -> Formula:
+    """Long sums and products get no brackets, so they do not nest."""
+    binding, gap = _BINDING.get(op), "" if op in ("*", "/", "^") else " "
+    left, right = (_ATOM, _ATOM) if binding is None else (binding, binding + 1)
+    text = f"{a.within(left)}{gap}{op}{gap}{b.within(right)}"
+    return _sized(text, binding or (_PRODUCT if op == "^" else _LOOSE))
+
+
+def negative(a: Formula) -> Formula:
+    return Formula(f"-{a.within(_PRODUCT)}", _SUM)
+
+
+def joined(op: str, terms: Sequence[Formula], empty: float) -> Formula:
+    total = terms[0] if terms else number(empty)
+    for term in terms[1:]:
+        total = binary(op, total, term)
+    return total
+
+
+def chained(op: str, terms: Sequence[Formula]) -> Formula:
+    return joined("and", [binary(op, a, b) for a, b in itertools.pairwise(terms)], 1)
+
+
+def written(name: str, *args: Formula) -> Formula:
+    """A call of one of ude's own functions, or of a network."""
+    return _sized(f"{name}({', '.join(arg.text for arg in args)})")
+
+
+def call(name: str, args: Sequence[Formula]) -> Formula:
+    """A function that SBML and PEtab both know by this name."""
+    one, bare = number(1), name.removeprefix("arc")
+    if name == "piecewise" and args:
+        value = args[-1] if len(args) % 2 else number(math.nan)
+        for i in reversed(range(0, len(args) - 1, 2)):
+            value = written("where", args[i + 1], args[i], value)
+        return value
+    if name in ("min", "max") and args:
+        return written(name, *args) if len(args) > 1 else args[0]
+    if len(args) == 1 and (name in _PLAIN or bare in _CIRCULAR):
+        return written(name, *args)
+    if len(args) == 1 and name in _RECIPROCALS:
+        return binary("/", one, written(_RECIPROCALS[name], *args))
+    if len(args) == 1 and bare in _RECIPROCALS:
+        return written(f"arc{_RECIPROCALS[bare]}", binary("/", one, args[0]))
+    count = "1 argument" if len(args) == 1 else f"{len(args)} arguments"
+    raise Unsupported(f'calls the function "{name}" with {count}, which is not supported')

@@ -1,0 +1,166 @@
+"""The parameter table: every value and weight as one vector, and which of them are estimated."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from ude.core.errors import InputError
+from ude.formats.network import ImportedNetwork
+from ude.formats.petab.files import Files
+from ude.formats.petab.priors import SCALES, Prior, flat_prior, read_prior
+from ude.formats.petab.tables import Row, by_id
+from ude.models.source import suggestion
+
+_TARGET = re.compile(r"(?:\[([^\]]+)\](?:\.(\w+)(?:\[([0-9, ]+)\])?)?)?")
+_TRUTH = dict.fromkeys(("1", "1.0", "true", "True", "TRUE"), True)
+_TRUTH |= dict.fromkeys(("0", "0.0", "false", "False", "FALSE"), False)
+_V1_PRIORS = ("objectivePriorType", "objectivePriorParameters")
+_V2_PRIORS = ("priorDistribution", "priorParameters")
+
+Values = dict[str, Any]
+"""By id, a parameter's value on the linear scale, or a network's arrays by layer and name."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One row of the table, with the positions in the vector that it decides."""
+
+    row: Row
+    positions: np.ndarray
+    scale: str
+    bounds: tuple[float, float]
+    prior: Prior | None
+    start: Prior | None
+    """What random starts are drawn from."""
+
+
+class Parameters:
+    """`weights` maps each id that stands for weights to its network and the text that follows."""
+
+    def __init__(
+        self,
+        files: Files,
+        networks: Mapping[str, ImportedNetwork],
+        weights: Mapping[str, tuple[str, str, Row]],
+    ) -> None:
+        self.rows = rows = by_id(files.tables["parameter"], "parameterId")
+        self.scalars = [id for id in rows if id not in weights]
+        self.slots: dict[tuple[str, ...], np.ndarray] = {
+            (id,): np.array(i) for i, id in enumerate(self.scalars)
+        }
+        filed, size = [np.full(len(self.scalars), np.nan)], len(self.scalars)
+        for name, network in networks.items():
+            for layer, arrays in network.weights.items():
+                for key, array in arrays.items():
+                    self.slots[name, layer, key] = size + np.arange(array.size).reshape(array.shape)
+                    filed, size = [*filed, array.ravel()], size + array.size
+        from_files = np.concatenate(filed)
+        self.nominal, owner = from_files.copy(), np.full(size, -1)
+
+        claims = [(0, id, self.slots[id,].ravel()) for id in self.scalars]
+        claims += [self._claim(id, *weights[id]) for id in rows if id in weights]
+        claims.sort(key=lambda claim: claim[0])  # what is more specific comes later, and wins
+        for index, (depth, id, at) in enumerate(claims):
+            if any(claims[other][0] == depth for other in set(owner[at]) - {-1}):
+                raise rows[id].error(f"{id} stands for weights that another row sets too.")
+            owner[at] = index
+            filed_here = id in weights and rows[id].text("nominalValue") in ("", "array")
+            given = from_files[at] if filed_here else rows[id].number("nominalValue", math.nan)
+            self.nominal[at] = given
+        for path, at in self.slots.items():
+            if (owner[at] < 0).any():
+                fix = f"Map an id to {path[0]}.parameters, and give it a row."
+                raise files.place.error(f"the parameter table has no row for {'.'.join(path)}.", fix)
+        entries = [
+            self._entry(rows[id], np.flatnonzero(owner == index), files.version)
+            for index, (_, id, _) in enumerate(claims)
+        ]
+        self.entries = [entry for entry in entries if entry is not None and len(entry.positions)]
+        self.free = np.sort(np.concatenate([np.zeros(0, int), *(e.positions for e in self.entries)]))
+        self.priors = [(e.prior, e.positions) for e in self.entries if e.prior]
+        if self.priors and files.version == 2:
+            rest = [(flat_prior(e.row, e.bounds), e.positions) for e in self.entries if not e.prior]
+            self.priors += [(prior, at) for prior, at in rest if prior]
+
+    def _claim(self, id: str, network: str, rest: str, row: Row) -> tuple[int, str, np.ndarray]:
+        match = _TARGET.fullmatch(rest)
+        path = (network, *filter(None, match.groups()[:2])) if match else ("",)
+        found = [at for key, at in self.slots.items() if len(key) == 3 and key[: len(path)] == path]
+        if match is None or (len(path) > 1 and not found):
+            known = [f"[{key[1]}].{key[2]}" for key in self.slots if key[0] == network and key[1:]]
+            raise row.error(f'{network} has no weights "{rest}".', suggestion(rest, known, "It has"))
+        if match[3]:
+            try:
+                found = [found[0][tuple(map(int, match[3].split(",")))]]
+            except (IndexError, ValueError):
+                raise row.error(f"[{match[3]}] is outside the shape {found[0].shape}.") from None
+        depth = len(path) + (match[3].count(",") + 1 if match[3] else 0)
+        return depth, id, np.concatenate([np.zeros(0, int), *map(np.ravel, found)])
+
+    def _entry(self, row: Row, at: np.ndarray, version: int) -> Entry | None:
+        """None for a row that is not estimated."""
+        id, scale = row.id("parameterId"), row.choice("parameterScale", SCALES, "lin")
+        if not _TRUTH[row.choice("estimate", _TRUTH)]:
+            if np.isnan(self.nominal[at]).any():
+                raise row.error(f"{id} is not estimated, so it needs a nominalValue or an array.")
+            return None
+        low = row.number("lowerBound", 0.0 if SCALES[scale] else -math.inf, finite=False)
+        high = row.number("upperBound", math.inf, finite=False)
+        if not low <= high or low == math.inf or high == -math.inf:
+            raise row.error(f"the bounds of {id} leave it no value.")
+        if SCALES[scale] and (low < 0 or high <= 0 or (self.nominal[at] < 0).any()):
+            raise row.error(f"{id} is on a {scale} scale, so its values must be above zero.")
+        for column in _V2_PRIORS if version == 1 else _V1_PRIORS:
+            if row.text(column):
+                raise row.error(f"{column} is not supported in a PEtab {version} problem.")
+        prior = read_prior(row, "objective" if version == 1 else "", scale, (low, high))
+        start = read_prior(row, "initialization", scale, (low, high))
+        return Entry(row, at, scale, (low, high), prior, start or (prior if version == 2 else None))
+
+    def values(self, vector: Any, only: np.ndarray | None = None) -> Values:
+        """With `only`, just the parameters and arrays that hold one of those positions."""
+        values: Values = {}
+        for (*path, last), at in self.slots.items():
+            if only is None or np.isin(at, only).any():
+                holder, first = values, int(at.flat[0])
+                for key in path:
+                    holder = holder.setdefault(key, {})
+                part = vector[first : first + at.size].reshape(at.shape) if path else vector[first]
+                holder[last] = float(part) if isinstance(part, float) else part
+        return values
+
+    def vector(self, values: Mapping[str, Any] | None, base: np.ndarray) -> Array:
+        """`base`, with `values` put in. No value may be missing then."""
+        vector, missing = jnp.asarray(base), np.isnan(base)
+        waiting: list[tuple[tuple, Any]] = [((), {} if values is None else dict(values))]
+        positions, parts = [], []
+        while waiting:
+            path, value = waiting.pop()
+            if isinstance(value, Mapping):
+                waiting += [((*path, key), item) for key, item in value.items()]
+                continue
+            name = ".".join(map(str, path))
+            if path not in self.slots:
+                fix = suggestion(name, map(".".join, self.slots), "Parameters")
+                raise InputError(f'The problem has no parameter "{name}".\n{fix}')
+            if np.shape(value) != (at := self.slots[path]).shape:
+                raise InputError(f"{name} must have shape {at.shape}, not {np.shape(value)}.")
+            positions, parts = [*positions, at.ravel()], [*parts, jnp.ravel(jnp.asarray(value))]
+            missing[at] = False
+        for entry in self.entries:
+            if missing[entry.positions].any():
+                cause = f"{entry.row.id('parameterId')} has no nominal value."
+                raise entry.row.error(cause, "Give it one, or estimate it with `ude train`.")
+        if not parts:
+            return vector
+        return vector.at[np.concatenate(positions)].set(jnp.concatenate(parts).astype(vector.dtype))
+
+    def penalty(self, vector: Array) -> Array:
+        """Minus the log of the prior."""
+        return sum((prior.cost(vector[at]).sum() for prior, at in self.priors), jnp.zeros(()))

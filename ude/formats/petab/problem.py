@@ -1,0 +1,145 @@
+"""A PEtab problem, as users hold it."""
+
+import functools
+import os
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+from jaxtyping import Array, Float
+
+from ude.core.errors import InputError, UdeError, UdeWarning
+from ude.data.dataset import Dataset
+from ude.formats.petab import views
+from ude.formats.petab.likelihood import Likelihood, Terms
+from ude.formats.petab.parameters import Values
+from ude.formats.petab.priors import SCALES
+from ude.formats.petab.simulator import Options
+from ude.models.equations import Equations
+
+Given = Mapping[str, Any] | None
+
+
+class PetabProblem:
+    """What `read_petab` returns.
+
+    Each method takes `values`, laid out as `nominal` is. What they leave out keeps its nominal value.
+    """
+
+    def __init__(self, likelihood: Likelihood) -> None:
+        self._likelihood = likelihood
+
+    def __repr__(self) -> str:
+        program, table = self._likelihood.program, self._likelihood.table
+        return (
+            f"PetabProblem(states={len(program.system.states)}, experiments="
+            f"{len(program.experiments)}, measurements={len(program.times)}, "
+            f"estimated={len(table.free)})"
+        )
+
+    @property
+    def nominal(self) -> Values:
+        """Each parameter on the linear scale, and each network's arrays by layer and name."""
+        table = self._likelihood.table
+        return table.values(table.nominal.copy())
+
+    def _vector(self, values: Given) -> Array:
+        table = self._likelihood.table
+        return table.vector(values, table.nominal)
+
+    def _terms(self, values: Given) -> Terms:
+        with jax.enable_x64():
+            terms = self._likelihood.evaluate(self._vector(values))
+        if failure := self._likelihood.failure(terms):
+            warnings.warn(failure, UdeWarning, stacklevel=3)
+        return terms
+
+    def score(self, values: Given = None) -> dict[str, Any]:
+        """`nll`, `chi2`, `objective` and the rest of `train` in `summary.json`."""
+        return views.score(self._likelihood, self._terms(values))
+
+    def simulate(self, values: Given = None) -> pd.DataFrame:
+        """PEtab's simulation table: the measurement table, with `simulation` for `measurement`."""
+        return views.simulation_table(self._likelihood, self._terms(values))
+
+    def gradient(self, values: Given = None, *, scaled: bool = False) -> Values:
+        """The objective's derivatives with respect to what is estimated.
+
+        Args:
+            scaled: Whether to differentiate on each `parameterScale`, not on the linear one.
+        """
+        likelihood, table = self._likelihood, self._likelihood.table
+        with jax.enable_x64():
+            vector = self._vector(values)
+            value, slope = jax.device_get(likelihood.value_and_grad(vector))
+            if not (np.isfinite(value) and np.isfinite(slope[table.free]).all()):
+                cause = likelihood.failure(likelihood.evaluate(vector)) or "It is not finite."
+                raise UdeError(f"There is no gradient at these values. {cause}")
+        gradient = np.zeros(len(slope))
+        for entry in table.entries:
+            at, base = entry.positions, SCALES[entry.scale] * scaled
+            gradient[at] = slope[at] * (np.asarray(vector)[at] * base if base else 1)
+        return table.values(gradient, table.free)
+
+    def objective(self, values: Given = None) -> Float[Array, ""]:
+        """Minus the log of the likelihood and any priors. It composes with `jit`, `grad`, `vmap`."""
+        if jax.dtypes.canonicalize_dtype(float) != np.float64:
+            raise InputError(
+                "PetabProblem.objective needs float64.\nCall it inside `with jax.enable_x64():`, "
+                "or use `score` and `gradient`, which do so themselves."
+            )
+        return self._likelihood.terms(self._vector(values)).objective
+
+    @functools.cached_property
+    def _typical(self) -> Terms:
+        with jax.enable_x64():
+            return self._likelihood.evaluate(self._likelihood.typical)
+
+    @property
+    def model(self) -> Equations:
+        """The right-hand side, `model(t, y, args)`, at the nominal values of the first experiment."""
+        return views.model(self._likelihood, self._likelihood.typical, self._typical)
+
+    @property
+    def data(self) -> Dataset:
+        """The measurements at finite times. Its covariates are the constants that differ."""
+        return views.dataset(self._likelihood, self._typical)
+
+    @property
+    def states(self) -> tuple[str, ...]:
+        return self._likelihood.program.system.states
+
+    @property
+    def y0(self) -> Float[np.ndarray, "experiments states"]:
+        """Where each experiment's first timed period starts, after any pre-equilibration."""
+        return np.array(self._typical.run.begun.y)
+
+
+def read_petab(
+    path: "str | os.PathLike[str]",
+    *,
+    method: Any = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    max_steps: int | None = None,
+    engine: str = "auto",
+) -> PetabProblem:
+    """Read a PEtab 1 or 2 problem, with any SciML networks, from its YAML file.
+
+    Args:
+        rtol, atol: By default 1e-8 and 1e-12; `atol` shrinks with an initial value below 1.
+        method, max_steps, engine: As in `solve`.
+    """
+    return PetabProblem(open_problem(Path(path), Options(rtol, atol, method, max_steps, engine)))
+
+
+def open_problem(path: Path, options: Options) -> Likelihood:
+    with jax.enable_x64():
+        likelihood = Likelihood(path, options)
+    for note in likelihood.notes:
+        warnings.warn(note, UdeWarning, stacklevel=3)
+    return likelihood

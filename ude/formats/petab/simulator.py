@@ -1,0 +1,206 @@
+"""From a vector of parameters to the simulation of every measurement, as one JAX function."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from ude.core.solution import Solution
+from ude.formats.petab.hybrid import Wired
+from ude.formats.petab.parameters import Parameters
+from ude.formats.petab.program import Program, Setting
+from ude.models.equations import Equations
+from ude.models.evaluate import Evaluation
+from ude.models.parameters import Parameter
+from ude.models.switches import Breaks, plan_breaks
+from ude.solving.solve import solve
+
+_WAITS = 1e3 * 100.0 ** np.arange(5)  # in units of the longest experiment
+_MARGIN = 100.0
+
+
+class Options(NamedTuple):
+    rtol: Any
+    atol: Any
+    method: Any
+    max_steps: int | None
+    engine: str
+
+
+class State(NamedTuple):
+    y: Float[Array, " n"]
+    constants: dict[str, Array]
+    arrays: dict[str, Array]
+    """Each array input's place in its bank."""
+
+
+class Run(NamedTuple):
+    simulated: Float[Array, " m"]
+    sigma: Float[Array, " m"]
+    """NaN, like `simulated`, in the rows of an experiment that failed."""
+    at: State
+    """At each measurement."""
+    begun: State
+    """For each experiment, at the start of its first timed period."""
+    solution: Solution
+    """With axes of experiments and periods."""
+    steady: Bool[Array, " e"]
+
+
+class Simulator:
+    def __init__(self, program: Program, table: Parameters, slack: float) -> None:
+        self.program, self.table, self.wiring = program, table, program.symbols.wiring
+        self.slack = dict.fromkeys(program.system.states, slack)
+        self.breaks: Breaks | None = None
+        self._picks = {id: self._array_picks(id) for id in self.wiring.banks}
+
+    def _array_picks(self, id: str) -> np.ndarray:
+        """For each experiment: at its origin, then in each timed period."""
+        program, rows = self.program, []
+        for experiment in program.experiments:
+            picks = self.wiring.picks(id, experiment)
+            picks = [picks[0], *picks[experiment.equilibrates :]]
+            rows.append(np.pad(picks, (0, 1 + program.starts.shape[1] - len(picks)), "edge"))
+        return np.array(rows)
+
+    def plan(self, values: dict[str, Any], starts: State) -> None:
+        """Find the switches in time, with room for those that other values would bring."""
+        program = self.program
+        model = self.model(values, jax.tree.map(lambda a: a[0], starts))
+        model = dataclasses.replace(model, parameters=dict.fromkeys(model.parameters, Parameter(0)))
+        span = min(program.starts.min(), program.origin_times.min()), program.saves.max()
+        self.breaks = plan_breaks(model, starts.constants, *span)
+
+    def networks(self, values: dict[str, Any], picks: dict[str, Any]) -> dict[str, Any]:
+        def filled(name: str, wired: Wired) -> Wired:
+            arrays = {id: jnp.asarray(self.wiring.banks[id])[picks[id]] for id in wired.arrays}
+            network = dataclasses.replace(wired.network, weights=values.get(name, {}))
+            return dataclasses.replace(wired, network=network, arrays=arrays)
+
+        return {name: filled(name, wired) for name, wired in self.wiring.networks.items()}
+
+    def model(self, values: dict[str, Any], state: State) -> Equations:
+        networks = self.networks(values, state.arrays)
+        return Equations(state.constants, networks, self.slack, self.program.system)
+
+    def _evaluate(self, setting: Setting, t: Any, **leaves: Any) -> dict[str, Array]:
+        at = Evaluation(setting.graph, t, leaves, self.slack, jnp.result_type(float))
+        return dict(zip(setting.nodes, at(setting.nodes.values()), strict=True))
+
+    def _initial(self, setting: Setting, values: Any, t: Any, own: Any, picks: Any) -> State:
+        program, ids = self.program, self.table.scalars
+        listed = {name: values[ids[i]] for name, i in program.symbols.listed.items()}
+        networks = self.networks(values, picks)
+        new = self._evaluate(setting, t, parameter=listed, covariate=own, network=networks)
+        y = jnp.stack([new[name] for name in program.system.states])
+        return State(y, {name: new[name] for name in program.constants}, picks)
+
+    def origins(self, values: dict[str, Any]) -> State:
+        program, first = self.program, np.unique(self.program.origin, return_index=True)[1]
+        picks = {id: each[first, 0] for id, each in self._picks.items()}
+        given = (program.origin_times, program.opening.covariates, picks)
+        return jax.vmap(lambda *own: self._initial(program.opening, values, *own))(*given)
+
+    def _with(self, values: Any, t: Any, state: State, new: dict[str, Array]) -> State:
+        """A concentration keeps its new value, whatever has become of its compartment."""
+        program, states = self.program, self.program.system.states
+        y = jnp.stack([new.get(name, state.y[i]) for i, name in enumerate(states)])
+        state = State(y, {k: new.get(k, v) for k, v in state.constants.items()}, state.arrays)
+        sizes = self.model(values, state).at(t, y, None)(program.sizes.values())
+        for name, size in zip(program.sizes, sizes, strict=True):
+            y = y.at[states.index(program.symbols.amounts[name][0])].set(new[name] * size)
+        return state._replace(y=y)
+
+    def _changed(self, values: Any, t: Any, state: State, own: Any) -> State:
+        if (setting := self.program.change) is None:
+            return state
+        leaves = self.model(values, state).at(t, state.y, None).leaves
+        new = self._evaluate(setting, t, **{**leaves, "covariate": own})
+        return self._with(values, t, state, new)
+
+    def _restarted(self, values: Any, state: State) -> State:
+        """PEtab 1: the second condition decides every constant, and the states that it names."""
+        program, setting = self.program, self.program.restart
+        if setting is None:
+            return state
+        each = jax.vmap(lambda t, own: self._initial(setting, values, t, own, {}))
+        fresh = each(program.starts[:, 0], setting.covariates)
+        return fresh._replace(y=jnp.where(program.resets, fresh.y, state.y))
+
+    def _solve(self, values: Any, state: State, t0: Any, ts: Any, options: Options) -> Solution:
+        model = self.model(values, state)
+        breaks = self.breaks and self.breaks(model, None)
+        return solve(model, state.y, ts, t0=t0, breaks=breaks, **options._asdict())
+
+    def _settled(
+        self, values: Any, state: State, t0: Any, wanted: Any, options: Options
+    ) -> tuple[State, Array]:
+        """Solves over ever longer waits, until the later part of one changes nothing.
+
+        An implicit method's long steps settle the derivatives too, even where the state stays put.
+        """
+        program = self.program
+        unit = max(float((program.saves.max(axis=(1, 2)) - program.starts[:, 0]).max()), 1.0)
+        stiff = "rodas5p" if len(state.y) <= 64 else "kvaerno5"
+        options = options._replace(method=stiff, max_steps=min(options.max_steps or 10**5, 10**5))
+
+        def wait(carry: tuple, span: Array) -> tuple[tuple, None]:
+            y, t, done = carry
+            # No period of a model is likely to divide this share of the wait.
+            ts = t + jnp.where(done | jnp.isnan(y).any(), 0, span) * np.array([0.5**0.5, 1])
+            ys = self._solve(values, state._replace(y=y), t, ts, options).ys
+            allowed = _MARGIN * (options.rtol * jnp.abs(ys[1]) + options.atol)
+            return (ys[1], ts[1], (jnp.abs(ys[1] - ys[0]) <= allowed).all()), None
+
+        (y, _, done), _ = jax.lax.scan(wait, (state.y, t0, ~wanted), unit * _WAITS)
+        return state._replace(y=jnp.where(done, y, jnp.nan)), done | ~wanted
+
+    def __call__(self, vector: Array, options: Options) -> Run:
+        program, values = self.program, self.table.values(vector)
+        settle = jax.vmap(lambda state, t0, wanted: self._settled(values, state, t0, wanted, options))
+        state, steady = self.origins(values), np.ones(len(program.equilibrates), bool)
+        if program.equilibrates.any():
+            state, steady = settle(state, program.origin_times, program.equilibrates)
+        state, steady = jax.tree.map(lambda a: a[program.origin], (state, steady))
+
+        def period(state: State, given: tuple) -> tuple[State, tuple[State, Solution]]:
+            t0, ts, own, picks = given
+            state = self._changed(values, t0, state, own)._replace(arrays=picks)
+            solution = self._solve(values, state, t0, ts, options)
+            return state._replace(y=solution.ys[-1]), (state, solution)
+
+        def experiment(state: State, given: tuple) -> Any:
+            if program.starts.shape[1] > 1:
+                return jax.lax.scan(period, state, given)
+            state, found = period(state, jax.tree.map(lambda a: a[0], given))
+            return state, jax.tree.map(lambda a: a[None], found)
+
+        own = program.change.covariates if program.change else {}
+        given = (program.starts, program.saves, own, {k: v[:, 1:] for k, v in self._picks.items()})
+        last, (begun, solution) = jax.vmap(experiment)(self._restarted(values, state), given)
+        e, p, k = program.where.T
+        at = jax.tree.map(lambda a: a[e, p], begun)._replace(y=solution.ys[e, p, k])
+        if program.settles.any():
+            last, calm = settle(last, program.saves[:, -1, -1], program.settles)
+            at = at._replace(y=jnp.where(np.isinf(program.times)[:, None], last.y[e], at.y))
+            steady &= calm
+        sound = (solution.ok.all(axis=1) & steady)[e]
+        simulated, sigma = (jnp.where(sound, a, jnp.nan) for a in self._observe(values, at))
+        begun = jax.tree.map(lambda a: a[:, 0], begun)
+        return Run(simulated, sigma, at, begun, solution, jnp.asarray(steady))
+
+    def _observe(self, values: Any, at: State) -> tuple[Array, Array]:
+        program, seen, parts = self.program, self.program.observables, []
+        for c, (id, rows) in enumerate(seen.rows.items()):
+
+            def one(t: Any, state: State, own: Any, c: int = c) -> Array:
+                nodes = program.system.observed[c], program.sigmas[c]
+                return jnp.stack(self.model(values, state).at(t, state.y, own)(nodes))
+
+            here = jax.tree.map(lambda a, rows=rows: a[np.array(rows)], at)
+            parts.append(jax.vmap(one)(program.times[rows], here, seen.covariates[id]))
+        both = jnp.concatenate(parts)[np.argsort(np.concatenate(list(seen.rows.values())))]
+        return both[:, 0], both[:, 1]

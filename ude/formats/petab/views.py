@@ -1,0 +1,80 @@
+"""A simulated problem as scores, tables, and ude's own model and data."""
+
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+
+from ude.data.dataset import Dataset
+from ude.fitting.monitor import finite
+from ude.formats.petab.likelihood import Likelihood, Terms
+from ude.models.equations import Equations
+
+
+def score(likelihood: Likelihood, terms: Terms) -> dict[str, Any]:
+    errors, run = terms.run.simulated - likelihood.noise.measured, terms.run
+    with np.errstate(over="ignore"):
+        return {
+            "nll": finite(terms.costs.sum()),
+            "chi2": finite(np.sum(terms.residuals**2)),
+            "objective": finite(float(terms.objective)),
+            "sse": finite(errors @ errors),
+            "rmse": finite(np.sqrt(np.mean(errors**2))),
+            "points": len(errors),
+            "failed": int(np.sum(~(np.all(run.solution.ok, axis=1) & run.steady))),
+        }
+
+
+def simulation_table(likelihood: Likelihood, terms: Terms) -> pd.DataFrame:
+    table = pd.DataFrame([row.cells for row in likelihood.files.tables["measurement"]]).fillna("")
+    table = table.drop(columns="simulation", errors="ignore")
+    table = table.assign(time=likelihood.program.times, measurement=terms.run.simulated)
+    return table.rename(columns={"measurement": "simulation"})
+
+
+def state_table(likelihood: Likelihood, terms: Terms) -> pd.DataFrame:
+    """The states of each experiment, at each time that it is measured."""
+    program = likelihood.program
+    keys = np.stack([program.where[:, 0], program.times], axis=1)
+    rows = np.unique(keys, axis=0, return_index=True)[1]
+    ids = [program.experiments[i].id for i in program.where[rows, 0]]
+    table = {"id": ids, "t": program.times[rows]}
+    for name, values in zip(program.system.states, terms.run.at.y[rows].T, strict=True):
+        table[f"{name}_" if name in table else name] = values
+    return pd.DataFrame(table)
+
+
+def model(likelihood: Likelihood, vector: np.ndarray, terms: Terms) -> Equations:
+    first = jax.tree.map(lambda a: np.asarray(a[0]), terms.run.begun)
+    with jax.enable_x64():
+        found = likelihood.simulator.model(likelihood.table.values(vector), first)
+    return jax.tree.map(lambda a: np.asarray(a) if isinstance(a, jax.Array) else a, found)
+
+
+def dataset(likelihood: Likelihood, terms: Terms) -> Dataset:
+    """Replicates take rows of their own."""
+    program, columns = likelihood.program, list(likelihood.program.observables.rows)
+    column = np.zeros(len(program.times), int)
+    for c, rows in enumerate(program.observables.rows.values()):
+        column[rows] = c
+    ts, ys = [], []
+    for experiment in program.experiments:
+        lines: dict[float, list[np.ndarray]] = {}
+        for i in (i for i in experiment.rows if np.isfinite(program.times[i])):
+            same = lines.setdefault(program.times[i], [])
+            if not any(np.isnan(line[column[i]]) for line in same):
+                same.append(np.full(len(columns), np.nan))
+            next(x for x in same if np.isnan(x[column[i]]))[column[i]] = likelihood.noise.measured[i]
+        lines = lines or {experiment.timed[0].start: [np.full(len(columns), np.nan)]}
+        ts.append(np.array([t for t, same in lines.items() for _ in same]))
+        ys.append(np.array([line for same in lines.values() for line in same]))
+    constants = terms.run.begun.constants.items()
+    return Dataset(
+        ts,
+        ys,
+        columns=columns,
+        ids=[experiment.id for experiment in program.experiments],
+        t0=program.starts[:, 0],
+        covariates={name: values for name, values in constants if np.ptp(values) > 0},
+    )

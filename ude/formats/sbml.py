@@ -1,0 +1,205 @@
+"""Turns an SBML model into ude's expressions.
+
+A species is a concentration or an amount, as in the model's own formulas. Only a concentration in
+a compartment that changes size is solved for as an amount, named "S.amount".
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ude.formats import formulas as f
+from ude.formats.formulas import Formula, own_name
+from ude.formats.mathml import Translator
+from ude.formats.sbml_file import open_sbml
+from ude.models.source import Place
+from ude.models.syntax import Expression, parse
+
+
+@dataclass
+class Sbml:
+    """Each name is a state, a definition or a constant. The last have only an initial value."""
+
+    initial: dict[str, Expression | None] = field(default_factory=dict)
+    """For states and constants; None where the file gives no value."""
+    rates: dict[str, Expression] = field(default_factory=dict)
+    definitions: dict[str, Expression] = field(default_factory=dict)
+    """Assignment rules, and the rate of each reaction under its id."""
+    amounts: dict[str, tuple[str, str]] = field(default_factory=dict)
+    """For a species that is solved for as an amount: that state, and its compartment."""
+    places: dict[str, Place] = field(default_factory=dict)
+
+    @property
+    def constants(self) -> list[str]:
+        return [name for name in self.initial if name not in (*self.rates, *self.amounts)]
+
+
+def reach(names: Iterable[str], expressions: Mapping[str, Expression | None]) -> set[str]:
+    """These names, and all that their expressions use, directly or not."""
+    found, waiting = set(), list(names)
+    while waiting:
+        if (name := waiting.pop()) not in found:
+            found.add(name)
+            waiting += expression.names if (expression := expressions.get(name)) else ()
+    return found
+
+
+def read_sbml(raw: bytes, file: str) -> Sbml:
+    document = open_sbml(raw, file)
+    return _Reader(document.getModel(), file).read()
+
+
+def _id(element: Any) -> str:
+    return own_name(element.getId())
+
+
+class _Reader:
+    def __init__(self, model: Any, file: str) -> None:
+        self.model, self.file, self.out = model, file, Sbml()
+        self.translate = Translator(model, self._rate_of)
+        self.differentiated: dict[str, None] = {}
+        self.flows: dict[str, Formula] = {}
+
+    def read(self) -> Sbml:
+        model, out = self.model, self.out
+        for each in model.getListOfCompartments():
+            self._declare(each, f.number(each.getSize()) if each.isSetSize() else None)
+        for each in model.getListOfParameters():
+            self._declare(each, f.number(each.getValue()) if each.isSetValue() else None)
+        for each in model.getListOfSpecies():
+            self._declare(each, self._species_value(each))
+        for reaction in model.getListOfReactions():
+            self._reaction(reaction)
+        for each in model.getListOfInitialAssignments():
+            name = self._target(each, each.getSymbol())
+            out.initial[name] = self._math(each, f"the initial value of {name}")
+        for rule in model.getListOfRules():
+            name = self._target(rule, rule.getVariable())
+            if name in out.rates:
+                raise self._place(rule).error(f"{name} has two rules.")
+            if rule.isRate():
+                out.rates[name] = self._math(rule, f"the rate rule for {name}")
+            else:
+                out.definitions[name] = self._math(rule, f"the assignment rule for {name}")
+                del out.initial[name]
+        self._balances()
+        for name in self.differentiated:
+            if name not in out.initial or name in out.amounts:
+                cause = f"rateOf({name}) is supported only for states and constants."
+                raise out.places.get(name, Place(self.file)).error(cause)
+            still = parse("0", out.places[name], "")
+            out.definitions[f"{name}.rate"] = out.rates.get(name, still)
+        order = [out.amounts.get(name, (name,))[0] for name in out.initial]
+        out.rates = {name: out.rates[name] for name in order if name in out.rates}
+        return out
+
+    def _place(self, element: Any) -> Place:
+        return Place(self.file, element.getLine())
+
+    def _name(self, element: Any, name: str) -> None:
+        if name in self.out.places:
+            raise self._place(element).error(f'the id "{name}" is used twice.')
+        self.out.places[name] = self._place(element)
+
+    def _declare(self, element: Any, value: Formula | None, name: str = "") -> None:
+        self._name(element, name := name or _id(element))
+        role = f"the initial value of {name}"
+        self.out.initial[name] = value and parse(value.text, self._place(element), role)
+
+    def _target(self, element: Any, id: str) -> str:
+        if own_name(id) not in self.out.initial:
+            raise self._place(element).error(f'"{id}" is set, but is not defined or has a rule.')
+        return own_name(id)
+
+    def _formula(self, element: Any, role: str, local: Mapping[str, Formula]) -> Formula:
+        try:
+            return self.translate(element.getMath(), local)
+        except f.Unsupported as fault:
+            raise self._place(element).error(f"{role} {fault}.") from None
+
+    def _math(self, element: Any, role: str, **local: Formula) -> Expression:
+        return parse(self._formula(element, role, local).text, self._place(element), role)
+
+    def _rate_of(self, name: str) -> Formula:
+        self.differentiated[name] = None
+        return f.symbol(f"{name}.rate")
+
+    def _is_amount(self, species: Any) -> bool:
+        home = self.model.getCompartment(species.getCompartment())
+        if home is None:
+            raise self._place(species).error(f"the species {species.getId()} has no compartment.")
+        return species.getHasOnlySubstanceUnits() or home.getSpatialDimensionsAsDouble() == 0
+
+    def _species_value(self, species: Any) -> Formula | None:
+        size, is_amount = f.symbol(own_name(species.getCompartment())), self._is_amount(species)
+        if species.isSetInitialAmount():
+            value = f.number(species.getInitialAmount())
+            return value if is_amount else f.binary("/", value, size)
+        if species.isSetInitialConcentration():
+            value = f.number(species.getInitialConcentration())
+            return f.binary("*", value, size) if is_amount else value
+        return None
+
+    def _reaction(self, reaction: Any) -> None:
+        name, law, local = _id(reaction), reaction.getKineticLaw(), {}
+        if law is None:
+            raise self._place(reaction).error(f'the reaction "{name}" has no kinetic law.')
+        for each in map(law.getParameter, range(law.getNumParameters())):
+            own = f"{reaction.getId()}.{each.getId()}"
+            self._declare(each, f.number(each.getValue()) if each.isSetValue() else None, own)
+            local[each.getId()] = f.symbol(own)
+        self._name(reaction, name)
+        role = f"the rate of {name}"
+        rate = self._formula(law, role, local)
+        self.out.definitions[name] = parse(rate.text, self._place(law), role)
+        sides = {"-": reaction.getListOfReactants(), "+": reaction.getListOfProducts()}
+        for sign, references in sides.items():
+            for reference in references:
+                count, species = self._stoichiometry(reference), reference.getSpecies()
+                if self.model.getSpecies(species) is None:
+                    raise self._place(reference).error(f'there is no species "{species}".')
+                flow = f.symbol(name) if count.text == "1" else f.binary("*", count, f.symbol(name))
+                if species in self.flows:
+                    self.flows[species] = f.binary(sign, self.flows[species], flow)
+                else:
+                    self.flows[species] = f.negative(flow) if sign == "-" else flow
+
+    def _stoichiometry(self, reference: Any) -> Formula:
+        role = f"the stoichiometry of {reference.getSpecies()}"
+        if reference.isSetStoichiometryMath():
+            return self._formula(reference.getStoichiometryMath(), role, {})
+        known = reference.isSetStoichiometry() or reference.getLevel() < 3
+        value = f.number(reference.getStoichiometry() / reference.getDenominator())
+        if reference.isSetId() and reference.getLevel() >= 3:
+            self._declare(reference, value if known else None)
+            return f.symbol(_id(reference))
+        if not known:
+            raise self._place(reference).error(f"{role} has no value.")
+        return value
+
+    def _balances(self) -> None:
+        """Give each species that reactions or its compartment change a rate."""
+        model, out = self.model, self.out
+        fed = [s for s in model.getListOfSpecies() if s.getId() in self.flows]
+        fed = {_id(s) for s in fed if not (s.getBoundaryCondition() or s.getConstant())}
+        moving = {"t", *out.rates, *fed}
+        for species in model.getListOfSpecies():
+            name, home = _id(species), own_name(species.getCompartment())
+            place, rate = self._place(species), f.number(0)
+            if name in out.rates or name in out.definitions:
+                if name in fed:
+                    raise place.error(f"the species {name} is changed by a rule and by reactions.")
+                continue
+            if name in fed:
+                rate = self.flows[species.getId()]
+                if factor := species.getConversionFactor() or model.getConversionFactor():
+                    rate = f.binary("*", f.symbol(own_name(factor)), rate)
+            role, size = f"the rate of change of {name}", f.symbol(home)
+            if self._is_amount(species) or moving.isdisjoint(reach([home], out.definitions)):
+                rate = rate if self._is_amount(species) else f.binary("/", rate, size)
+                out.rates |= {name: parse(rate.text, place, role)} if name in fed else {}
+                continue
+            state = f"{name}.amount"
+            self._declare(species, f.binary("*", f.symbol(name), size), state)
+            out.amounts[name], out.rates[state] = (state, home), parse(rate.text, place, role)
+            out.definitions[name] = parse(f.binary("/", f.symbol(state), size).text, place, name)
