@@ -137,9 +137,17 @@ class Solver(Section):
     device: Literal["auto", "cpu", "gpu"] = "auto"
 
 
+class Attractors(Section):
+    grid: dict[str, Range]
+    window: Range
+    until: Positive | None = None
+    tolerance: Share | None = None
+
+
 class Config(Section):
     model: Model
     data: Data | None = None
     simulate: Simulate | None = None
+    attractors: Attractors | None = None
     fit: Fit = Fit()
     solver: Solver = Solver()

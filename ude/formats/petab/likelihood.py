@@ -46,10 +46,14 @@ class Likelihood:
         self.typical = self.space.typical
         """The nominal values, with a stand-in for each that is missing."""
         values = self.table.values(self.typical)
-        starts = jax.device_get(jax.jit(lambda: Simulator(self.program, self.table, 0).origins(values))())
+        starts = jax.device_get(
+            jax.jit(lambda: Simulator(self.program, self.table, 0).origins(values))()
+        )
         sizes = np.abs(starts.y)
         atol = options.atol or _ATOL * float(np.clip(sizes[sizes > 0].min(initial=1), 1e-20, 1))
-        self.options = options._replace(rtol=_RTOL if options.rtol is None else options.rtol, atol=atol)
+        self.options = options._replace(
+            rtol=_RTOL if options.rtol is None else options.rtol, atol=atol
+        )
         self.simulator = Simulator(self.program, self.table, 100 * atol)
         self.simulator.plan(values, starts)
         model = self.simulator.model(values, jax.tree.map(lambda a: a[0], starts))
@@ -84,5 +88,7 @@ class Likelihood:
             return f"{who} cannot be solved: {Status(codes[i][~run.solution.ok[i]][0])}."
         for i in np.flatnonzero(~np.isfinite(terms.costs)):
             values = f"the simulation is {run.simulated[i]:.6g} and its noise {run.sigma[i]:.6g}"
-            return f"{self.files.tables['measurement'][i].place}: {values}, so it has no likelihood."
+            return (
+                f"{self.files.tables['measurement'][i].place}: {values}, so it has no likelihood."
+            )
         return "" if np.isfinite(terms.objective) else "A parameter lies outside its prior."

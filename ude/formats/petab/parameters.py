@@ -76,13 +76,17 @@ class Parameters:
         for path, at in self.slots.items():
             if (owner[at] < 0).any():
                 fix = f"Map an id to {path[0]}.parameters, and give it a row."
-                raise files.place.error(f"the parameter table has no row for {'.'.join(path)}.", fix)
+                raise files.place.error(
+                    f"the parameter table has no row for {'.'.join(path)}.", fix
+                )
         entries = [
             self._entry(rows[id], np.flatnonzero(owner == index), files.version)
             for index, (_, id, _) in enumerate(claims)
         ]
         self.entries = [entry for entry in entries if entry is not None and len(entry.positions)]
-        self.free = np.sort(np.concatenate([np.zeros(0, int), *(e.positions for e in self.entries)]))
+        self.free = np.sort(
+            np.concatenate([np.zeros(0, int), *(e.positions for e in self.entries)])
+        )
         self.priors = [(e.prior, e.positions) for e in self.entries if e.prior]
         if self.priors and files.version == 2:
             rest = [(flat_prior(e.row, e.bounds), e.positions) for e in self.entries if not e.prior]
@@ -94,7 +98,9 @@ class Parameters:
         found = [at for key, at in self.slots.items() if len(key) == 3 and key[: len(path)] == path]
         if match is None or (len(path) > 1 and not found):
             known = [f"[{key[1]}].{key[2]}" for key in self.slots if key[0] == network and key[1:]]
-            raise row.error(f'{network} has no weights "{rest}".', suggestion(rest, known, "It has"))
+            raise row.error(
+                f'{network} has no weights "{rest}".', suggestion(rest, known, "It has")
+            )
         if match[3]:
             try:
                 found = [found[0][tuple(map(int, match[3].split(",")))]]

@@ -49,7 +49,9 @@ class Program:
         rates = tuple(builder.add(rate) for rate in symbols.rates.values())
         observed = tuple(builder.defined[f"{id}.observable"] for id in seen.rows)
         self.sigmas = tuple(builder.defined[f"{id}.noise"] for id in seen.rows)
-        self.sizes = {n: builder.add(symbols.itself(home)) for n, (_, home) in symbols.amounts.items()}
+        self.sizes = {
+            n: builder.add(symbols.itself(home)) for n, (_, home) in symbols.amounts.items()
+        }
         """The node of the compartment of each species that is solved for as an amount."""
         self.system = System(builder.graph(), tuple(symbols.rates), rates, observed)
 

@@ -160,7 +160,9 @@ class Simulator:
 
     def __call__(self, vector: Array, options: Options) -> Run:
         program, values = self.program, self.table.values(vector)
-        settle = jax.vmap(lambda state, t0, wanted: self._settled(values, state, t0, wanted, options))
+        settle = jax.vmap(
+            lambda state, t0, wanted: self._settled(values, state, t0, wanted, options)
+        )
         state, steady = self.origins(values), np.ones(len(program.equilibrates), bool)
         if program.equilibrates.any():
             state, steady = settle(state, program.origin_times, program.equilibrates)

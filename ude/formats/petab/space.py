@@ -57,14 +57,16 @@ class Space:
         middle = np.median(self.draw(np.random.default_rng(0), 9), axis=0)
         return np.where(np.isnan(nominal), self.vector(middle, np), nominal)
 
-    def draw(self, rng: np.random.Generator, count: int) -> np.ndarray:
+    def draw(self, rng: np.random.Generator, count: int, *, nominal: bool = True) -> np.ndarray:
         """Points from the priors for starts, else even within the bounds, else near the nominal.
 
-        Weights keep their nominal values where they have them.
+        With `nominal`, weights keep their nominal values where they have them.
         """
         table, shape = self.table, (count, len(self.table.free))
         bounded = np.isfinite(self.lower) & np.isfinite(self.upper)
-        even = rng.uniform(np.where(bounded, self.lower, 0), np.where(bounded, self.upper, 1), shape)
+        even = rng.uniform(
+            np.where(bounded, self.lower, 0), np.where(bounded, self.upper, 1), shape
+        )
         centre = np.clip(np.nan_to_num(self.nominal), self.lower, self.upper)
         near = centre + rng.normal(size=shape)
         near = np.where(near < self.lower, centre + np.abs(near - centre), near)
@@ -79,5 +81,5 @@ class Space:
             if entry.start is not None and not self.is_weight[at[0]]:
                 values = entry.start.draw(rng, count)
                 z[:, at[0]] = scaled(values, 1.0) if self.logs[at[0]] else values / self.unit[at[0]]
-        z = np.where(self.is_weight & ~np.isnan(self.nominal), self.nominal, z)
+        z = np.where(nominal & self.is_weight & ~np.isnan(self.nominal), self.nominal, z)
         return np.clip(z, self.lower, self.upper)

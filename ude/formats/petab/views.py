@@ -65,7 +65,9 @@ def dataset(likelihood: Likelihood, terms: Terms) -> Dataset:
             same = lines.setdefault(program.times[i], [])
             if not any(np.isnan(line[column[i]]) for line in same):
                 same.append(np.full(len(columns), np.nan))
-            next(x for x in same if np.isnan(x[column[i]]))[column[i]] = likelihood.noise.measured[i]
+            next(x for x in same if np.isnan(x[column[i]]))[column[i]] = likelihood.noise.measured[
+                i
+            ]
         lines = lines or {experiment.timed[0].start: [np.full(len(columns), np.nan)]}
         ts.append(np.array([t for t, same in lines.items() for _ in same]))
         ys.append(np.array([line for same in lines.values() for line in same]))
