@@ -88,7 +88,7 @@ def _convolution(rank: int, transposed: bool) -> Kind:
 
 
 def _windows(size: int, axis: int, rank: int, o: Options) -> tuple[np.ndarray, ...]:
-    """Along one axis: each window's positions, which are real, and how many are not past the pad."""
+    """Along one axis: each window's positions, which are real, and how many are within the pad."""
     if "output_size" in o:
         count = _each(o["output_size"], rank)[axis] or size
         low, high = np.arange(count) * size // count, -(-np.arange(1, count + 1) * size // count)

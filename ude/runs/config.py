@@ -8,12 +8,17 @@ from pathlib import Path
 from ude.core import tableaus
 from ude.core.errors import InputError
 from ude.data.text import is_file, missing_file
-from ude.models.source import suggestion
+from ude.models.source import listing, suggestion
 from ude.runs import schema
 from ude.runs.document import Document, KeyPath, read_document
+from ude.runs.physics import merge_sbml
 from ude.runs.values import validate
 
 EXAMPLE = "example:"
+PETAB_KEYS = {
+    "fit": ("starts", "seed", "nominal", "seconds", "optimizer", "steps", "finish"),
+    "solver": ("method", "rtol", "atol", "max_steps", "engine", "device"),
+}
 _METHODS = (*tableaus.METHODS, "kvaerno5")
 
 
@@ -38,20 +43,58 @@ class Config:
             raise self.document.value_error(at, f"there is no file {path}.", missing_file(path))
         return path
 
+    def with_sbml(self, model: schema.Model, *at: str) -> schema.Model:
+        """The model, with the contents of its SBML file written out."""
+        if model.sbml is None:
+            if model.replace:
+                raise self.document.key_error((*at, "replace"), "`replace` needs `sbml`.")
+            return model
+        return merge_sbml(model, self.file(model.sbml, *at, "sbml"), self.document, at)
+
     def blame(self, at: KeyPath, error: InputError) -> InputError:
         """An error from a part that knows nothing of configs, with the place added."""
         return self.document.key_error(at, str(error))
 
 
 def read_config(path: "str | os.PathLike[str]", overrides: Sequence[str] = ()) -> Config:
-    document = read_document(_example(str(path)) if str(path).startswith(EXAMPLE) else Path(path))
+    document = _open(_example(str(path)) if str(path).startswith(EXAMPLE) else Path(path))
     for assignment in [overrides] if isinstance(overrides, str) else overrides:
         document.override(assignment)
     config = Config(validate(schema.Config, document, document.data), document)
     if (method := config.keys.solver.method) and method.lower() not in _METHODS:
         fix = suggestion(method, _METHODS, "Choices")
         raise document.value_error(("solver", "method"), f'there is no method "{method}".', fix)
-    return config
+    if config.keys.petab is not None:
+        _check_petab(config)
+        return config
+    if "model" not in config.keys.model_fields_set:
+        raise document.key_error((), 'the config needs the key "model".')
+    if config.keys.fit.nominal is not None:
+        raise document.key_error(("fit", "nominal"), "fit.nominal is for PEtab problems only.")
+    model = config.with_sbml(config.keys.model, "model")
+    return Config(config.keys.model_copy(update={"model": model}), document)
+
+
+def _open(path: Path) -> Document:
+    """An SBML file or a PEtab problem stands for the config that names it."""
+    if path.suffix.lower() in (".xml", ".sbml"):
+        return Document(str(path), path.parent, {"model": {"sbml": f"./{path.name}"}})
+    document = read_document(path)
+    if "format_version" in document.data:
+        return Document(str(path), path.parent, {"petab": f"./{path.name}"})
+    return document
+
+
+def _check_petab(config: Config) -> None:
+    keys = config.keys
+    given = [(key,) for key in keys.model_fields_set - {"petab", "fit", "solver"}]
+    for name, allowed in PETAB_KEYS.items():
+        written = getattr(keys, name).model_dump(exclude_defaults=True)
+        given += [(name, key) for key in written if key not in allowed]
+    for at in sorted(given):
+        fix = "; ".join(f"{name}: {listing(allowed)}" for name, allowed in PETAB_KEYS.items())
+        cause = f"{'.'.join(at)} does not apply to a PEtab problem."
+        raise config.document.key_error(at, cause, f"These keys do. {fix}.")
 
 
 def _example(reference: str) -> Path:

@@ -46,6 +46,9 @@ def declare(
     observe: bool = True,
 ) -> Declarations:
     spec, data, document = spec or config.keys.model, config.keys.data, config.document
+    if config.keys.petab is not None:
+        fix = "A PEtab problem works with ude train, simulate, check and predict."
+        raise document.key_error(("petab",), "this needs a config with a `model`.", fix)
 
     def section(name: str) -> KeyPath:
         # The model that generates data takes the sections that it lacks from the fitted one.

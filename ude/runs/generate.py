@@ -90,6 +90,8 @@ def _true_model(config: Config, spec: schema.Generate) -> Declarations:
         return declare(read_config(config.file(spec.model, *_AT, "model")))
     if spec.model is None:
         return declare(config)
+    if spec.model.sbml or spec.model.replace:
+        return declare(config, config.with_sbml(spec.model, *_AT, "model"), (*_AT, "model"))
     own: dict[str, Any] = {key: getattr(spec.model, key) for key in spec.model.model_fields_set}
     if "equations" in own:
         own = {"python": None, "networks": {}, "define": {}} | own

@@ -21,6 +21,8 @@ def resolved(config: Config, copies: Mapping[str, str]) -> str:
     generate, at = data.get("generate", {}), ("data", "generate", "model")
     if isinstance(generate.get("model"), str):
         generate["model"] = str(config.file(generate["model"], *at).resolve())
+    if "sbml" in (truth := generate.get("model", {})) and isinstance(truth, dict):
+        truth["sbml"] = str(config.file(truth["sbml"], *at, "sbml").resolve())
     for model, path in ((keys["model"], ("model",)), (generate.get("model"), at)):
         if isinstance(model, dict) and "python" in model:
             file, name = split_reference(model["python"])

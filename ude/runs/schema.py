@@ -47,6 +47,8 @@ class Model(Section):
     define: dict[str, Text] = {}
     equations: dict[str, Text] = {}
     python: str | None = None
+    sbml: str | None = None
+    replace: dict[str, Text] = {}
 
 
 class Range(Section):
@@ -124,6 +126,7 @@ class Fit(Section):
     batch: Count | None = None
     seconds: Positive | None = None
     cross_validate: CrossValidate | None = None
+    nominal: bool | None = None
 
 
 class Solver(Section):
@@ -145,7 +148,8 @@ class Attractors(Section):
 
 
 class Config(Section):
-    model: Model
+    model: Model = Model()
+    petab: str | None = None
     data: Data | None = None
     simulate: Simulate | None = None
     attractors: Attractors | None = None

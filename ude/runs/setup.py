@@ -72,10 +72,15 @@ class Setup:
             check_domain(keys.fit.loss, self.data)
         except InputError as error:
             raise self.config.blame(("fit", "loss"), error) from None
-        for key, words in (("optimizer", ()), ("finish", FINISHES)):
-            if key in options and options[key] not in words:
-                options[key] = _optimizer(self.config, key, options[key], words)
-        return options
+        return with_optimizers(self.config, options)
+
+
+def with_optimizers(config: Config, options: dict[str, Any]) -> dict[str, Any]:
+    """With optax's optimisers in place of their names."""
+    for key, words in (("optimizer", ()), ("finish", FINISHES)):
+        if key in options and options[key] not in words:
+            options[key] = _optimizer(config, key, options[key], words)
+    return options
 
 
 def prepare(config: Config, *, fitting: bool = True) -> Setup:

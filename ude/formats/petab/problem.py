@@ -27,7 +27,7 @@ Given = Mapping[str, Any] | None
 class PetabProblem:
     """What `read_petab` returns.
 
-    Each method takes `values`, laid out as `nominal` is. What they leave out keeps its nominal value.
+    Each method takes `values`, laid out as `nominal` is. What is left out stays nominal.
     """
 
     def __init__(self, likelihood: Likelihood) -> None:
@@ -86,7 +86,7 @@ class PetabProblem:
         return table.values(gradient, table.free)
 
     def objective(self, values: Given = None) -> Float[Array, ""]:
-        """Minus the log of the likelihood and any priors. It composes with `jit`, `grad`, `vmap`."""
+        """Minus the log of the likelihood and any priors, as a pure JAX function."""
         if jax.dtypes.canonicalize_dtype(float) != np.float64:
             raise InputError(
                 "PetabProblem.objective needs float64.\nCall it inside `with jax.enable_x64():`, "
@@ -101,7 +101,7 @@ class PetabProblem:
 
     @property
     def model(self) -> Equations:
-        """The right-hand side, `model(t, y, args)`, at the nominal values of the first experiment."""
+        """The right-hand side, `model(t, y, args)`, in the first experiment."""
         return views.model(self._likelihood, self._likelihood.typical, self._typical)
 
     @property

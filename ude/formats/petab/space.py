@@ -1,4 +1,4 @@
-"""The coordinates in which a fit searches: natural logs, or linear values in a unit of their own."""
+"""The coordinates in which a fit searches: natural logs, or linear values in their own unit."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -1,0 +1,91 @@
+"""`write_sbml`: from a config, or a fit with no network, to an SBML file."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ude.api.result import Result, outcome_of
+from ude.core.errors import InputError
+from ude.formats.sbml_export import sbml_text
+from ude.models.syntax import Expression
+from ude.runs import folder, schema
+from ude.runs.config import Config, read_config
+from ude.runs.declarations import declare
+from ude.runs.values import as_number
+
+
+def write_sbml(
+    source: "str | os.PathLike[str] | Result | Any",
+    path: "str | os.PathLike[str]",
+    *,
+    overwrite: bool = False,
+) -> Path:
+    """Write a model of expressions, with no network in it, as SBML Level 3.
+
+    Args:
+        source: A config, which is written at its guesses; or a run folder, a `Result` or what
+            `discover` returned, at the estimates. For a run with networks, its discovered model.
+    """
+    path = Path(path)
+    if path.is_dir() or not path.parent.is_dir():
+        raise InputError(f"{path}: name a file, in a folder that exists.")
+    if os.path.lexists(path) and not overwrite:
+        fix = "Choose another name, or replace it with --overwrite (overwrite=True)."
+        raise InputError(f"{path} exists.\n{fix}")
+    folder.write_files(path.parent, {path.name: _text(*_model_of(source))})
+    return path
+
+
+def _model_of(source: Any) -> tuple[Config, Mapping[str, Any]]:
+    """The config, and the summary of its fit if it has one."""
+    if not isinstance(source, str | os.PathLike):
+        result = getattr(source, "result", source)
+        if not isinstance(result, Result) or (origin := outcome_of(result).origin) is None:
+            raise InputError("Only a model that a config's expressions define can become SBML.")
+        return origin.setup.config, result.summary
+    if not (run := Path(source)).is_dir():
+        return read_config(source), {}
+    summary, config = folder.read_summary(run), read_config(run / "config.yaml")
+    if config.keys.model.networks and (run / "discovered.yaml").is_file():
+        return read_config(run / "discovered.yaml"), {}
+    return config, summary
+
+
+def _text(config: Config, summary: Mapping[str, Any]) -> str:
+    declared, data, document = declare(config), config.keys.data, config.document
+    spec, time = declared.spec, data.time if data else "t"
+    refused = {
+        ("model", "python"): (spec.python, "Write the model as expressions."),
+        ("model", "networks"): (spec.networks, "Find formulas for them with `ude discover`."),
+        **{
+            ("data", key): (data and getattr(data, key), "Remove them, or write them in `t`.")
+            for key in ("inputs", "doses")
+        },
+    }
+    for at, (given, fix) in refused.items():
+        if given:
+            raise document.key_error(at, f"a model with `{at[1]}` cannot become SBML.", fix)
+    expressions = (*declared.definitions.values(), *declared.rates.values())
+    used = {name for each in (*expressions, *declared.initial.values()) for name in each.names}
+    for name in sorted(used & set(declared.free_names()) - {time}):
+        cause = f'"{name}" is not declared in the model, so SBML would have no value for it.'
+        raise document.key_error(("model",), cause, "Give it one under `parameters`.")
+
+    def value(section: str, name: str, written: Any, fitted: Mapping[str, Any]) -> float:
+        found = fitted.get(name, written.guess if isinstance(written, schema.Estimated) else written)
+        if not isinstance(found, float | int):
+            cause = f"{name} comes from each trajectory, but SBML holds one value."
+            raise document.key_error(("model", section, name), cause, "Give it a number.")
+        return float(found)
+
+    initial: dict[str, float | Expression] = {}
+    for name, written in spec.states.items():
+        if name not in declared.initial:
+            initial[name] = value("states", name, written, summary.get("initial", {}))
+        else:
+            number = as_number(declared.initial[name].text)
+            initial[name] = declared.initial[name] if number is None else number
+    fitted = summary.get("parameters", {})
+    parameters = {k: value("parameters", k, v, fitted) for k, v in spec.parameters.items()}
+    return sbml_text(config.name, parameters, initial, declared.definitions, declared.rates, time)
