@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from ude.analysis.spectra import diffusion_map, kernel_spectrum
     from ude.api.attractors import attractors
     from ude.api.cross_validate import cross_validate
+    from ude.api.export import write_sbml
     from ude.api.fit import fit
     from ude.api.load import load
     from ude.api.result import Result
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
     from ude.data.dataset import Dataset
     from ude.data.read import read_data
     from ude.fitting.problem import Problem
+    from ude.formats.network import read_network
+    from ude.formats.petab.problem import PetabProblem, read_petab
     from ude.models.network import Network
     from ude.models.parameters import Parameter
     from ude.solving.solve import solve, solve_ensemble
@@ -31,6 +34,7 @@ _HOMES = {
     "InputError": "core.errors",
     "Network": "models.network",
     "Parameter": "models.parameters",
+    "PetabProblem": "formats.petab.problem",
     "Problem": "fitting.problem",
     "Result": "api.result",
     "Solution": "core.solution",
@@ -46,9 +50,12 @@ _HOMES = {
     "kernel_spectrum": "analysis.spectra",
     "load": "api.load",
     "read_data": "data.read",
+    "read_network": "formats.network",
+    "read_petab": "formats.petab.problem",
     "solve": "solving.solve",
     "solve_ensemble": "solving.solve",
     "train": "api.train",
+    "write_sbml": "api.export",
 }
 
 __all__ = [
@@ -58,6 +65,7 @@ __all__ = [
     "InputError",
     "Network",
     "Parameter",
+    "PetabProblem",
     "Problem",
     "Result",
     "Solution",
@@ -73,9 +81,12 @@ __all__ = [
     "kernel_spectrum",
     "load",
     "read_data",
+    "read_network",
+    "read_petab",
     "solve",
     "solve_ensemble",
     "train",
+    "write_sbml",
 ]
 
 

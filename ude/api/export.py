@@ -73,7 +73,9 @@ def _text(config: Config, summary: Mapping[str, Any]) -> str:
         raise document.key_error(("model",), cause, "Give it one under `parameters`.")
 
     def value(section: str, name: str, written: Any, fitted: Mapping[str, Any]) -> float:
-        found = fitted.get(name, written.guess if isinstance(written, schema.Estimated) else written)
+        found = fitted.get(
+            name, written.guess if isinstance(written, schema.Estimated) else written
+        )
         if not isinstance(found, float | int):
             cause = f"{name} comes from each trajectory, but SBML holds one value."
             raise document.key_error(("model", section, name), cause, "Give it a number.")

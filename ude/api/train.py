@@ -2,12 +2,13 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ude.api import saving
+from ude.api import petab_result, saving
 from ude.api.cross_validate import cross_validate
 from ude.api.fit import fit
 from ude.api.outcome import Origin, Outcome
@@ -17,7 +18,8 @@ from ude.data.text import read_bytes
 from ude.fitting.monitor import Progress
 from ude.models.switches import Breaks
 from ude.runs import folder, forward
-from ude.runs.config import read_config
+from ude.runs.config import Config, read_config
+from ude.runs.petab import fit_problem, read_problem
 from ude.runs.resolved import resolved
 from ude.runs.setup import Setup, prepare
 
@@ -32,7 +34,7 @@ def train(
     overwrite: bool = False,
     progress: Watch | None = None,
 ) -> Result:
-    """Fit the model of a YAML config to its data.
+    """Fit the model of a YAML config to its data, or fit a PEtab problem.
 
     Args:
         overrides: Changes to the config, each written as "key.path=value".
@@ -42,14 +44,25 @@ def train(
     """
     keys = read_config(config, overrides)
     with folder.claim(Path(out), overwrite=overwrite) if out else contextlib.nullcontext() as path:
-        result = fit_setup(prepare(keys), progress)
+        result = fitter(keys)(progress)
         if path is not None:
             write_run(result, path)
     return result
 
 
+def fitter(config: Config) -> Callable[[Watch | None], Result]:
+    """Read what the config names, and return the function that fits it."""
+    if config.keys.petab is None:
+        return functools.partial(fit_setup, prepare(config))
+    likelihood = read_problem(config)
+    return lambda progress: petab_result.PetabResult(fit_problem(config, likelihood, progress))
+
+
 def write_run(result: Result, path: Path) -> None:
-    saving.write_run(outcome_of(result), path)
+    if isinstance(result, petab_result.PetabResult):
+        petab_result.write_run(result, path)
+    else:
+        saving.write_run(outcome_of(result), path)
 
 
 def fit_setup(setup: Setup, progress: Watch | None) -> Result:

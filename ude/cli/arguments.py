@@ -6,7 +6,10 @@ from typing import Annotated
 import typer
 
 ConfigPath = Annotated[
-    str, typer.Argument(metavar="CONFIG", help="A YAML file, or example:NAME.", show_default=False)
+    str,
+    typer.Argument(
+        metavar="CONFIG", help="A config, a PEtab problem, or example:NAME.", show_default=False
+    ),
 ]
 Overrides = Annotated[
     list[str] | None,

@@ -11,17 +11,16 @@ def train(
     out: OutFolder = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Fit a config's model to its data, and write a run folder."""
-    from ude.api.train import fit_setup, write_run
+    """Fit a config's model to its data, or a PEtab problem, and write a run folder."""
+    from ude.api.train import fitter, write_run
     from ude.runs import folder
     from ude.runs.config import read_config
-    from ude.runs.setup import prepare
 
     keys = read_config(config, overrides or ())
     with folder.claim_for(keys.name, out, overwrite=overwrite) as path:
-        setup = prepare(keys)
+        fit = fitter(keys)
         with Watcher() as watcher:
-            result = fit_setup(setup, watcher)
+            result = fit(watcher)
             watcher.writing()
             write_run(result, path)
     print(f"{result}\n\nWrote {path / 'report.html'}")

@@ -158,6 +158,6 @@ def read_summary(folder: Path) -> dict[str, Any]:
             f"{folder} is a run of format {summary.get('format')}, and this ude reads format "
             f"{FORMAT}.\nOpen it with the version that wrote it, or a later one."
         )
-    if "train" not in summary:
+    if "train" not in summary or "parameters" not in summary:
         raise InputError(f"{folder} holds a simulation, not a fit.")
     return summary

@@ -112,6 +112,14 @@ def _points(score: dict[str, Any]) -> str:
     return f"{score['points']}{failed}"
 
 
+def likelihood(summary: dict[str, Any]) -> Rows:
+    """For a PEtab problem."""
+    names = {"nll": "negative log-likelihood", "chi2": "chi2", "objective": "objective"}
+    train = summary["train"]
+    rows = [tuple(number(train[key], 9) for key in names)] if "nll" in train else []
+    return Rows(tuple(names.values()), rows)
+
+
 def folds(summary: dict[str, Any]) -> Rows:
     found = summary["cross_validation"] or {"by": "", "folds": []}
     columns = {
@@ -129,7 +137,8 @@ def folds(summary: dict[str, Any]) -> Rows:
 
 
 def tables(summary: dict[str, Any]) -> list[Rows]:
-    return [rows for rows in (estimates(summary), scores(summary), folds(summary)) if rows.rows]
+    each = (estimates(summary), scores(summary), likelihood(summary), folds(summary))
+    return [rows for rows in each if rows.rows]
 
 
 def headline(summary: dict[str, Any]) -> str:

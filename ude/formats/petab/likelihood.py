@@ -1,7 +1,8 @@
 """A problem's objective, from its files: the part that the public class and the fit share."""
 
+import dataclasses
 import functools
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +11,7 @@ from jaxtyping import Array
 
 from ude.core.solution import Status
 from ude.formats.petab.experiments import read_experiments
-from ude.formats.petab.files import read_files
+from ude.formats.petab.files import Files
 from ude.formats.petab.hybrid import read_wiring
 from ude.formats.petab.observables import Observables
 from ude.formats.petab.parameters import Parameters
@@ -18,7 +19,9 @@ from ude.formats.petab.program import Program
 from ude.formats.petab.simulator import Options, Run, Simulator
 from ude.formats.petab.space import Space
 from ude.formats.petab.symbols import Symbols
+from ude.formats.petab.tables import Row
 from ude.models.faults import blind_spots
+from ude.models.source import Place
 
 _RTOL, _ATOL = 1e-8, 1e-12
 
@@ -33,8 +36,8 @@ class Terms(NamedTuple):
 class Likelihood:
     """Use it with float64 enabled."""
 
-    def __init__(self, path: Path, options: Options) -> None:
-        self.files = files = read_files(path)
+    def __init__(self, files: Files, options: Options) -> None:
+        self.files = files
         wiring, experiments = read_wiring(files), read_experiments(files)
         self.networks = {name: wired.network for name, wired in wiring.networks.items()}
         self.table = Parameters(files, self.networks, wiring.weights)
@@ -58,6 +61,24 @@ class Likelihood:
         self.simulator.plan(values, starts)
         model = self.simulator.model(values, jax.tree.map(lambda a: a[0], starts))
         self.notes = [*files.notes, *blind_spots(model, None)]
+
+    def at(self, times: Mapping[str, np.ndarray]) -> "Likelihood":
+        """For the experiments named in `times`: each of their observables, at those times.
+
+        Placeholders take the values of the first such measurement.
+        """
+        given, rows = self.files.tables["measurement"], []
+        for experiment in (e for e in self.program.experiments if e.id in times):
+            firsts: dict[str, Row] = {}
+            for row in (given[i] for i in experiment.rows):
+                firsts.setdefault(row.text("observableId"), row)
+            rows += [
+                Row(row.cells | {"time": repr(float(t))}, Place("the times that were asked for"))
+                for row in firsts.values()
+                for t in times[experiment.id]
+            ]
+        tables = self.files.tables | {"measurement": rows}
+        return Likelihood(dataclasses.replace(self.files, tables=tables), self.options)
 
     def terms(self, vector: Array, options: Options | None = None) -> Terms:
         run = self.simulator(vector, options or self.options)

@@ -11,10 +11,12 @@ import jax
 import numpy as np
 import pandas as pd
 from jaxtyping import Array, Float
+from numpy.typing import ArrayLike
 
 from ude.core.errors import InputError, UdeError, UdeWarning
 from ude.data.dataset import Dataset
 from ude.formats.petab import views
+from ude.formats.petab.files import read_files
 from ude.formats.petab.likelihood import Likelihood, Terms
 from ude.formats.petab.parameters import Values
 from ude.formats.petab.priors import SCALES
@@ -51,10 +53,11 @@ class PetabProblem:
         table = self._likelihood.table
         return table.vector(values, table.nominal)
 
-    def _terms(self, values: Given) -> Terms:
+    def _terms(self, values: Given, measured: bool = True) -> Terms:
         with jax.enable_x64():
             terms = self._likelihood.evaluate(self._vector(values))
-        if failure := self._likelihood.failure(terms):
+        failure = self._likelihood.failure(terms)
+        if failure and (measured or np.isnan(terms.run.simulated).any()):
             warnings.warn(failure, UdeWarning, stacklevel=3)
         return terms
 
@@ -62,9 +65,19 @@ class PetabProblem:
         """`nll`, `chi2`, `objective` and the rest of `train` in `summary.json`."""
         return views.score(self._likelihood, self._terms(values))
 
-    def simulate(self, values: Given = None) -> pd.DataFrame:
-        """PEtab's simulation table: the measurement table, with `simulation` for `measurement`."""
-        return views.simulation_table(self._likelihood, self._terms(values))
+    def simulate(self, values: Given = None, *, times: ArrayLike | None = None) -> pd.DataFrame:
+        """PEtab's simulation table: the measurement table, with `simulation` for `measurement`.
+
+        Args:
+            times: Times for each observable of each experiment, in place of the measured ones.
+        """
+        problem = self
+        if times is not None:
+            ids = [experiment.id for experiment in self._likelihood.program.experiments]
+            with jax.enable_x64():
+                each = dict.fromkeys(ids, np.ravel(np.asarray(times, float)))
+                problem = PetabProblem(self._likelihood.at(each))
+        return views.simulation_table(problem._likelihood, problem._terms(values, times is None))
 
     def gradient(self, values: Given = None, *, scaled: bool = False) -> Values:
         """The objective's derivatives with respect to what is estimated.
@@ -139,7 +152,7 @@ def read_petab(
 
 def open_problem(path: Path, options: Options) -> Likelihood:
     with jax.enable_x64():
-        likelihood = Likelihood(path, options)
+        likelihood = Likelihood(read_files(path), options)
     for note in likelihood.notes:
         warnings.warn(note, UdeWarning, stacklevel=3)
     return likelihood

@@ -30,7 +30,10 @@ def simulation_table(likelihood: Likelihood, terms: Terms) -> pd.DataFrame:
     table = pd.DataFrame([row.cells for row in likelihood.files.tables["measurement"]]).fillna("")
     table = table.drop(columns="simulation", errors="ignore")
     table = table.assign(time=likelihood.program.times, measurement=terms.run.simulated)
-    return table.rename(columns={"measurement": "simulation"})
+    table = table.rename(columns={"measurement": "simulation"})
+    failed = score(likelihood, terms)["failed"]
+    table.attrs = {"trajectories": len(terms.run.steady), "failed_trajectories": failed}
+    return table
 
 
 def state_table(likelihood: Likelihood, terms: Terms) -> pd.DataFrame:

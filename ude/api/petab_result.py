@@ -1,0 +1,80 @@
+"""What `train` and `load` return for a PEtab problem."""
+
+import copy
+import os
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from jaxtyping import PyTree
+from numpy.typing import ArrayLike
+
+from ude.api.result import Result
+from ude.core.errors import InputError
+from ude.data.frames import write_csv
+from ude.fitting.monitor import Progress
+from ude.formats.petab import views
+from ude.formats.petab.parameters import Values
+from ude.formats.petab.problem import PetabProblem
+from ude.runs import folder
+from ude.runs.petab import PetabFit, write_fit
+
+
+class PetabResult(Result):
+    """A fitted PEtab problem. `problem.simulate(result.values)` gives its simulation table."""
+
+    def __init__(self, fit: PetabFit) -> None:
+        self._fit = fit
+        self.problem = PetabProblem(fit.likelihood)
+
+    @property
+    def _outcome(self) -> Any:  # pyright: ignore[reportIncompatibleVariableOverride]
+        raise InputError(
+            "This needs the fit of a config or of a Python model, not that of a PEtab problem.\n"
+            "A config can take the problem's SBML file as its physics: see `model.sbml`."
+        )
+
+    @property
+    def values(self) -> Values:
+        """Every parameter and weight after the fit, laid out as `problem.nominal` is."""
+        return self._fit.likelihood.table.values(self._fit.vector.copy())
+
+    @property
+    def model(self) -> Any:
+        """The right-hand side in the first experiment, with the estimates in place."""
+        return views.model(self._fit.likelihood, self._fit.vector, self._fit.terms())
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        return copy.deepcopy(self._fit.summary)
+
+    @property
+    def history(self) -> pd.DataFrame:
+        return pd.DataFrame(self._fit.history, columns=pd.Index(Progress._fields))
+
+    def predict(
+        self,
+        data: Any = None,
+        *,
+        times: ArrayLike | None = None,
+        args: PyTree = None,
+        warmup: int = 0,
+        bands: bool = False,
+    ) -> pd.DataFrame:
+        """PEtab's simulation table, for the measurements or at `times`."""
+        is_table = isinstance(data, str | os.PathLike | pd.DataFrame) or hasattr(data, "ts")
+        if is_table or args is not None or warmup or bands:
+            raise InputError(
+                "The fit of a PEtab problem predicts its own experiments, and takes only `times`.\n"
+                "For others, write them as a problem and simulate that at `result.values`."
+            )
+        return self.problem.simulate(self.values, times=times if data is None else data)
+
+    def save(self, path: "str | os.PathLike[str]", *, overwrite: bool = False) -> Path:
+        with folder.claim(Path(path), overwrite=overwrite) as claimed:
+            write_run(self, claimed)
+        return claimed
+
+
+def write_run(result: PetabResult, path: Path) -> None:
+    write_fit(result._fit, path, {"history.csv": lambda file: write_csv(result.history, file)})

@@ -1,0 +1,197 @@
+"""A config that names a PEtab problem: its simulation, its fit, and their files."""
+
+import csv
+import io
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import safetensors
+import safetensors.numpy
+
+from ude.core.errors import InputError, UdeError
+from ude.data import frames
+from ude.data.text import read_bytes
+from ude.fitting.monitor import Monitor, Progress
+from ude.formats.arrays import weights_file
+from ude.formats.petab import views
+from ude.formats.petab.files import PROBLEM
+from ude.formats.petab.likelihood import Likelihood, Terms
+from ude.formats.petab.parameters import Values
+from ude.formats.petab.problem import PetabProblem, open_problem
+from ude.formats.petab.search import Plan, search
+from ude.formats.petab.simulator import Options
+from ude.models.source import listing
+from ude.runs import folder
+from ude.runs.config import PETAB_KEYS, Config
+from ude.runs.forward import on_device
+from ude.runs.resolved import to_yaml
+from ude.runs.setup import with_optimizers
+
+WEIGHTS, STATE = "weights.safetensors", "state.json"
+_STALE = ("gradient.tsv", "gradient.hdf5", "estimates.tsv", "estimates.hdf5", "report.html")
+
+
+@dataclass(frozen=True)
+class PetabFit:
+    config: Config
+    likelihood: Likelihood
+    vector: np.ndarray
+    summary: dict[str, Any]
+    history: list[Progress]
+
+    def terms(self) -> Terms:
+        with on_device(self.config.keys.solver):
+            return self.likelihood.evaluate(self.vector)
+
+
+def read_problem(config: Config) -> Likelihood:
+    solver = config.keys.solver
+    options = Options(**solver.model_dump(include=set(Options._fields)))
+    with on_device(solver):
+        return open_problem(config.file(config.keys.petab or "", "petab"), options)
+
+
+def config_text(config: Config) -> str:
+    """The config of a run folder, which names the folder's own copy of the problem."""
+    own = {
+        name: getattr(config.keys, name).model_dump(include=set(keys), exclude_none=True)
+        for name, keys in PETAB_KEYS.items()
+    }
+    return to_yaml({"petab": PROBLEM, **own})
+
+
+def _summary(likelihood: Likelihood, terms: Terms, device: str) -> dict[str, Any]:
+    solution, train = terms.run.solution, views.score(likelihood, terms)
+    facts = {"format": folder.FORMAT, "engine": solution.engine, "device": device, "train": train}
+    facts |= {"trajectories": len(terms.run.steady), "failed_trajectories": train["failed"]}
+    return facts | {"method": solution.method, "reason": solution.reason}
+
+
+def _tsv(rows: list[Any]) -> str:
+    text = io.StringIO()
+    csv.writer(text, delimiter="\t", lineterminator="\n").writerows(rows)
+    return text.getvalue()
+
+
+def _as_tsv(table: pd.DataFrame) -> str:
+    frames.write_csv(table, text := io.StringIO())
+    return _tsv(list(csv.reader(io.StringIO(text.getvalue()))))
+
+
+def _value_files(stem: str, values: Values) -> dict[str, folder.Content]:
+    networks = {name: each for name, each in values.items() if isinstance(each, dict)}
+    rows = [("parameterId", "value"), *(kv for kv in values.items() if kv[0] not in networks)]
+    return {f"{stem}.tsv": _tsv(rows)} | (
+        {f"{stem}.hdf5": weights_file(networks)} if networks else {}
+    )
+
+
+def _common_files(config: Config, likelihood: Likelihood, terms: Terms) -> dict[str, Any]:
+    table = views.simulation_table(likelihood, terms)
+    return {
+        **likelihood.files.copies,
+        "config.yaml": config_text(config),
+        "simulations.tsv": lambda file: file.write_text(_as_tsv(table), "utf-8"),
+    }
+
+
+def write_simulation(config: Config, path: Path, *, gradient: bool) -> dict[str, Any]:
+    likelihood, began = read_problem(config), time.perf_counter()
+    with on_device(config.keys.solver) as device:
+        terms = likelihood.evaluate(likelihood.table.vector(None, likelihood.table.nominal))
+        summary = _summary(likelihood, terms, device.platform)
+        summary["seconds"] = {"solve": time.perf_counter() - began}
+        files, states = (
+            _common_files(config, likelihood, terms),
+            views.state_table(likelihood, terms),
+        )
+        files["simulation.csv"] = lambda file: frames.write_csv(states, file)
+        if not (failure := likelihood.failure(terms)) and gradient:
+            files |= _value_files("gradient", PetabProblem(likelihood).gradient())
+    folder.write_files(path, files | {folder.SUMMARY: folder.to_json(summary)}, stale=_STALE)
+    if failure:
+        raise UdeError(f"{failure}\nWhat could be simulated is in {path / 'simulations.tsv'}.")
+    return summary
+
+
+def describe(config: Config) -> Iterator[str]:
+    """For `ude check`."""
+    likelihood = read_problem(config)
+    program, table = likelihood.program, likelihood.table
+    _plan(config)
+    yield f"PEtab {likelihood.files.version}: {len(program.times):,} measurements"
+    yield f"Experiments: {listing(e.id or '(the model as it is)' for e in program.experiments)}"
+    yield f"Observables: {listing(program.observables.rows)}"
+    yield f"States: {listing(program.system.states)}"
+    estimated = listing(entry.row.id("parameterId") for entry in table.entries)
+    yield f"Estimated: {estimated} ({len(table.free):,} values)"
+    with on_device(config.keys.solver) as device:
+        terms = likelihood.evaluate(likelihood.typical)
+    yield f"Engine: {terms.run.solution.engine}, on the {device.platform.upper()}, in float64"
+    yield f"  why: {terms.run.solution.reason}"
+    if np.isnan(table.nominal).any():
+        yield "Some nominal values are missing, so it can be trained, but not simulated."
+    elif failure := likelihood.failure(terms):
+        raise UdeError(f"The problem is valid, but fails at its nominal values.\n{failure}")
+    else:
+        yield f"At the nominal values: negative log-likelihood {terms.costs.sum():.9g}."
+
+
+def _plan(config: Config) -> Plan:
+    keys = set(PETAB_KEYS["fit"]) - {"seconds"}
+    given = config.keys.fit.model_dump(include=keys, exclude_none=True)
+    return Plan(**with_optimizers(config, given))
+
+
+def fit_problem(
+    config: Config, likelihood: Likelihood, progress: Callable[[Progress], bool | None] | None
+) -> PetabFit:
+    monitor, table = Monitor(progress, config.keys.fit.seconds), likelihood.table
+    with on_device(config.keys.solver) as device:
+        found = search(likelihood, _plan(config), monitor)
+        terms = likelihood.evaluate(found.vector)
+    estimates = table.values(found.vector, table.free)
+    notes = [*likelihood.notes, *found.notes, likelihood.failure(terms)]
+    summary = _summary(likelihood, terms, device.platform) | {
+        "parameters": {k: v for k, v in estimates.items() if not isinstance(v, dict)},
+        **{key: {} for key in ("initial", "population", "noise", "baselines", "held_out")},
+        **dict.fromkeys(("test", "weight_decay", "cross_validation")),
+        "seconds": {"compile": monitor.compiling, "fit": monitor.elapsed - monitor.compiling},
+        "intervals": found.intervals,
+        "notes": [note for note in notes if note],
+        "loss": "petab",
+        "stopped": monitor.stopped,
+        "starts": found.starts,
+    }
+    return PetabFit(config, likelihood, found.vector, summary, monitor.history)
+
+
+def write_fit(fit: PetabFit, path: Path, others: dict[str, folder.Content]) -> None:
+    table = fit.likelihood.table
+    arrays = {"/".join(at): np.array(fit.vector[slots]) for at, slots in table.slots.items()}
+    files = _common_files(fit.config, fit.likelihood, fit.terms())
+    files |= _value_files("estimates", table.values(fit.vector)) | others
+    files[WEIGHTS] = safetensors.numpy.save(arrays)
+    files[STATE] = folder.to_json({"format": folder.FORMAT, "petab": {"history": fit.history}})
+    files[folder.SUMMARY] = folder.to_json(fit.summary)
+    folder.write_files(path, files, stale=(*_STALE, "report.safetensors"))
+
+
+def read_fit(config: Config, path: Path) -> PetabFit:
+    likelihood = read_problem(config)
+    vector = np.zeros(len(likelihood.table.nominal))
+    try:
+        arrays = safetensors.numpy.load(read_bytes(path / WEIGHTS))
+        for at, slots in likelihood.table.slots.items():
+            vector[slots] = arrays["/".join(at)].reshape(slots.shape)
+        history = [Progress(*line) for line in folder.read_json(path / STATE)["petab"]["history"]]
+    except InputError:
+        raise
+    except (KeyError, TypeError, ValueError, safetensors.SafetensorError) as error:
+        raise InputError(f"{path}: the run is damaged ({type(error).__name__}: {error}).") from None
+    return PetabFit(config, likelihood, vector, folder.read_summary(path), history)
