@@ -17,7 +17,8 @@ from ude.formats.petab import views
 from ude.formats.petab.parameters import Values
 from ude.formats.petab.problem import PetabProblem
 from ude.runs import folder
-from ude.runs.petab import PetabFit, write_fit
+from ude.runs.config import read_config
+from ude.runs.petab import PetabFit, read_fit, write_fit
 
 
 class PetabResult(Result):
@@ -78,3 +79,10 @@ class PetabResult(Result):
 
 def write_run(result: PetabResult, path: Path) -> None:
     write_fit(result._fit, path, {"history.csv": lambda file: write_csv(result.history, file)})
+
+
+def open_petab(path: Path, *given: Any) -> PetabResult:
+    """`given` holds the options of `load`, none of which applies."""
+    if any(value is not None for value in given):
+        raise InputError(f"{path}: this run's model is in its PEtab problem.\nOpen it on its own.")
+    return PetabResult(read_fit(read_config(path / "config.yaml"), path))
