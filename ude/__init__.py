@@ -7,10 +7,12 @@ if TYPE_CHECKING:
     from ude.analysis.extremes import extremes
     from ude.analysis.spectra import diffusion_map, kernel_spectrum
     from ude.api.attractors import attractors
+    from ude.api.compare import Comparison, compare
     from ude.api.cross_validate import cross_validate
     from ude.api.export import write_sbml
     from ude.api.fit import fit
     from ude.api.load import load
+    from ude.api.plot import plot_errors, plot_forecast, plot_loss, plot_residuals, plot_term
     from ude.api.result import Result
     from ude.api.train import train
     from ude.collocation.collocate import collocate
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
 
 # Names load on first use, so that `ude --help` does not import JAX.
 _HOMES = {
+    "Comparison": "api.compare",
     "Dataset": "data.dataset",
     "Doses": "core.forcing",
     "Input": "core.forcing",
@@ -43,12 +46,18 @@ _HOMES = {
     "UdeWarning": "core.errors",
     "attractors": "api.attractors",
     "collocate": "collocation.collocate",
+    "compare": "api.compare",
     "cross_validate": "api.cross_validate",
     "diffusion_map": "analysis.spectra",
     "extremes": "analysis.extremes",
     "fit": "api.fit",
     "kernel_spectrum": "analysis.spectra",
     "load": "api.load",
+    "plot_errors": "api.plot",
+    "plot_forecast": "api.plot",
+    "plot_loss": "api.plot",
+    "plot_residuals": "api.plot",
+    "plot_term": "api.plot",
     "read_data": "data.read",
     "read_network": "formats.network",
     "read_petab": "formats.petab.problem",
@@ -59,6 +68,7 @@ _HOMES = {
 }
 
 __all__ = [
+    "Comparison",
     "Dataset",
     "Doses",
     "Input",
@@ -74,12 +84,18 @@ __all__ = [
     "UdeWarning",
     "attractors",
     "collocate",
+    "compare",
     "cross_validate",
     "diffusion_map",
     "extremes",
     "fit",
     "kernel_spectrum",
     "load",
+    "plot_errors",
+    "plot_forecast",
+    "plot_loss",
+    "plot_residuals",
+    "plot_term",
     "read_data",
     "read_network",
     "read_petab",

@@ -12,7 +12,7 @@ import pytest
 from scipy.integrate import solve_ivp
 
 import ude
-from ude.api.result import outcome_of
+from ude.api.result import outcome_of, view_of
 
 CONFIGS = Path(__file__).resolve().parents[2] / "configs"
 TS = np.linspace(0, 3, 7)
@@ -35,6 +35,14 @@ def test_a_python_fit_reopens_only_with_its_model(tmp_path):
     assert again.summary == result.summary
     assert again.model.k.dtype == np.float32
     np.testing.assert_allclose(again.predict(2 * TS)["y0"], 2 * np.exp(-0.8 * TS), rtol=1e-4)
+    table = ude.compare({"folder": tmp_path / "run", "loaded": again, "live": result}).to_frame()
+    assert len(table.drop(columns="rank").drop_duplicates()) == 1
+    # The rate, and the start that is copied from the first row.
+    assert table.loc["folder", ["parameters", "k"]].tolist() == pytest.approx([2, 0.4], rel=1e-4)
+    (tmp_path / "run" / "report.safetensors").write_text("x")
+    with pytest.raises(ude.InputError, match="damaged"):
+        ude.compare(tmp_path / "run")
+    assert ude.compare(ude.load(tmp_path / "run", model=model)).best is None
 
 
 def test_a_config_can_point_to_python(tmp_path):
@@ -64,11 +72,15 @@ def test_a_learned_term_is_recovered_saved_and_shown(tmp_path):
     outcome = outcome_of(ude.load(tmp_path / "run"))
     prediction = outcome.predict(outcome.data)
     assert prediction.columns[0][:, 0].tolist() == result.predict()["x"].tolist()
-    ((term, *labels),) = outcome.terms()
-    truth = (term.inputs / 2) ** 2
-    assert labels == [["2*x"], {0: "U"}] and np.abs(term.outputs - truth).max() < 0.02
-    assert np.mean((term.lower <= truth) & (truth <= term.upper)) > 0.6
-    assert np.median(term.upper - term.lower) < 0.02
+    (term,) = view_of(ude.load(tmp_path / "run")).terms
+    x, value, lower, upper, _ = term.sweeps[0][:, term.sweeps[0, -1] > 0]
+    truth = (x / 2) ** 2
+    assert (term.name, term.labels) == ("U", ["2*x"]) and np.abs(value - truth).max() < 0.02
+    assert x[[0, -1]] == pytest.approx([0.2, 2 / (1 + 9 * np.exp(-6))], abs=0.06)
+    covered = np.interp(term.train[:, 0], x, (lower <= truth) & (truth <= upper))
+    assert covered.mean() > 0.6 and np.median(upper - lower) < 0.02
+    size = ude.compare(result).to_frame().iloc[0]
+    assert size["parameters"] == 13 and 3 < size["effective_parameters"] < 9
     assert "Learned terms" in (tmp_path / "run" / "report.html").read_text()
 
 

@@ -14,6 +14,7 @@ import sys
 import numpy as np
 import pandas as pd
 import pytest
+from matplotlib.figure import Figure
 
 import ude
 from ude.cli.main import main
@@ -94,7 +95,37 @@ def test_the_report_stands_alone_and_keeps_text_as_text(trained):
     assert len(images) == page.count("src=") >= 4 and "http" not in re.sub(
         r"http-equiv|src=\S*", "", page
     )
-    assert "&lt;script&gt;, 007" in images[0] and "<script" not in page + "".join(images)
+    assert "&lt;script&gt;, who 007" in images[0] and "<script" not in page + "".join(images)
+
+
+def test_runs_are_compared_from_their_folders(trained, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    other = shutil.copytree(trained, tmp_path / "=other")
+    (other / "report.safetensors").unlink()
+    status, out, _ = run("compare", trained, other, "--out", "both")
+    table = pd.read_csv("both/comparison.csv", index_col="fit")
+    summary = json.loads((trained / "summary.json").read_text())
+    assert status == 0 and "AICc" in out and list(table.index) == ["moved", "'=other"]
+    for split in ("train", "test"):
+        np.testing.assert_allclose(table[f"{split}_rmse"], summary[split]["rmse"], rtol=1e-6)
+    np.testing.assert_allclose(table[["k", "V, median of ids"]], [[0.3, 2.5]] * 2, rtol=1e-4)
+    assert "<script" not in (tmp_path / "both" / "comparison.html").read_text()
+    for arguments, words in [
+        ([trained, "--out", "both"], "exists"),
+        ([trained, "--out", "page.pdf"], ".html"),
+        ([trained, "both"], "not a run"),
+    ]:
+        status, out, err = run("compare", *arguments)
+        assert (status, out) == (2, "") and words in err
+
+
+def test_a_forecast_is_drawn_through_the_truth(trained):
+    ax = ude.plot_forecast(trained, Figure().add_subplot(), id="=b")
+    lines = {line.get_label(): line.get_xydata()[1:].T for line in ax.lines}
+    for label, last in (("model", 6), ("training data", 4.5), ("test data", 6)):
+        ts, values = lines[label]
+        assert ts[-1] == last
+        np.testing.assert_allclose(values, exact(ts, VOLUMES["=b"]), rtol=1e-3)
 
 
 def test_a_moved_run_predicts_at_new_times_and_for_a_new_table(trained, tmp_path):

@@ -13,10 +13,13 @@ from jaxtyping import PyTree
 from ude.api import saving
 from ude.api.outcome import Origin, Outcome
 from ude.api.result import Result, result_of
+from ude.api.viewing import Viewer
 from ude.core.errors import InputError
 from ude.data import store as data_store
 from ude.data.text import decode, read_bytes
 from ude.fitting import store as fit_store
+from ude.report import store as view_store
+from ude.report.view import View
 from ude.runs import folder
 from ude.runs.code import load_model, split_reference
 from ude.runs.config import read_config
@@ -42,13 +45,24 @@ def load(
     folder.read_summary(path)
     state = folder.read_json(path / saving.STATE)
     try:
-        return result_of(
-            _open(path, state, model, {"y0": y0, "observe": observe, "breaks": breaks})
-        )
+        outcome = _open(path, state, model, {"y0": y0, "observe": observe, "breaks": breaks})
     except (KeyError, IndexError, safetensors.SafetensorError) as error:
         raise InputError(
             f"{path}: the run is damaged ({type(error).__name__}: {error})."
         ) from error
+    try:
+        view = stored_view(path)
+    except InputError:
+        view = None  # It only saves time: the fit itself can give all of it again.
+    if view is not None:
+        view.trace = lambda split, ids: Viewer(outcome).trace(split, ids)
+    return result_of(outcome, view)
+
+
+def stored_view(path: Path) -> View | None:
+    """What the run's report shows, if that was written. It needs no model."""
+    summary, file = folder.read_summary(path), path / saving.VIEW
+    return view_store.restore(file, path.resolve().name, summary) if file.exists() else None
 
 
 def _open(path: Path, state: dict[str, Any], model: Any, problem: dict[str, Any]) -> Outcome:

@@ -1,5 +1,6 @@
 """What `fit`, `train` and `load` return."""
 
+import functools
 import os
 import warnings
 from pathlib import Path
@@ -15,10 +16,13 @@ from numpy.typing import ArrayLike
 
 from ude.api.outcome import Outcome
 from ude.api.saving import write_run
+from ude.api.viewing import Viewer
 from ude.core.errors import InputError, UdeWarning
-from ude.core.solution import Status
+from ude.core.solution import Status, succeeded
 from ude.data.dataset import Dataset
 from ude.fitting.record import Fit
+from ude.report import frames, page
+from ude.report.view import View
 from ude.runs import folder, summary
 from ude.runs.tables import check_same_start, read_dataset
 
@@ -40,6 +44,18 @@ class Result:
     def __repr__(self) -> str:
         return summary.as_text(self.summary)
 
+    def _repr_html_(self) -> str:
+        facts = self.summary
+        return page.in_notebook(
+            page.paragraph(summary.headline(facts)),
+            page.tables(*summary.tables(facts)),
+            *map(page.paragraph, facts["notes"]),
+        )
+
+    @functools.cached_property
+    def _view(self) -> View:
+        return Viewer(self._outcome).view()
+
     @property
     def model(self) -> Any:
         """The model with its estimates in place, in JAX's default float type.
@@ -60,6 +76,15 @@ class Result:
     def history(self) -> pd.DataFrame:
         """The loss through each stage of the fit."""
         return self._outcome.history()
+
+    @property
+    def scores(self) -> pd.DataFrame:
+        """The errors of the model, and of its baselines, on each part of the data."""
+        return frames.scores(self.summary)
+
+    def to_frame(self) -> pd.DataFrame:
+        """One row for each estimate, with its 95 % interval."""
+        return frames.estimates(self.summary)
 
     def predict(
         self,
@@ -98,7 +123,7 @@ class Result:
         if times is not None:
             data = data.at(times if isinstance(times, list) else np.asarray(times))
         prediction = outcome.predict(data, args=args, warmup=warmup, bands=bands)
-        failed = np.flatnonzero(prediction.status != Status.OK)
+        failed = np.flatnonzero(~np.asarray(succeeded(prediction.status)))
         if len(failed):
             warnings.warn(
                 f"{len(failed)} of {len(data)} trajectories failed, and are empty from there on. "
@@ -121,7 +146,13 @@ def outcome_of(result: Result) -> Outcome:
     return result._outcome
 
 
-def result_of(outcome: Outcome) -> Result:
+def view_of(result: Result) -> View:
+    return result._view
+
+
+def result_of(outcome: Outcome, view: View | None = None) -> Result:
     result = Result.__new__(Result)
     result._outcome = outcome
+    if view is not None:
+        result.__dict__["_view"] = view
     return result

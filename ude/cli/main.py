@@ -9,6 +9,7 @@ import typer
 
 from ude.cli.attractors import attractors
 from ude.cli.check import check
+from ude.cli.compare import compare
 from ude.cli.predict import predict
 from ude.cli.simulate import simulate
 from ude.cli.train import train
@@ -22,7 +23,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (train, check, simulate, predict, attractors):
+for command in (train, check, simulate, predict, compare, attractors):
     app.command()(command)
 
 

@@ -1,1 +1,1 @@
-"""Plots, and the page that shows a fit."""
+"""Tables, plots and pages: of one fit, and of several side by side."""

@@ -1,114 +1,162 @@
-"""The report's plots. Each draws on an axis that it is given."""
+"""Forecasts, residuals, errors and losses. Each plot draws on an axis that it is given."""
 
-import itertools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.ticker import MaxNLocator
 
-MODEL, TRAIN, TEST = "#0072b2", "#333333", "#d55e00"
-_MOST_POINTS = 3000
+from ude.fitting.monitor import Progress
+from ude.report import style
+from ude.report.standings import Standings
+from ude.report.verdict import measure
+from ude.report.view import View
 
-
-class Panel(NamedTuple):
-    """One column or hidden state of one trajectory."""
-
-    title: str
-    ts: np.ndarray
-    values: np.ndarray
-    band: tuple[np.ndarray, np.ndarray] | None
-    observed: dict[str, tuple[np.ndarray, np.ndarray]]
-    """Times and values, under "training" and "test"."""
+Views = Mapping[str, View]
+_WORDS = {"train": "training", "test": "test"}
+_MOST_STAGES = 12
 
 
-def _thin(count: int) -> slice:
-    return slice(None, None, -(-count // _MOST_POINTS) or 1)
+def holds(view: View, split: str, id: str, column: str) -> bool:
+    known = split in view.splits and id in view.splits[split].ids
+    return known and column in view.columns + view.hidden
 
 
-def _dots(ax: Axes, x: np.ndarray, y: np.ndarray, split: str) -> None:
-    keep, colour = _thin(len(x)), TEST if split == "test" else TRAIN
-    many = len(x) > 200
-    style = {"ms": 1.5, "alpha": 0.5} if many else {"ms": 3.5}
-    marker = "s" if split == "test" else "o"
-    ax.plot(x[keep], y[keep], marker, color=colour, mew=0, label=split, rasterized=many, **style)  # pyright: ignore[reportArgumentType]
+def forecast(ax: Axes, views: Views, split: str, id: str, column: str) -> None:
+    """Each fit's free run of one trajectory, over its observations."""
+    shown = [
+        (i, *pair) for i, pair in enumerate(views.items()) if holds(pair[1], split, id, column)
+    ]
+    curves, samples = [], []
+    for i, name, view in shown:
+        curve, c = view.curve(split, id), (view.columns + view.hidden).index(column)
+        if np.isfinite(curve.lower[:, c]).any():
+            tint = {"color": style.colour(i), "alpha": min(0.18, 0.4 / len(shown)), "lw": 0}
+            band = "95 % band" if len(views) == 1 else None
+            ax.fill_between(curve.ts, curve.lower[:, c], curve.upper[:, c], label=band, **tint)
+        name = style.literal(name) if len(views) > 1 else "model"
+        ax.plot(curve.ts, curve.values[:, c], label=name, **style.line(i))
+        curves.append(curve.values[:, c])
+        samples.append(_observations(view, split, id, c))
+    same = all(_equal(each, samples[0]) for each in samples)
+    for (i, *_), each in zip(shown, samples[:1] if same else samples, strict=False):
+        for part, (ts, ys) in each.items():
+            mark = {"hollow": part == "test", "crowd": sum(len(t) for t, _ in each.values())}
+            mark |= {"label": f"{_WORDS[part]} data"} if same else {"color": style.colour(i)}
+            style.dots(ax, ts, ys, **mark)  # pyright: ignore[reportArgumentType]
+    if same and len(parts := list(samples[0].values())) == 2:
+        edge = (parts[0][0][-1] + parts[1][0][0]) / 2
+        ax.axvline(edge, color=style.FAINT, lw=0.8, ls=(0, (2, 3)))
+    observed = np.concatenate([np.zeros(0), *(ys for s in samples for _, ys in s.values())])
+    sizes = [_extent(np.r_[observed, curve]) for curve in curves]
+    tame = [curve for curve, size in zip(curves, sizes, strict=True) if size <= 3 * min(sizes)]
+    style.stay_near(ax, np.concatenate([observed, *tame]))
+    view = shown[0][2]
+    title = column + " (hidden)" * (column in view.hidden) + f", {view.id} {id}" * (not view.single)
+    style.label(ax, title + " (test)" * (split == "test" and not view.continued), view.time)
 
 
-def _stay_near(ax: Axes, shown: np.ndarray) -> None:
-    """A band that the data do not pin down would flatten everything else, so it is cut off."""
-    shown = shown[np.isfinite(shown)]
-    if len(shown) and (reach := np.ptp(shown) / 2) > 0:
-        low, high = ax.get_ylim()
-        ax.set_ylim(max(low, shown.min() - reach), min(high, shown.max() + reach))
+def _observations(view: View, split: str, id: str, c: int) -> dict[str, tuple[np.ndarray, ...]]:
+    if c >= len(view.columns):
+        return {}
+    rows = {
+        name: view.splits[name].rows(id) for name in (view.splits if view.continued else [split])
+    }
+    return {
+        name: (view.splits[name].ts[r], view.splits[name].observed[r, c])
+        for name, r in rows.items()
+        if len(r)
+    }
 
 
-def plot_fit(ax: Axes, panel: Panel, time: str) -> None:
-    if panel.band is not None and np.isfinite(panel.band).any():
-        ax.fill_between(panel.ts, *panel.band, color=MODEL, alpha=0.15, lw=0, label="95 % band")
-    for split, (ts, ys) in panel.observed.items():
-        _dots(ax, ts, ys, split)
-    ax.plot(panel.ts, panel.values, color=MODEL, lw=1.4, label="model")
-    _stay_near(ax, np.concatenate([panel.values, *(ys for _, ys in panel.observed.values())]))
-    ax.set(title=panel.title, xlabel=time)
-    ax.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+def _equal(a: Mapping[str, tuple], b: Mapping[str, tuple]) -> bool:
+    return a.keys() == b.keys() and all(
+        np.shape(a[k]) == np.shape(b[k]) and np.allclose(a[k], b[k], 1e-12, 0, True) for k in a
+    )
 
 
-def plot_residuals(
-    ax: Axes, column: str, pairs: dict[str, tuple[np.ndarray, np.ndarray]], *, log: bool
-) -> None:
-    """`pairs` holds the predicted and observed values, under "training" and "test"."""
-    ax.axhline(0, color=MODEL, lw=1)
-    for split, (predicted, observed) in pairs.items():
-        seen = np.isfinite(observed) & (predicted > 0 if log else np.isfinite(predicted))
-        x, y = predicted[seen], observed[seen]
-        _dots(ax, x, np.log(y / x) if log else y - x, split)
-    label = "log(observed / predicted)" if log else "observed - predicted"
-    ax.set(title=column, xlabel="predicted", ylabel=label)
+def _extent(values: np.ndarray) -> float:
+    values = values[np.isfinite(values)]
+    return float(np.ptp(values)) if len(values) else np.inf
 
 
-def stages(history: Sequence[Any]) -> list[list[Any]]:
+def residuals(ax: Axes, views: Views, column: str, against: str) -> None:
+    """`against` is "time" or "predicted"."""
+    log = all(view.log for view in views.values())
+    shown = [(i, *pair) for i, pair in enumerate(views.items()) if column in pair[1].columns]
+    ax.axhline(0, color=style.FAINT, lw=0.8)
+    for i, name, view in shown:
+        c, crowd = view.columns.index(column), sum(len(s.ts) for s in view.splits.values())
+        for part, split in view.splits.items():
+            own = style.literal(name) if part == "train" else None
+            style.dots(
+                ax,
+                split.ts if against == "time" else split.predicted[:, c],
+                split.residuals(log)[0][:, c],
+                hollow=part == "test",
+                crowd=crowd,
+                color=style.colour(i if len(views) > 1 else part == "test"),
+                label=own if len(views) > 1 else _WORDS[part],
+            )
+    if len(views) > 1 and any("test" in view.splits for *_, view in shown):
+        ax.plot([], [], "s", color=style.DATA, mfc="none", ms=4.4, label="test")
+    y = "log(observed / predicted)" if log else "observed - predicted"
+    style.label(ax, column, shown[0][2].time if against == "time" else "predicted", y)
+
+
+def errors(ax: Axes, standings: Standings) -> None:
+    """Each fit's training and test error. A gap between the two is the mark of overfitting."""
+    entries, values = standings.entries, []
+    for i, entry in enumerate(entries):
+        own = [standings.error(entry, split) for split in entry.errors]
+        values += [value for value in own if np.isfinite(value)]
+        ax.plot(own, [i] * len(own), color=style.colour(i), lw=1, alpha=0.4)
+        for value, split in zip(own, entry.errors, strict=True):
+            mark = {"marker": "o"} if split == "train" else {"marker": "s", "mfc": "white"}
+            ax.plot(value, i, color=style.colour(i), ms=6, mew=1.3, **mark)  # pyright: ignore[reportArgumentType]
+        notes = [f"{e.failed} failed in {_WORDS[k]}" for k, e in entry.errors.items() if e.failed]
+        for split in entry.errors:
+            if len(standings.groups(split)) > 1:
+                notes.append(f"{_WORDS[split]} set {entry.samples[split].group + 1}")
+        text = style.literal(entry.name, 32) + f" ({', '.join(notes)})" * bool(notes)
+        ax.text(0.02, i - 0.17, text, transform=ax.get_yaxis_transform(), va="bottom")
+    ax.plot([], [], "o", color=style.DATA, label="training")
+    if standings.groups("test"):
+        ax.plot([], [], "s", color=style.DATA, mfc="white", label="test")
+    style.label(ax, "error of a free run", measure(standings))
+    if values and 0 < 30 * min(values) < max(values):
+        ax.set_xscale("log")
+    else:
+        ax.set_xlim(0, 1.08 * max(values, default=0.0) or 1.0)
+    ax.set(yticks=[], ylim=(len(entries) - 0.6, -0.8))
+
+
+def _stages(history: Sequence[Progress]) -> list[list[Progress]]:
     """The history, cut wherever the stage changes or its count starts again."""
-    runs: list[list[Any]] = []
-    for line in history:
+    runs: list[list[Progress]] = []
+    for line in (line for line in history if line.loss is not None):
         if not runs or line.stage != runs[-1][-1].stage or line.step < runs[-1][-1].step:
             runs.append([])
         runs[-1].append(line)
     return runs
 
 
-def plot_loss(ax: Axes, lines: Sequence[Any]) -> None:
-    """The loss through one stage."""
-    drawn = []
-    for field, colour, label in (("loss", MODEL, "training"), ("held_out", TEST, "held out")):
-        points = [(line.step, v) for line in lines if (v := getattr(line, field)) is not None]
-        if points:
-            ax.plot(*zip(*points, strict=True), ".-", color=colour, lw=1.2, ms=3, label=label)
-            drawn.append([value for _, value in points])
-    values = list(itertools.chain(*drawn))
-    if values and min(values) > 0 and max(values) > 10 * min(values):
+def loss(ax: Axes, history: Sequence[Progress]) -> None:
+    """The stages side by side, each as wide as the next."""
+    stages, values = _stages(history)[-_MOST_STAGES:], []
+    for k, lines in enumerate(stages):
+        steps = np.array([line.step for line in lines], float)
+        x = k + (0.8 * ((steps - steps[0]) / np.ptp(steps) - 0.5) if np.ptp(steps) else 0 * steps)
+        if k % 2:
+            ax.axvspan(k - 0.5, k + 0.5, color=style.SHADE, lw=0)
+        for i, (field, name) in enumerate((("loss", "training"), ("held_out", "held out"))):
+            y = np.array([getattr(line, field) for line in lines], float)
+            if (seen := np.isfinite(y)).any():
+                mark = ".-" if seen.sum() < 30 else "-"
+                ax.plot(x[seen], y[seen], mark, color=style.colour(i), ms=4, lw=1.3, label=name)
+                values += y[seen].tolist()
+    if values and 0 < 10 * min(values) < max(values):
         ax.set_yscale("log")
-    elif values and np.ptp(values) < (margin := 0.01 * abs(values[0])):
-        ax.set_ylim(values[0] - 2 * margin, values[0] + 2 * margin)
-    ax.set(title=lines[0].stage, xlabel="step", ylabel="loss")
-    ax.xaxis.set_major_locator(MaxNLocator(5, integer=True))
-
-
-def plot_term(ax: Axes, term: Any, output: int, input: int, labels: tuple[str, str]) -> None:
-    """One output of a network against one of its inputs, along the fitted paths."""
-    keep = _thin(len(term.inputs))
-    x, y = term.inputs[keep, input], term.outputs[keep, output]
-    order = np.argsort(x)
-    ends = (
-        None if term.lower is None else [e[keep, output][order] for e in (term.lower, term.upper)]
-    )
-    if term.inputs.shape[1] == 1:
-        if ends:
-            ax.fill_between(x[order], *ends, color=MODEL, alpha=0.15, lw=0)
-        ax.plot(x[order], y[order], color=MODEL, lw=1.4)
-    else:
-        if ends:
-            ax.vlines(x[order], *ends, color="#d9eaf4", lw=1.5, rasterized=True)
-        ax.plot(x, y, "o", color=MODEL, ms=2, mew=0, rasterized=True)
-    _stay_near(ax, y)
-    ax.set(xlabel=labels[0], title=labels[1])
+    ax.set(title="loss", xlim=(-0.5, max(len(stages), 1) - 0.5))
+    tilt = {"rotation": 30, "ha": "right", "rotation_mode": "anchor"} if len(stages) > 3 else {}
+    ax.set_xticks(range(len(stages)), [style.literal(s[0].stage, 16) for s in stages], **tilt)
+    ax.tick_params(axis="x", length=0)

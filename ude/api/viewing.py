@@ -1,0 +1,213 @@
+"""From a fit and its data to the plain arrays that tables and plots read."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+from jaxtyping import PyTree
+
+from ude.api.outcome import Outcome
+from ude.data.dataset import Dataset
+from ude.fitting.predict import Prediction, aligned
+from ude.fitting.terms import Calls, calls_along, networks_of, term_at
+from ude.report.learned import Learned, survey
+from ude.report.view import MOST_CURVES, Curve, Size, Split, View, most_shown, spaced
+from ude.runs.resolved import to_yaml
+
+_CURVE_POINTS, _MOST_POINTS = 400, 2000
+_MOST_HIDDEN, _MOST_OUTPUTS = 12, 12
+
+
+def model_name(outcome: Outcome) -> tuple[str, str]:
+    """The module and the name of the model's class or function."""
+    model = outcome.record.model
+    kind = model if hasattr(model, "__qualname__") else type(model)
+    return kind.__module__, kind.__qualname__
+
+
+def config_of(outcome: Outcome) -> str:
+    """For a fit that was made in Python, a record that describes it but cannot run it."""
+    if outcome.origin:
+        return outcome.origin.text
+    solver = outcome.record.task.solver
+    return "# This fit was made in Python. Open it with ude.load(folder, model=...).\n" + to_yaml(
+        {
+            "model": {"python": ":".join(model_name(outcome))},
+            "data": {"path": "data.csv", "time": "t"}
+            | ({} if outcome.data.single else {"id": "id"}),
+            "fit": {"loss": outcome.record.loss},
+            "solver": {"rtol": float(solver.rtol), "precision": solver.precision},
+        }
+    )
+
+
+class Viewer:
+    """Runs the solves behind a view, each when it is first needed."""
+
+    def __init__(self, outcome: Outcome) -> None:
+        self.outcome, record = outcome, outcome.record
+        given = {"train": outcome.data, "test": outcome.test}
+        self.data = {k: aligned(v, record.columns) for k, v in given.items() if v is not None}
+        self.args = {"train": None, "test": outcome.test_args}
+        self.warmup = {"train": 0, "test": outcome.warmup}
+        hidden = [i for i, name in enumerate(record.states) if name not in record.columns]
+        direct = record.task.layout.system.plan.direct
+        self.hidden = [i for i in hidden if i not in direct][:_MOST_HIDDEN]
+        plain = "test" in self.data and not outcome.warmup and outcome.test_args is None
+        self.continued = plain and _continues(self.data["train"], self.data["test"])
+
+    @functools.cached_property
+    def predictions(self) -> dict[str, Prediction]:
+        return {
+            split: self.outcome.predict(data, args=self.args[split], warmup=self.warmup[split])
+            for split, data in self.data.items()
+        }
+
+    def view(self) -> View:
+        outcome, record = self.outcome, self.outcome.record
+        name = outcome.origin.name if outcome.origin else model_name(outcome)[1].split(".")[-1]
+        return View(
+            name=name,
+            summary=outcome.summary(),
+            config=config_of(outcome),
+            time=outcome.axes["time"],
+            id=outcome.axes["id"],
+            columns=list(record.columns),
+            hidden=[record.states[i] for i in self.hidden],
+            single=outcome.data.single,
+            continued=self.continued,
+            size=self._size(),
+            history=list(record.history),
+            splits={split: self._split(split) for split in self.data},
+            learn=self._terms,
+            trace=self.trace,
+        )
+
+    def _split(self, split: str) -> Split:
+        data, predicted = self.data[split], self.predictions[split].columns
+        owner = np.repeat(np.arange(len(data)), [len(t) for t in data.ts])
+        early = np.arange(len(owner)) - np.searchsorted(owner, owner) < self.warmup[split]
+        arrays = (np.concatenate(each) for each in (data.ts, data.ys, predicted))
+        return Split(list(data.ids), owner, next(arrays), next(arrays), next(arrays), early)
+
+    def _size(self) -> Size:
+        record, data = self.outcome.record, self.data["train"]
+        layout = record.task.layout
+        # A start that is copied from an observation fits that one exactly, as a parameter would.
+        columns = sorted({c for c in layout.system.plan.from_data if c is not None})
+        seen = [y[np.isfinite(y).argmax(axis=0), np.arange(y.shape[1])] for y in data.ys]
+        copied = int((data.first == np.array(seen))[:, columns].sum())
+        total = layout.shared + layout.own * len(data) + int(np.count_nonzero(record.pool))
+        weights = layout.shared - layout.physical
+        effective = record.freedom
+        if effective is None and not weights and not record.pool.any():
+            effective = total
+        return Size(total + copied, weights, None if effective is None else effective + copied)
+
+    def _dense(self, split: str, ids: list[str], points: int) -> tuple[Dataset, PyTree]:
+        """Some trajectories on a fine grid of times, to the end of any forecast."""
+        data, args = self.data[split], self.args[split]
+        place = {id: row for row, id in enumerate(data.ids)}
+        rows = np.array([place[id] for id in ids])
+        args = args if data.single else jax.tree.map(lambda a: np.asarray(a)[rows], args)
+        data = data.take(rows)
+        if self.warmup[split]:
+            return data, args
+        test = self.data["test"] if self.continued else data
+        ends = dict(zip(test.ids, (t[-1] for t in test.ts), strict=True))
+        points = min(max(points, 2 * max(map(len, data.ts))), 5 * points)
+        each = zip(data.ids, data.t0, data.ts, strict=True)
+        data = data.at([np.linspace(t0, ends.get(id, t[-1]), points) for id, t0, t in each])
+        # Repeats make up the usual number, so that one compiled program serves every call.
+        room = most_shown(1 if self.continued else len(self.data), len(data.columns))
+        usual = min(room, max(map(len, self.data.values())))
+        if data.single or len(data) >= usual:
+            return data, args
+        rows = np.arange(usual) % len(data)
+        return data.take(rows), jax.tree.map(lambda a: a[rows], args)
+
+    def trace(self, split: str, ids: list[str]) -> dict[str, Curve]:
+        if split not in self.data:
+            return {}
+        data, args = self._dense(split, ids, _CURVE_POINTS)
+        run = self.outcome.predict(data, args=args, warmup=self.warmup[split], bands=True)
+        found = {}
+        for i, id in enumerate(ids):
+            values = np.hstack([run.columns[i], run.states[i][:, self.hidden]])
+            band = np.full((2, *values.shape), np.nan)
+            if run.lower is not None and run.upper is not None:
+                band[:, :, : len(data.columns)] = run.lower[i], run.upper[i]
+            keep = slice(None, None, (len(values) - 1) // _MOST_POINTS + 1)
+            found[id] = Curve(data.ts[i][keep], values[keep], band[0, keep], band[1, keep])
+        return found
+
+    def _calls(self, split: str) -> tuple[dict[str, Calls], np.ndarray]:
+        """With the time of each trajectory's last row in this split."""
+        data = self.data[split]
+        ids = spaced(data.ids, 200)
+        dense, args = self._dense(split, ids, _CURVE_POINTS if len(ids) <= MOST_CURVES else 50)
+        last = dict(zip(data.ids, (t[-1] for t in data.ts), strict=True))
+        return calls_along(self.outcome.record, dense, args=args), np.array(
+            [last[id] for id in dense.ids]
+        )
+
+    def _terms(self) -> list[Learned]:
+        record, found = self.outcome.record, []
+        if not networks_of(record.task.layout.system):
+            return []
+        paths, last = self._calls("train")
+        # After a warm-up, a test path does not start where the fitted one would.
+        apart = "test" in self.data and not self.continued and not self.warmup["test"]
+        others = self._calls("test")[0] if apart else {}
+        for name, calls in paths.items():
+            early = calls.ts <= last[calls.trajectory]
+            test = others[name].inputs if name in others else calls.inputs[~early]
+            labels, used = self._labels(name, calls)
+
+            def outputs(count: int, name: str = name, used: Any = used) -> Mapping[int, str]:
+                shown = list(range(count) if used is None else used)[:_MOST_OUTPUTS]
+                return {o: name + f"[{o}]" * (count > 1) for o in shown}
+
+            evaluate = functools.partial(term_at, record, name)
+            found += survey(evaluate, calls.inputs[early], test, labels, outputs)
+        return found
+
+    def _labels(self, name: str, calls: Calls) -> tuple[list[str], list[int] | None]:
+        """Names for a network's inputs and, if that is known, which outputs the model uses."""
+        origin = self.outcome.origin
+        if origin is not None and not origin.setup.parts.is_python:
+            return origin.setup.parts.equations.system.graph.calls(name)
+        known = [*zip(self.outcome.record.states, calls.states.T, strict=True)]
+        known.append((self.outcome.axes["time"], calls.ts))
+        return [_input_name(i, x, known) for i, x in enumerate(calls.inputs.T)], None
+
+
+def _input_name(i: int, x: np.ndarray, known: list[tuple[str, np.ndarray]]) -> str:
+    """Python code does not say what it passes to a network, but the values may show it."""
+    for name, values in known:
+        if np.array_equal(values, x):
+            return name
+    for name, values in known:
+        if np.ptp(values) and np.ptp(x) and abs(np.corrcoef(values, x)[0, 1]) > 1 - 1e-10:
+            return f"{name}, rescaled"
+    return f"input {i}"
+
+
+def _continues(train: Dataset, test: Dataset) -> bool:
+    """Whether the test rows are later rows of the training trajectories, under the same forcing."""
+
+    def course(data: Dataset, i: int) -> Any:
+        doses = {name: (each[i].ts, each[i].amounts) for name, each in data.doses.items()}
+        others = [{k: v[i] for k, v in part.items()} for part in (data.inputs, data.covariates)]
+        return data.t0[i], np.nan_to_num(data.first[i]), doses, others
+
+    rows = {id: i for i, id in enumerate(train.ids)}
+    return all(
+        id in rows
+        and test.ts[i][0] > train.ts[rows[id]][-1]
+        and eqx.tree_equal(course(train, rows[id]), course(test, i))
+        for i, id in enumerate(test.ids)
+    )

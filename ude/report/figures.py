@@ -1,0 +1,111 @@
+"""Plots as images inside a page, under one key."""
+
+import base64
+import io
+import warnings
+from collections.abc import Callable, Iterable
+from html import escape
+from typing import Any
+
+import matplotlib.style
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.colors import to_hex
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator, ScalarFormatter
+
+Drawing = Callable[[Axes], None]
+MOST_PLOTS = 24
+_STYLE = {
+    "axes.edgecolor": "#8c8c8c",
+    "axes.spines.right": False,
+    "axes.spines.top": False,
+    "axes.titlelocation": "left",
+    "axes.titlesize": 10.5,
+    "axes.titleweight": "bold",
+    "axes.titley": 1.0,
+    "axes.labelcolor": "#444444",
+    "font.size": 9.5,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "ude",
+    "text.color": "#222222",
+    "xtick.color": "#8c8c8c",
+    "xtick.labelcolor": "#444444",
+    "ytick.color": "#8c8c8c",
+    "ytick.labelcolor": "#444444",
+}
+
+
+def plots(drawings: Iterable[Drawing]) -> str:
+    images, key = [], {}
+    # The browser draws the text, so a glyph that matplotlib's own font lacks does no harm.
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")
+        for draw in drawings:
+            # A fixed frame lines the plots up, and halves the time that a layout engine takes.
+            figure, file = Figure(figsize=(4.2, 2.9)), io.BytesIO()
+            ax = figure.add_subplot()
+            figure.subplots_adjust(0.17, 0.17, 0.96, 0.89)
+            draw(ax)
+            _fit_labels(figure, ax)
+            for handle, label in zip(*ax.get_legend_handles_labels(), strict=True):
+                key.setdefault(_plain(label), _swatch(handle))
+            about = {"Date": None, "Creator": None}
+            figure.savefig(file, format="svg", dpi=200, metadata=about, transparent=True)
+            source = f"data:image/svg+xml;base64,{base64.b64encode(file.getvalue()).decode()}"
+            alt = _plain(", ".join(filter(None, (ax.get_title("left"), ax.get_xlabel()))))
+            images.append(f'<img alt="{escape(alt)}" src="{source}">')
+    entries = "".join(f"<li>{swatch}{escape(label)}</li>" for label, swatch in key.items())
+    legend = f"<ul class=key>{entries}</ul>" if len(key) > 1 else ""
+    kind = "plots pairs" if len(images) == 4 else "plots"
+    return f'{legend}<div class="{kind}">{"".join(images)}</div>'
+
+
+def _plain(label: str) -> str:
+    return label.replace(r"\$", "$")
+
+
+def _fit_labels(figure: Figure, ax: Axes) -> None:
+    """Keeps the tick labels within the frame's margins."""
+
+    def short(value: float, _: Any = None) -> str:
+        text = f"{value:.5g}" if value == 0 or abs(value) >= 1e-3 else f"{value:.4e}"
+        digits, _, power = text.partition("e")
+        text = f"{float(digits):g}e{int(power)}" if power else digits
+        return text.replace("-", "\N{MINUS SIGN}")
+
+    if ax.get_yscale() == "log":
+        ax.yaxis.set_minor_formatter("")
+    elif len(ax.get_yticks()):
+        ax.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
+    for each in figure.axes:
+        ticks = each.get_yticks()
+        distinct = len({short(tick) for tick in ticks}) == len(ticks)
+        each.yaxis.set_major_formatter(short if distinct else ScalarFormatter())
+    if ax.get_xscale() == "log":
+        ax.xaxis.set_major_formatter(short)
+        ax.xaxis.set_minor_formatter("")
+    if any(label.get_rotation() for label in ax.get_xticklabels()):
+        figure.subplots_adjust(bottom=0.26)
+    if len(figure.axes) > 1:
+        figure.subplots_adjust(right=0.93)
+
+
+def _swatch(handle: Artist) -> str:
+    if not isinstance(handle, Line2D):
+        hatched = getattr(handle, "get_hatch", lambda: None)()
+        shape = '<path d="M2 12 10 0M8 12 16 0M14 12 22 0" stroke="#8c8c8c"/>'
+        if not hatched:
+            fill = to_hex(handle.get_facecolor()[0])  # pyright: ignore[reportAttributeAccessIssue]
+            shape = f'<rect width="24" height="12" fill="{fill}" opacity=".2"/>'
+    elif handle.get_linestyle() != "None":
+        dashes = {"-": "none", ":": "2 3", "-.": "9 3 2 3"}.get(handle.get_linestyle(), "4 3")
+        stroke = f'stroke="{to_hex(handle.get_color())}" stroke-dasharray="{dashes}"'
+        shape = f'<path d="M0 6H24" {stroke} stroke-width="{1.5 * handle.get_linewidth():g}"/>'
+    elif handle.get_marker() == "s":
+        stroke = f'stroke="{to_hex(handle.get_color())}" stroke-width="1.4"'
+        shape = f'<rect x="14" y="2.5" width="7" height="7" fill="none" {stroke}/>'
+    else:
+        shape = f'<circle cx="18" cy="6" r="3.5" fill="{to_hex(handle.get_color())}"/>'
+    return f'<svg viewBox="0 0 24 12" aria-hidden="true">{shape}</svg>'

@@ -1,0 +1,172 @@
+"""Scores several fits on one scale, and works out which of them can be set against which."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ude.fitting.losses import spread_of
+from ude.report.criteria import Criteria, criteria
+from ude.report.view import View
+
+
+class Errors(NamedTuple):
+    """Of one free run, without the trajectories that failed."""
+
+    residuals: np.ndarray
+    spread: np.ndarray
+    """Of each column's observations, the same for all fits that share them."""
+    failed: int
+
+    @property
+    def rmse(self) -> float:
+        return rms(self.residuals)
+
+    @property
+    def scaled(self) -> float:
+        return rms(self.residuals / self.spread)
+
+    @property
+    def points(self) -> int:
+        return int(np.isfinite(self.residuals).sum())
+
+
+def rms(values: np.ndarray) -> float:
+    values = values[np.isfinite(values)]
+    size = float(np.abs(values).max(initial=0.0)) or 1.0
+    return size * float(np.sqrt(np.mean((values / size) ** 2))) if len(values) else math.nan
+
+
+class Sample(NamedTuple):
+    """Which observations a fit was scored on: its group, and its cells in the group's order."""
+
+    group: int
+    cells: dict[int, np.ndarray]
+    """The rows of each column."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Entry:
+    name: str
+    view: View
+    errors: dict[str, Errors]
+    samples: dict[str, Sample]
+    criteria: Criteria
+
+    @property
+    def loss(self) -> str:
+        return self.view.summary["loss"]
+
+
+class Standings:
+    def __init__(self, views: Mapping[str, View]) -> None:
+        every = list(views.values())
+        self.log = all(view.log for view in every)
+        """Whether errors are those of logs."""
+        plain = all(view.summary["loss"] in ("squares", "poisson") for view in every)
+        self.scaled = not self.log and not plain and any(len(view.columns) > 1 for view in every)
+        """Whether to rank by errors that are free of each column's units."""
+        samples = {split: _samples(every, split) for split in ("train", "test")}
+        spreads = {split: _spreads(every, each, self.log) for split, each in samples.items()}
+        self.entries: list[Entry] = []
+        for name, view, i in zip(views, every, range(len(every)), strict=True):
+            errors = {}
+            for split, rows in view.splits.items():
+                residuals, failed = rows.residuals(self.log)
+                errors[split] = Errors(residuals, spreads[split][i], failed)
+            own = {split: samples[split][i] for split in view.splits}
+            self.entries.append(Entry(name, view, errors, own, criteria(view)))
+
+    def groups(self, split: str) -> list[list[Entry]]:
+        """The fits that share their observations in this split."""
+        return _grouped([e for e in self.entries if split in e.samples], _key(split))
+
+    def error(self, entry: Entry, split: str) -> float:
+        errors = entry.errors[split]
+        return errors.scaled if self.scaled else errors.rmse
+
+    def by_error(self, split: str) -> list[list[Entry]]:
+        """Each group, best first. No small error makes up for a failed trajectory."""
+
+        def merit(entry: Entry) -> tuple[int, float]:
+            return entry.errors[split].failed, np.nan_to_num(self.error(entry, split), nan=np.inf)
+
+        return [sorted(group, key=merit) for group in self.groups(split)]
+
+    def by_criterion(self, name: str) -> list[list[Entry]]:
+        """As `by_error`. The chance of a count cannot be set against the density of a value."""
+        scored = [e for e in self.entries if not e.criteria.lacking]
+        groups = _grouped(scored, lambda e: (_key("train")(e), e.loss == "poisson"))
+        return [sorted(group, key=lambda e: getattr(e.criteria, name)) for group in groups]
+
+    def ranking(self) -> tuple[str, list[Entry]]:
+        """The measure that all the fits share, and their order by it; or nothing."""
+        for measure, groups in (
+            ("test error", self.by_error("test")),
+            ("AICc", self.by_criterion("aicc")),
+        ):
+            if len(groups) == 1 and len(groups[0]) == len(self.entries) > 1:
+                solved = measure == "AICc" or groups[0][0].errors["test"].points
+                return (measure, groups[0]) if solved else ("", [])
+        return "", []
+
+
+def _key(split: str) -> Callable[[Entry], object]:
+    return lambda entry: entry.samples[split].group
+
+
+def _grouped(entries: Sequence[Entry], key: Callable[[Entry], object]) -> list[list[Entry]]:
+    found: dict[object, list[Entry]] = {}
+    for entry in entries:
+        found.setdefault(key(entry), []).append(entry)
+    return list(found.values())
+
+
+def _samples(views: Sequence[View], split: str) -> dict[int, Sample]:
+    """Matched by times and values alone: a table and its arrays differ in names and order."""
+    found, known = {}, []
+    for i, view in enumerate(views):
+        if (rows := view.splits.get(split)) is None:
+            continue
+        cells, series = {}, {}
+        for c in np.flatnonzero(rows.scored.any(axis=0)).tolist():
+            seen = np.flatnonzero(rows.scored[:, c])
+            cells[c] = seen[np.lexsort((rows.observed[seen, c], rows.ts[seen]))]
+            series[c] = np.stack([rows.ts[cells[c]], rows.observed[cells[c], c]])
+        orders = [_pairing(other, series) for other in known]
+        group = next((g for g, order in enumerate(orders) if order is not None), len(known))
+        if group == len(known):
+            known.append(list(series.values()))
+            orders.append(list(series))
+        found[i] = Sample(group, {c: cells[c] for c in orders[group] or ()})
+    return found
+
+
+def _pairing(wanted: list[np.ndarray], series: dict[int, np.ndarray]) -> list[int] | None:
+    """For each of `wanted`, the column of `series` that equals it."""
+    left, order = dict(series), []
+    for a in wanted:
+        same = (c for c, b in left.items() if a.shape == b.shape and np.allclose(a, b, 1e-12, 0))
+        if (column := next(same, None)) is None:
+            return None
+        order.append(column)
+        del left[column]
+    return None if left else order
+
+
+def _spreads(views: Sequence[View], samples: dict[int, Sample], log: bool) -> dict[int, np.ndarray]:
+    """Each column's spread in training: the largest, if the fits of a group differ in that."""
+    largest: dict[tuple[int, int], float] = {}
+    for i, sample in samples.items():
+        for place, c in enumerate(sample.cells):
+            y = views[i].splits["train"].observed[:, c]
+            y = y[np.isfinite(y)]
+            key = sample.group, place
+            largest[key] = max(largest.get(key, 0.0), spread_of(np.log(y) if log else y, 0.0))
+    found = {i: np.ones(len(views[i].columns)) for i in samples}
+    for i, sample in samples.items():
+        for place, c in enumerate(sample.cells):
+            found[i][c] = largest[sample.group, place] or 1.0
+    return found

@@ -1,0 +1,195 @@
+"""What a comparison shows, and what it cannot, as sentences."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from ude.report.chance import lead_is_clear, persistence
+from ude.report.standings import Entry, Standings, rms
+from ude.report.view import View
+
+_EXACT = 1e-4  # Of the data's spread: about the solver's own error.
+_TIE = 2.0  # In AICc.
+_OUTSIDE = 0.05
+
+
+def listed(names: Iterable[str]) -> str:
+    *others, last = [f'"{name}"' for name in names]
+    return f"{', '.join(others)} and {last}" if others else last
+
+
+def _names(entries: Iterable[Entry]) -> str:
+    return listed(entry.name for entry in entries)
+
+
+def measure(standings: Standings) -> str:
+    return "RMSE of logs" if standings.log else "scaled RMSE" if standings.scaled else "RMSE"
+
+
+def findings(standings: Standings) -> list[str]:
+    """Who wins, among each set of fits that can be compared."""
+    found, total = [], len(standings.entries)
+    tested = [group for group in standings.by_error("test") if len(group) > 1]
+    for group in tested:
+        among = f"Of {_names(group)}, which share their test data, " * (len(group) < total)
+        found.append(among + " ".join(_by_forecast(standings, group)))
+    for group in (group for group in standings.by_criterion("aicc") if len(group) > 1):
+        among = f"Of {_names(group)}, " * (len(group) < total)
+        found.append(among + " ".join(_by_criteria(group, tested)))
+    if total > 1 and not standings.ranking()[1]:
+        found.insert(0, "These fits have no measure in common, so none is ranked first.")
+    return found
+
+
+def _by_forecast(standings: Standings, group: list[Entry]) -> Iterator[str]:
+    first, second = group[:2]
+    ours, theirs = first.errors["test"], second.errors["test"]
+    if not ours.points:
+        yield f'"{first.name}" fails on every test trajectory, as do the rest.'
+        return
+    learners = any(entry.view.size.weights for entry in group)
+    plain = ", which has no network," if learners and not first.view.size.weights else ""
+    if theirs.failed > ours.failed:
+        yield f'"{first.name}"{plain} fails on the fewest test trajectories.'
+        return
+    a, b = (standings.error(entry, "test") for entry in (first, second))
+    yield (
+        f'"{first.name}"{plain} has the least test error: {measure(standings)} {a:.4g}, against '
+        f'{b:.4g} for "{second.name}".'
+    )
+    if theirs.scaled < _EXACT:
+        yield "Both are about as close as the solver's own error, so the order means little."
+    elif not lead_is_clear(first, second, standings.scaled):
+        yield f"On these {ours.points:,} points, that lead could be chance."
+    for place, column in enumerate(first.samples["test"].cells):
+        errors = {
+            e: rms(e.errors["test"].residuals[:, list(e.samples["test"].cells)[place]])
+            for e in group
+            if e.errors["test"].failed == ours.failed
+        }
+        best = min(errors, key=lambda e: errors[e])
+        if errors[best] < 0.9 * errors[first] and theirs.scaled >= _EXACT:
+            yield f'For {first.view.columns[column]} alone, "{best.name}" does better.'
+    summary = first.view.summary
+    naive, own = (
+        (score or {}).get("rmse") for score in (summary["baselines"].get("naive"), summary["test"])
+    )
+    if naive is not None and own is not None and naive <= own:
+        yield f'Even "{first.name}" does not beat a naive forecast.'
+
+
+def _by_criteria(group: list[Entry], tested: list[list[Entry]]) -> Iterator[str]:
+    first, second = group[:2]
+    gap = second.criteria.aicc - first.criteria.aicc
+    close = ": too little to choose between them." if gap < _TIE else "."
+    yield f'"{first.name}" has the lowest AICc, {gap:.1f} below that of "{second.name}"{close}'
+    strict = min(group, key=lambda entry: entry.criteria.bic)
+    if strict is not first:
+        lax = (strict.view.size.effective or 0) > strict.errors["train"].points / 4
+        why = ", but it is too lenient with so few points to a parameter" * lax
+        yield f'BIC prefers "{strict.name}"{why}.'
+    rivals = ([entry for entry in each if entry in group] for each in tested if first in each)
+    if next(rivals, [first])[0] is not first:
+        yield "The criteria see only the training data: to choose a forecast, go by the test error."
+
+
+def cautions(standings: Standings) -> list[str]:
+    """What limits the comparison."""
+    return [*_about_data(standings), *_about_criteria(standings), *_about_each(standings)]
+
+
+def _about_data(standings: Standings) -> Iterator[str]:
+    entries, trained, tested = standings.entries, *map(standings.groups, ("train", "test"))
+    if len(trained) > 1:
+        yield (
+            f"The training data differ ({'; '.join(map(_names, trained))}). Training errors and "
+            "information criteria compare only among fits to the same data."
+        )
+    if len(tested) > 1:
+        yield (
+            f"The test data differ ({'; '.join(map(_names, tested))}). Test errors compare only "
+            "on the same test data."
+        )
+    if not tested:
+        yield (
+            "No fit has test data, so nothing here measures a forecast. Hold some out with "
+            "data.test in a config, or test= in ude.fit."
+        )
+    elif untested := [entry for entry in entries if "test" not in entry.errors]:
+        yield f"There is no test data for {_names(untested)}."
+    if len({entry.loss for entry in entries}) > 1:
+        losses = ", ".join(f'"{entry.name}": {entry.loss}' for entry in entries)
+        unit = "logs" if standings.log else "the data's units"
+        yield (
+            f"The losses differ ({losses}). All errors here are in {unit}, which may favour the "
+            "loss nearest to that, and the criteria judge each model of the noise along with its "
+            "equations."
+        )
+
+
+def _about_criteria(standings: Standings) -> Iterator[str]:
+    scored = [entry for entry in standings.entries if not entry.criteria.lacking]
+    for entry in standings.entries:
+        if entry.criteria.lacking:
+            yield f'"{entry.name}" has no information criteria: {entry.criteria.lacking}.'
+    if 0 < sum(entry.loss == "poisson" for entry in scored) < len(scored):
+        yield "The criteria of a Poisson fit do not compare with those of other losses."
+    if whole := [entry for entry in scored if entry.view.size.effective is None]:
+        yield (
+            f"The effective number of parameters is not known for {_names(whole)}. The criteria "
+            "count every value in full, and so may be too harsh."
+        )
+    if patterned := [entry for entry in scored if _is_patterned(entry)]:
+        yield (
+            f"Successive training residuals are correlated for {_names(patterned)}. The criteria "
+            "take them as independent, and so overstate differences."
+        )
+
+
+def _is_patterned(entry: Entry) -> bool:
+    errors = entry.errors["train"]
+    rho = persistence(errors.residuals, entry.view.splits["train"].owner)
+    return errors.scaled > _EXACT and rho > max(0.3, 3 / np.sqrt(errors.points))
+
+
+def _about_each(standings: Standings) -> Iterator[str]:
+    for entry in standings.entries:
+        name, view = f'"{entry.name}"', entry.view
+        if "test" in entry.errors and (failed := entry.errors["test"].failed):
+            count = len(view.splits["test"].ids)
+            yield f"{name} fails on {failed} of {count} test trajectories. Its error omits them."
+        if _repeats_training(view):
+            yield f"{name} was trained on most of its test data, so its test error is no forecast."
+        # Its own verdict against the baselines is on another footing, and stays in its report.
+        notes = (note for note in view.summary["notes"] if not is_baseline(note))
+        yield from (f"{name}: {note}" for note in notes)
+
+
+def is_baseline(note: str) -> bool:
+    """Whether a fit's note is its verdict against the physics alone and a naive forecast."""
+    return note.startswith("On the ")
+
+
+def _repeats_training(view: View) -> bool:
+    if "test" not in view.splits:
+        return False
+
+    def rows(name: str) -> np.ndarray:
+        split = view.splits[name]
+        table = np.column_stack([split.ts, np.where(split.scored, split.observed, np.inf)])
+        return np.ascontiguousarray(table[split.scored.any(axis=1)]).view(f"V{8 * table.shape[1]}")
+
+    train, test = rows("train"), rows("test")
+    # Small counts recur by chance among many trajectories.
+    return len(np.unique(train)) > 0.9 * len(train) and bool(np.isin(test, train).mean() > 0.8)
+
+
+def extrapolation(view: View) -> str:
+    """Empty unless a forecast takes some term out of the region that it was fitted in."""
+    far = [term for term in view.terms if term.outside > _OUTSIDE]
+    if not far:
+        return ""
+    return (
+        f"On {max(term.outside for term in far) * 100:.0f} % of the test paths, the inputs of "
+        f"{', '.join(term.name for term in far)} lie outside the region that training visited."
+    )
