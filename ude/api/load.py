@@ -12,6 +12,7 @@ from jaxtyping import PyTree
 
 from ude.api import saving
 from ude.api.outcome import Origin, Outcome
+from ude.api.petab_result import open_petab
 from ude.api.result import Result, result_of
 from ude.api.viewing import Viewer
 from ude.core.errors import InputError
@@ -42,7 +43,8 @@ def load(
         y0, observe, breaks: For a run that `fit` made: as they were given to it.
     """
     path = Path(path)
-    folder.read_summary(path)
+    if folder.read_summary(path).get("loss") == "petab":
+        return open_petab(path, model, y0, observe, breaks)
     state = folder.read_json(path / saving.STATE)
     try:
         outcome = _open(path, state, model, {"y0": y0, "observe": observe, "breaks": breaks})

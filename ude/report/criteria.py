@@ -31,7 +31,9 @@ def criteria(view: View) -> Criteria:
         return Criteria(lacking="some training trajectories failed")
     seen = [(c, rows) for c, rows in enumerate(split.scored.T) if rows.any()]
     errors, ys = ([a[rows, c] for c, rows in seen] for a in (residuals, split.observed))
-    found = _likelihood(loss, errors, ys)
+    # A PEtab problem brings its own likelihood, and its noise is among its parameters.
+    own = view.summary["train"].get("nll") if loss == "petab" else None
+    found = _likelihood(loss, errors, ys) if own is None else (-own, 0)
     if found is None:
         return Criteria(lacking="its loss is not a known likelihood")
     best, noises = found
