@@ -114,6 +114,8 @@ class Plan:
     max_events: int = 0
     noise: Field | None = None
     """Of shape (D,) or (D, M). The problem's last parameter then holds the random key's data."""
+    devices: tuple[Any, ...] = ()
+    """Those that a large batch may spread to, beyond the ones that its program has anyway."""
 
     def result_shape(self, saves: int) -> tuple[int, int]:
         """Of one trajectory. With events, a row for each follows the saves: state, time, index."""

@@ -78,6 +78,8 @@ class _Lifter:
             if eqn.primitive.name == "jit":
                 inner, outputs = self.inline(eqn.params["jaxpr"], atoms, source)
                 eqns += inner
+            elif eqn.primitive.name == "pvary":  # only a mark on a type, inside a `shard_map`
+                outputs = atoms
             else:
                 atoms = [self.operand(eqn, i, atom) for i, atom in enumerate(atoms)]
                 outputs = [core.Var(v.aval) for v in eqn.outvars]

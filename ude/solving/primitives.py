@@ -8,6 +8,7 @@ has a derivative, or None.
 import functools
 import math
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any
 
 import jax.core
@@ -18,7 +19,7 @@ from jaxtyping import Array
 
 from ude.core.errors import UdeError
 from ude.core.problem import Operand, Plan, Problem, Trail
-from ude.solving import time_slopes
+from ude.solving import devices, splitting, time_slopes
 from ude.solving.batching import Folding, Mask, over
 from ude.solving.engines import engine_for
 
@@ -27,11 +28,12 @@ tangent_p = Primitive("ude_tangent")  # problem, trail, tangents -> d ys
 cotangent_p = Primitive("ude_cotangent")  # problem, trail, cotangent of ys -> gradients
 
 _TRAIL = len(Trail._fields)
+_CONTROL = Problem._fields.index("control")
 Moving = tuple[Mask | None, ...]
 
 
 def solve_one(plan: Plan, problem: Problem[Array]) -> tuple[Array, Trail[Array]]:
-    operands = problem.flat()
+    operands = devices.vary_together(problem.flat())
     ys, *trail = solve_p.bind(*operands, plan=plan, shape=(), masks=((),) * len(operands))
     return ys, Trail(*trail)
 
@@ -88,24 +90,29 @@ def _cotangent(
     ]
 
 
-def _ys_shape(*operands: Any, plan: Plan, shape: tuple, masks: tuple, **_: Any) -> list[Any]:
-    (saves,) = _core(operands[1], masks[1])
-    return [jax.core.ShapedArray((*shape, *plan.result_shape(saves)), plan.field.dtype)]
+def _result_masks(primitive: Primitive, shape: tuple, moving: Moving) -> list[Mask]:
+    if primitive is cotangent_p:
+        return [mask for mask in moving if mask is not None]
+    return [(True,) * len(shape)] * (1 + _TRAIL if primitive is solve_p else 1)
 
 
-def _solve_shape(*operands: Any, **params: Any) -> list[Any]:
-    trail = jax.core.ShapedArray(params["shape"], jnp.int32)
-    return _ys_shape(*operands, **params) + [trail] * _TRAIL
-
-
-def _gradient_shapes(*operands: Any, shape: tuple, masks: tuple, moving: Moving, **_: Any) -> list:
+def _result_types(
+    primitive: Primitive,
+    *operands: Any,
+    plan: Plan,
+    shape: tuple,
+    masks: tuple,
+    moving: Moving = (),
+) -> list[Any]:
+    cores = [(plan.result_shape(*_core(operands[1], masks[1])), plan.field.dtype)]
+    if primitive is solve_p:
+        cores += [((), jnp.int32)] * _TRAIL
+    if primitive is cotangent_p:
+        facts = zip(operands, masks, moving, strict=False)
+        cores = [(_core(x, mask), x.dtype) for x, mask, wanted in facts if wanted is not None]
     return [
-        jax.core.ShapedArray(
-            (*(n for n, mapped in zip(shape, wanted, strict=True) if mapped), *_core(x, mask)),
-            x.dtype,
-        )
-        for x, mask, wanted in zip(operands, masks, moving, strict=False)
-        if wanted is not None
+        devices.result_type(operands, masks, mask, (*compress(shape, mask), *core), dtype)
+        for mask, (core, dtype) in zip(_result_masks(primitive, shape, moving), cores, strict=True)
     ]
 
 
@@ -114,6 +121,9 @@ def _batch(primitive: Primitive, operands: Sequence, axes: Sequence, **params: A
     moved = [x if a is None else jnp.moveaxis(x, a, 0) for x, a in zip(operands, axes, strict=True)]
     masks = tuple((a is not None, *mask) for a, mask in zip(axes, params["masks"], strict=True))
     params = {**params, "shape": (size, *params["shape"]), "masks": masks}
+    if primitive is solve_p:
+        moved = devices.vary_together(moved)
+        devices.recruit(params["plan"].devices, math.prod(params["shape"]), moved, _CONTROL)
     if primitive is tangent_p:
         given = iter(masks[len(params["moving"]) + _TRAIL :])
         params["moving"] = tuple(m if m is None else next(given) for m in params["moving"])
@@ -174,7 +184,7 @@ def _solve_jvp(
         )
     if saves is not None:
         dys = dys + mapped(time_slopes.at_saves, trail[0], ys) * spread(*saves)[..., None]
-    still = ad.Zero(jax.core.ShapedArray(shape, jax.dtypes.float0))
+    still = ad.Zero(jax.typeof(trail[0]).to_tangent_aval())
     return [ys, *trail], [dys] + [still] * _TRAIL
 
 
@@ -208,7 +218,25 @@ def _linear_jvp(
     return primitive.bind(*primals, **params), primitive.bind(*primals[:known], *linear, **params)
 
 
-def _register(primitive: Primitive, run: Callable[..., list], shapes: Callable[..., list]) -> None:
+def _lower(
+    primitive: Primitive, run: Callable[..., list], context: Any, *operands: Any, **params: Any
+) -> Any:
+    if mesh := devices.mesh_at_lowering(context):
+        shape, masks, moving = params.pop("shape"), params.pop("masks"), params.get("moving", ())
+        status = None if primitive is solve_p else len(moving)
+        bind, results = (
+            functools.partial(primitive.bind, **params),
+            _result_masks(primitive, shape, moving),
+        )
+        run = functools.partial(splitting.split, bind, mesh, status, results)
+        params = {"shape": shape, "masks": masks}
+    # The engines see plain arrays. Equinox's loops refuse a mixture of placed and unplaced types.
+    avals = [jax.core.ShapedArray(x.shape, x.dtype, x.weak_type) for x in context.avals_in]
+    with jax.sharding.use_abstract_mesh(mesh or devices.NO_MESH):
+        return mlir.lower_fun(run)(context.replace(avals_in=avals), *operands, **params)
+
+
+def _register(primitive: Primitive, run: Callable[..., list]) -> None:
     def eager(*operands: Array, **params: Any) -> list[Array]:
         with jax.disable_jit(False):
             return staged(*operands, **params)
@@ -216,16 +244,16 @@ def _register(primitive: Primitive, run: Callable[..., list], shapes: Callable[.
     staged = jax.jit(primitive.bind, static_argnames=("plan", "shape", "masks", "moving"))
     primitive.multiple_results = True
     primitive.def_impl(eager)
-    primitive.def_abstract_eval(shapes)
+    primitive.def_abstract_eval(functools.partial(_result_types, primitive))
     batching.primitive_batchers[primitive] = functools.partial(_batch, primitive)
     for platform in ("cpu", "cuda", None):
-        rule = mlir.lower_fun(functools.partial(run, platform=platform), multiple_results=True)
+        rule = functools.partial(_lower, primitive, functools.partial(run, platform=platform))
         mlir.register_lowering(primitive, rule, platform=platform)
 
 
-_register(solve_p, _solve, _solve_shape)
-_register(tangent_p, _tangent, _ys_shape)
-_register(cotangent_p, _cotangent, _gradient_shapes)
+_register(solve_p, _solve)
+_register(tangent_p, _tangent)
+_register(cotangent_p, _cotangent)
 ad.primitive_jvps[solve_p] = _solve_jvp
 ad.primitive_jvps[tangent_p] = functools.partial(_linear_jvp, tangent_p)
 ad.primitive_jvps[cotangent_p] = functools.partial(_linear_jvp, cotangent_p)

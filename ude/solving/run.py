@@ -8,7 +8,7 @@ from jaxtyping import Array, PyTree
 
 from ude.core.problem import Plan, Problem, Trail
 from ude.core.solution import EventLog, Status, succeeded
-from ude.solving import events, schedule
+from ude.solving import devices, events, schedule
 from ude.solving.primitives import solve_one
 from ude.solving.state import StateLayout
 from ude.solving.tolerances import default_atol
@@ -58,4 +58,5 @@ def run(
         return one(y0, line, params)
     ranks = jax.tree.map(lambda _: 1, line)._replace(t0=0, doses=line.doses and (1, 2, 1))
     line_axes = jax.tree.map(lambda x, rank: 0 if x.ndim > rank else None, line, ranks)
-    return jax.vmap(one, (0, line_axes, list(param_axes)))(y0, line, params)
+    axes = ([0] * len(y0), line_axes, list(param_axes))
+    return jax.vmap(one, axes)(*devices.align((y0, line, params), axes))

@@ -16,6 +16,7 @@ from ude.core.problem import STIFF
 from ude.core.solution import Solution
 from ude.solving import options
 from ude.solving.choice import make_plan, method_name
+from ude.solving.devices import free_devices
 from ude.solving.events import plan_events
 from ude.solving.noise import plan_noise
 from ude.solving.run import run
@@ -154,6 +155,8 @@ def _solve(
     else:
         plan, reason = make_plan(*task, y0)
     operands = (jax.tree.leaves(y0), line, control, atol, trace.params)
+    if devices := free_devices(operands):
+        plan = dataclasses.replace(plan, devices=devices)
     launch = functools.partial(
         run,
         *operands,
@@ -165,7 +168,7 @@ def _solve(
     if plan.engine == "diffrax" and len(plan.methods) == 2 and not is_traced(operands):
         # An implicit solver is slow to compile, so first see whether it is needed.
         ys, trail, log = launch(plan=dataclasses.replace(plan, probing=True))
-        if is_traced(trail) or np.any(np.asarray(trail.status) == STIFF):
+        if is_traced(trail) or (trail.status == STIFF).any():
             ys, trail, log = launch(plan=plan)
     else:
         ys, trail, log = launch(plan=plan)

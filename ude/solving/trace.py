@@ -14,6 +14,7 @@ from jaxtyping import Array, PyTree
 
 from ude.core.errors import InputError
 from ude.core.problem import Field
+from ude.solving.devices import unplaced
 from ude.solving.lift import lift
 from ude.solving.schedule import read_row, row_size
 from ude.solving.state import StateLayout
@@ -77,7 +78,7 @@ def trace_model(
     specs = [jax.ShapeDtypeStruct(shape, layout.dtype) for shape in shapes]
     specs += [jax.ShapeDtypeStruct(x.shape[ensemble:], jax.typeof(x).dtype) for x in leaves]
     # TensorFloat-32 noise in a right-hand side multiplies the number of steps.
-    with jax.default_matmul_precision("highest"):
+    with jax.default_matmul_precision("highest"), unplaced():
         closed = jax.make_jaxpr(flat_model)(*specs)
     field, captured, kept = lift(closed, 3, _identity((model, others)))
     given = [(t0, 0 if np.ndim(t0) else None), *((x, 0 if ensemble else None) for x in leaves)]
