@@ -9,6 +9,8 @@ if TYPE_CHECKING:
     from ude.api.attractors import attractors
     from ude.api.compare import Comparison, compare
     from ude.api.cross_validate import cross_validate
+    from ude.api.discover import discover
+    from ude.api.discovery import Discovery
     from ude.api.export import write_sbml
     from ude.api.fit import fit
     from ude.api.load import load
@@ -32,6 +34,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "Comparison": "api.compare",
     "Dataset": "data.dataset",
+    "Discovery": "api.discovery",
     "Doses": "core.forcing",
     "Input": "core.forcing",
     "InputError": "core.errors",
@@ -49,6 +52,7 @@ _HOMES = {
     "compare": "api.compare",
     "cross_validate": "api.cross_validate",
     "diffusion_map": "analysis.spectra",
+    "discover": "api.discover",
     "extremes": "analysis.extremes",
     "fit": "api.fit",
     "kernel_spectrum": "analysis.spectra",
@@ -70,6 +74,7 @@ _HOMES = {
 __all__ = [
     "Comparison",
     "Dataset",
+    "Discovery",
     "Doses",
     "Input",
     "InputError",
@@ -87,6 +92,7 @@ __all__ = [
     "compare",
     "cross_validate",
     "diffusion_map",
+    "discover",
     "extremes",
     "fit",
     "kernel_spectrum",

@@ -1,0 +1,1 @@
+"""Finds short formulas to take the place of a fit's networks."""

@@ -1,0 +1,142 @@
+"""The end of a search: the ranked formulas, with intervals, and how the best compares."""
+
+import dataclasses
+from typing import NamedTuple
+
+import numpy as np
+import scipy.special
+
+from ude.analysis.discovery.criterion import Criterion
+from ude.analysis.discovery.formulas import Formula
+from ude.analysis.discovery.library import Library, form_length, monomial
+from ude.analysis.discovery.refit import Trial
+from ude.analysis.discovery.search import FINALISTS, Search
+from ude.fitting.noise import column_counts
+from ude.fitting.posterior import laplace
+from ude.fitting.record import Fit
+
+_UNDETERMINED = 1e10  # How much the other unknowns may inflate a variance.
+_CLEAR = 6.0  # A difference in the criterion that is odds of 20 to 1.
+
+
+class Found(NamedTuple):
+    formula: Formula
+    limits: np.ndarray
+    """The 95 % interval of each constant, `(constants, 2)`; NaN where there is none."""
+    fit: Fit
+    """It holds the model's other unknowns."""
+    starts: np.ndarray
+    """How far each trajectory's initial state moved from its first observations."""
+    criterion: float
+    evidence: float
+    """The criterion without the prior on the form."""
+    rmse: float
+
+
+class Findings(NamedTuple):
+    ranked: list[Found]
+    rivals: list[int]
+    """The places of the formulas that the data does not rule out."""
+    excess: float | None
+    """The best formula's error over the network's, if it is clearly the larger."""
+    repeats: float
+    segmented: bool
+    trajectories: int
+    refits: int
+
+
+def conclude(search: Search) -> Findings:
+    rho = search.persistence
+    criterion = search.criterion()._replace(repeats=(1 + rho) / (1 - rho))
+    criterion = criterion._replace(g=criterion.g / criterion.repeats)
+    search.polish(search.ranked(criterion)[:FINALISTS], 1e-3)
+    trials: list[Trial] = []
+    for trial in search.ranked(criterion):
+        wanted = len(trials) < FINALISTS or not trial.formula.terms
+        wanted = wanted and np.isfinite(trial.squares(search.setting))
+        if wanted and not any(_same(search, trial.formula, other.formula) for other in trials):
+            trials.append(trial)
+    ranked = [_found(search, trial, criterion) for trial in trials]
+    best = ranked[0]
+    rivals = [
+        i
+        for i, other in enumerate(ranked[1:], 1)
+        if other.criterion < best.criterion + _CLEAR or other.evidence < best.evidence + 2
+    ]
+    return Findings(
+        ranked,
+        rivals,
+        _excess(search, trials[0], criterion),
+        criterion.repeats,
+        bool(search.pieces),
+        len(search.survey.context.data),
+        search.refits,
+    )
+
+
+def _found(search: Search, trial: Trial, criterion: Criterion) -> Found:
+    bench, formula, point = search.bench, trial.formula, trial.point
+    task, points = bench.context.task, criterion.points
+    places, spare = bench.vector(formula, trial.others)[1], points - search.unknowns(trial)
+    variance = laplace(bench.objective, point).head.diagonal()[places]
+    known = (variance > 0) & (variance * point.curvature.diagonal()[places] < _UNDETERMINED)
+    variance = variance * 2 * point.cost / max(spare, 1) * criterion.repeats
+    reach = scipy.special.stdtrit(spare, 0.975) * np.sqrt(np.where(known, variance, np.nan))
+    values, sides = formula.constants[:, None], reach[:, None] * [-1, 1]
+    # A constant that keeps its sign has an interval that is symmetric in its log.
+    additive = formula.additive([library.shapes for library in search.libraries])[:, None]
+    limits = np.where(additive, values + sides, values * np.exp(sides / values))
+    limits[~np.isfinite(limits).all(axis=1)] = np.nan
+    fit = dataclasses.replace(
+        search.survey.fit,
+        task=task.but(batches=()),
+        values=task.layout.to_values(point.z[: task.size]),
+        ids=bench.context.data.ids,
+        limits=None,
+    )
+    nodes = point.z[task.size :].reshape(-1, len(task.spread)) * task.spread
+    nodes = nodes[[piece.start == 0 for piece in search.pieces]] if search.pieces else nodes
+    score = criterion(formula, trial.squares(search.setting))
+    evidence = score - 2 * form_length(formula.terms, search.libraries)
+    rmse = np.sqrt((point.squares / trial.setting.weight**2).sum() / points)
+    return Found(formula, limits, fit, nodes, score, evidence, float(rmse))
+
+
+def _same(search: Search, first: Formula, second: Formula) -> bool:
+    """Whether one is the other, rewritten: they agree off the data's paths too."""
+    rng = np.random.default_rng(0)
+    for library, visited in zip(search.libraries, search.inputs, strict=True):
+        x = rng.permuted(visited, axis=1)[:, :200] * rng.uniform(0.2, 3, (len(visited), 1))
+        x = x * rng.uniform(0.3, 1, x.shape)
+        a, b = (values_of(formula, library, x) for formula in (first, second))
+        if not np.allclose(
+            a, b, rtol=1e-3, atol=1e-6 * np.nanmax(np.abs(a), initial=0), equal_nan=True
+        ):
+            return False
+    return len(first.constants) == len(second.constants)
+
+
+def values_of(formula: Formula, library: Library, x: np.ndarray) -> np.ndarray:
+    values = np.zeros((library.outputs, x.shape[1]))
+    for term, coefficient in zip(formula.terms, formula.coefficients, strict=True):
+        if term.network == library.network:
+            factors = [library.factor(f, list(formula.inner[f]), x) for f in term.factors]
+            values[term.output] += coefficient * np.prod([monomial(term.powers, x), *factors], 0)
+    return values
+
+
+def _excess(search: Search, best: Trial, criterion: Criterion) -> float | None:
+    """Compares the noise levels that the two fits imply, each allowing for its own unknowns."""
+    fit, points = search.survey.fit, criterion.points
+    counts = column_counts(search.bench.objective)
+    seen, spare = counts > 0, max(points - search.unknowns(best), 1) / points
+    ours = best.point.squares[seen] / best.setting.weight[seen] ** 2 / counts[seen] / spare
+    theirs = search.network_variances[seen] if fit.posterior is None else fit.weight[seen] ** -2.0
+    floor = criterion.floor / points / search.setting.weight[seen] ** 2
+    gap = counts[seen] @ np.log((ours + floor) / (theirs + floor))
+    freedom = min(fit.freedom or fit.task.layout.shared, points / 2)
+    ratio = float(np.exp(gap / points / 2))
+    # By chance alone, the gap varies as a chi-square of the network's degrees of freedom does.
+    rho = min(search.network_persistence, search.persistence)
+    clear = gap * (1 - rho) / (1 + rho) > 3 * np.sqrt(2 * freedom / (1 - freedom / points))
+    return ratio if clear and ratio > 1.05 else None

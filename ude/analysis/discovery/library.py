@@ -1,0 +1,142 @@
+"""The terms that each network's formulas are built from, with the prior on them."""
+
+import collections
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ude.analysis.discovery.formulas import Factor, Form, factors_of, powers_length
+from ude.analysis.discovery.shapes import OWN, Shape
+from ude.analysis.discovery.survey import Role
+
+MOST_DEGREE = 5
+_BESIDE = 2  # The highest degree beside a factor.
+_COIN = math.log(2)
+
+
+class Entry(NamedTuple):
+    length: float
+    powers: tuple[int, ...]
+    factors: tuple[Factor, ...]
+
+
+class Library:
+    """For one network."""
+
+    def __init__(
+        self,
+        network: int,
+        role: Role,
+        shapes: Sequence[Shape],
+        polynomial: bool,
+        most_terms: int | None,
+    ) -> None:
+        self.network, self.role = network, role
+        self.inputs, self.outputs = len(role.inputs), role.outputs
+        self.shapes = tuple(s for s in shapes if len(s.inputs) <= self.inputs)
+        self.polynomial = polynomial
+        self.most_terms = 4 if most_terms is None else most_terms
+        self.room = self.most_terms * self.outputs
+        """How many terms all the outputs may have together."""
+        if most_terms is None:
+            self.room = min(self.room, 2 + 3 * self.outputs)
+        self.factor_room = min(2 + self.outputs, 6) if self.shapes else 0
+
+    @functools.cached_property
+    def factors(self) -> dict[Factor, float]:
+        """Each factor's length: dice choose its family, its shape and its inputs.
+
+        The user's own terms together are as likely as all the others.
+        """
+        sizes = collections.Counter(shape.family for shape in self.shapes)
+        given = len(sizes.keys() - {OWN})
+        found = {}
+        for number, shape in enumerate(self.shapes):
+            choices = list(itertools.permutations(range(self.inputs), len(shape.inputs)))
+            if "(u - v)" in shape.text:
+                choices = [inputs for inputs in choices if inputs[0] < inputs[1]]
+            choices = choices if shape.bound is None else [shape.bound]
+            odds = (1 if shape.family == OWN else given) * (2 if given and OWN in sizes else 1)
+            length = math.log(odds * sizes[shape.family] * len(choices))
+            found |= {Factor(self.network, number, inputs): length for inputs in choices}
+        return found
+
+    def length(self, powers: Sequence[int], factors: Sequence[Factor]) -> float:
+        """Minus the log of a term's prior. A coin decides on each further factor."""
+        each = sum(self.factors[factor._replace(copy=0)] + _COIN for factor in factors)
+        return powers_length(powers) + _COIN + each
+
+    def allows(self, powers: Sequence[int], factors: Sequence[Factor]) -> bool:
+        if not self.polynomial and (any(powers) or not factors):
+            return False
+        if self.role.zero_at_zero and not any(powers) and not any(map(self._vanishes, factors)):
+            return False
+        # Two shapes of the same inputs mostly make a third in disguise.
+        twice = len(factors) == 2 and factors[0].inputs == factors[1].inputs
+        if twice and {self.shapes[f.shape].text for f in factors} != {"sin(u)", "cos(u)"}:
+            return False
+        return not any(self.shapes[f.shape].alone and powers[f.inputs[0]] for f in factors)
+
+    def _vanishes(self, factor: Factor) -> bool:
+        shape = self.shapes[factor.shape]
+        return not abs(shape(np.zeros(len(shape.inputs)), np.full(len(shape.kinds), 1.3))) > 0
+
+    @functools.cached_property
+    def entries(self) -> list[Entry]:
+        """Single terms, the likeliest first. A search makes further products as it goes."""
+        plain = [f for f in self.factors if not self.shapes[f.shape].kinds]
+        beside = list(_powers(self.inputs, _BESIDE, 200))
+        pairs = itertools.islice(itertools.combinations(plain, 2), 3000)
+        found = [(powers, ()) for powers in _powers(self.inputs, MOST_DEGREE, 3000)]
+        found += [
+            (powers, (f,))
+            for powers in beside[: 1 + 20_000 // (len(self.factors) + 1)]
+            for f in self.factors
+        ]
+        found += [(beside[0], pair) for pair in pairs]
+        return sorted(Entry(self.length(*each), *each) for each in found if self.allows(*each))
+
+    def has_room_for(self, terms: Form) -> bool:
+        own = [term for term in terms if term.network == self.network]
+        each = collections.Counter(term.output for term in own)
+        fits = len(own) <= self.room and len(factors_of(own)) <= self.factor_room
+        return fits and max(each.values(), default=0) <= self.most_terms
+
+    def factor(self, factor: Factor, constants: Sequence[np.ndarray], x: np.ndarray) -> np.ndarray:
+        return self.shapes[factor.shape]([x[i] for i in factor.inputs], constants)
+
+
+def _powers(inputs: int, degree: int, most: int) -> Iterator[tuple[int, ...]]:
+    """Whole degrees, for as long as their number stays within `most`."""
+    for d in range(degree + 1):
+        if d > 1 and math.comb(inputs + d, d) > most:
+            return
+        for chosen in itertools.combinations_with_replacement(range(inputs), d):
+            yield tuple(chosen.count(i) for i in range(inputs))
+
+
+def monomial(powers: Sequence[int], x: np.ndarray) -> np.ndarray:
+    """`x` has one row for each input."""
+    return math.prod((x[i] ** p for i, p in enumerate(powers) if p), start=np.ones(x.shape[1]))
+
+
+def form_length(terms: Form, libraries: Sequence[Library]) -> float:
+    """Minus the log of a form's prior, less that of no term at all.
+
+    A coin decides on each further term. What leaves one state often enters another, so a second
+    coin decides whether a term repeats one of an earlier output.
+    """
+    total = 0.0
+    for term in terms:
+        earlier = {t[2:] for t in terms if t.network == term.network and t.output < term.output}
+        chance = math.exp(-libraries[term.network].length(term.powers, term.factors))
+        if earlier:
+            chance = (chance + (term[2:] in earlier) / len(earlier)) / 2
+        total += _COIN - math.log(chance)
+    # The order of an output's terms does not matter.
+    counts = collections.Counter(term.target for term in terms)
+    return total - sum(math.lgamma(count + 1) for count in counts.values())

@@ -1,0 +1,164 @@
+"""Fits and scores formulas on the linearised model, with no solve."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import scipy.linalg
+
+from ude.analysis.discovery.criterion import Criterion
+from ude.analysis.discovery.formulas import Factor, Form, Formula, Term, moved
+from ude.analysis.discovery.library import monomial
+from ude.analysis.discovery.response import Response
+
+_STEP = 1e-6
+
+
+class Scored(NamedTuple):
+    score: float
+    formula: Formula
+    squares: float
+    residual: np.ndarray
+    span: np.ndarray
+    """The effect of each constant on the residuals."""
+
+
+class Screen:
+    def __init__(self, response: Response, criterion: Criterion) -> None:
+        self.response, self.criterion, self.libraries = response, criterion, criterion.libraries
+        self.shapes = [library.shapes for library in self.libraries]
+        self.inputs = [_off_zero(x) for x in response.inputs]
+        self.scored: dict[Form, Scored] = {}
+        self._monomials: dict[tuple, np.ndarray] = {}
+
+    def monomial(self, network: int, powers: tuple[int, ...]) -> np.ndarray:
+        if (network, powers) not in self._monomials:
+            self._monomials[network, powers] = monomial(powers, self.inputs[network])
+        return self._monomials[network, powers]
+
+    def factor(self, factor: Factor, constants: np.ndarray) -> np.ndarray:
+        """`constants` is `(..., count)`, and the values `(..., points)`."""
+        each = [constants[..., i, None] for i in range(constants.shape[-1])]
+        return self.libraries[factor.network].factor(factor, each, self.inputs[factor.network])
+
+    def term(self, term: Term, inner: dict[Factor, np.ndarray]) -> np.ndarray:
+        values = self.monomial(term.network, term.powers)
+        for factor in term.factors:
+            values = values * self.factor(factor, inner[factor])
+        return values
+
+    def outputs(self, formula: Formula) -> list[np.ndarray]:
+        found = [np.zeros_like(each) for each in self.response.outputs]
+        for term, coefficient in zip(formula.terms, formula.coefficients, strict=True):
+            found[term.network][term.output] += coefficient * self.term(term, formula.inner)
+        return found
+
+    def shift(self, formula: Formula) -> np.ndarray:
+        """How the other unknowns should move to suit the formula."""
+        pairs = zip(self.response.shifts, self.outputs(formula), strict=True)
+        return self.response.shift - sum(np.einsum("oup,op->u", a, g) for a, g in pairs)
+
+    def fit(self, formula: Formula, bar: float = np.inf) -> Scored | None:
+        """The best constants near the formula's. It gives up on a score that will miss `bar`."""
+        if formula.terms in self.scored:
+            return self.scored[formula.terms]
+        penalty, point, damping = self.criterion.penalty(formula), self._point(formula), 1e-6
+        if point is None:
+            return None
+        count, additive = len(formula.terms), formula.additive(self.shapes)
+        misfit = self.criterion.misfit
+        for turn in range(25 if len(additive) > count else 0):
+            lengths = np.linalg.norm(point.span, axis=0) + 1e-300
+            span = point.span / lengths
+            gradient, held = span.T @ point.residual, np.arange(len(additive)) >= count
+            step = _solve(span.T @ span + np.diag(damping * held), gradient)
+            hope = misfit(max(point.squares - gradient @ step, 0.0))
+            if misfit(point.squares) - hope < 0.05 or (turn > 1 and hope + penalty > bar):
+                break
+            constants = moved(point.formula.constants, step / lengths, additive)
+            trial = self._point(point.formula.with_constants(constants))
+            if trial is not None and trial.squares < point.squares:
+                point, damping = trial, damping / 30
+            else:
+                damping = max(damping * 30, 1e-7)
+        self.scored[formula.terms] = point._replace(score=misfit(point.squares) + penalty)
+        return self.scored[formula.terms]
+
+    def _point(self, formula: Formula) -> Scored | None:
+        """The best coefficients for these inner constants, and the slopes there."""
+        response, count = self.response, len(formula.terms)
+        values, slopes, places, size = {}, {}, {}, count
+        for factor, constants in formula.inner.items():
+            steps = _STEP * np.where(constants == 0, 1.0, np.abs(constants))
+            each = self.factor(factor, constants + np.vstack([0 * steps, np.diag(steps)]))
+            each = np.atleast_2d(each)
+            values[factor], slopes[factor] = each[0], (each[1:] - each[0]) / steps[:, None]
+            places[factor], size = slice(size, size + len(steps)), size + len(steps)
+        span, inner = np.zeros((len(response.target), size)), []
+        for i, term in enumerate(formula.terms):
+            gain, base = (
+                response.gains[term.network][term.output],
+                self.monomial(term.network, term.powers),
+            )
+            rows = [_times(base, [values[f] for f in term.factors])[None]]
+            for f in term.factors:
+                rows.append(slopes[f] * _times(base, [values[g] for g in term.factors if g != f]))
+            effects = np.vstack(rows) @ gain.T
+            span[:, i] = effects[0]
+            inner.append(effects[1:].T)
+        if not np.isfinite(span).all() or not all(np.isfinite(each).all() for each in inner):
+            return None
+        lengths = np.linalg.norm(span[:, :count], axis=0) + 1e-300
+        columns = span[:, :count] / lengths
+        coefficients = _solve(columns.T @ columns, columns.T @ response.target)
+        residual, coefficients = response.target - columns @ coefficients, coefficients / lengths
+        for term, coefficient, effects in zip(formula.terms, coefficients, inner, strict=True):
+            if effects.size:
+                span[:, np.r_[tuple(places[f] for f in term.factors)]] += coefficient * effects
+        squares = response.rest + residual @ residual
+        return Scored(np.nan, formula._replace(coefficients=coefficients), squares, residual, span)
+
+
+def _times(base: np.ndarray, factors: Sequence[np.ndarray]) -> np.ndarray:
+    for factor in factors:
+        base = base * factor
+    return base
+
+
+def _solve(matrix: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """For a symmetric matrix with a diagonal of about one."""
+    if not len(right):
+        return right
+    _, x, fault = scipy.linalg.lapack.dposv(matrix + 1e-13 * np.eye(len(right)), right)
+    return 0 * right if fault else x
+
+
+def _off_zero(x: np.ndarray) -> np.ndarray:
+    """Noise takes a positive input a little below zero, which must not rule out its root."""
+    top = x.max(axis=1, keepdims=True, initial=0)
+    positive = x.min(axis=1, keepdims=True, initial=0) >= -0.02 * top
+    return np.where(positive & (x < 0), 1e-9 * top, x)
+
+
+def beside(
+    screen: Screen, target: tuple[int, int], loose: dict[tuple[int, int], np.ndarray]
+) -> Screen:
+    """A screen for one output. The others keep their present values, plus any mix of `loose`."""
+    response, (network, output) = screen.response, target
+    goal, columns = response.target, []
+    for (k, o), functions in loose.items():
+        if (k, o) != target:
+            goal = goal - response.gains[k][o] @ response.outputs[k][o]
+            columns.append(response.gains[k][o] @ functions.T)
+    basis = orthonormal(np.hstack(columns))
+    gains = list(response.gains)
+    gain = gains[network][output]
+    gains[network] = np.broadcast_to(gain - basis @ (basis.T @ gain), gains[network].shape)
+    alone = response._replace(gains=gains, target=goal - basis @ (basis.T @ goal))
+    return Screen(alone, screen.criterion)
+
+
+def orthonormal(columns: np.ndarray) -> np.ndarray:
+    scaled = columns / (np.linalg.norm(columns, axis=0) + 1e-300)
+    left, sizes, _ = np.linalg.svd(scaled, full_matrices=False)
+    return left[:, sizes > 1e-7]

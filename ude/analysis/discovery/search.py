@@ -1,0 +1,280 @@
+"""Screens and refits in turn, each time about the best formula so far."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ude.analysis.discovery.beam import MARGIN, Beam, combine, varied
+from ude.analysis.discovery.criterion import Criterion
+from ude.analysis.discovery.formulas import EMPTY, Form, Formula
+from ude.analysis.discovery.library import Library
+from ude.analysis.discovery.refit import Bench, Trial, with_templates
+from ude.analysis.discovery.response import Response, respond
+from ude.analysis.discovery.screen import Scored, Screen, beside
+from ude.analysis.discovery.survey import Survey
+from ude.analysis.discovery.template import Template
+from ude.core.errors import InputError, UdeError
+from ude.fitting.batches import Piece, segments
+from ude.fitting.context import Context
+from ude.fitting.noise import column_counts, reweighted, variances
+from ude.fitting.penalty import Setting, first_setting
+from ude.fitting.shooting import Shooting
+
+_ROUNDS = 5
+_SHORTLIST = 12
+FINALISTS = 10
+
+
+class Search:
+    def __init__(self, survey: Survey, libraries: Sequence[Library]) -> None:
+        self.survey, self.libraries, self.physical = (
+            survey,
+            libraries,
+            survey.context.task.layout.physical,
+        )
+        context = survey.context
+        self.templates = [
+            Template(each, role.shape) for each, role in zip(libraries, survey.roles, strict=True)
+        ]
+        layout = with_templates(context.task.layout, survey.sites, self.templates)
+        self.whole = self.bench = Bench(
+            context.with_task(layout=layout), self.templates, self.physical
+        )
+        self.targets = [(k, o) for k, each in enumerate(libraries) for o in range(each.outputs)]
+        self.pieces: list[Piece] = []
+        """The segments, for as long as the search works on any."""
+        self.trials: dict[Form, Trial] = {}
+        self.refits = 0
+        self.setting = self._setting(self.bench.context, survey.fit.weight)
+        self.inputs: list[np.ndarray] = []
+        """Each network's inputs along the best path."""
+        self.persistence = 1.0
+        """The least that any fit has left in its residuals."""
+
+    def run(self) -> None:
+        response, others = self._about_network(self.survey.context)
+        self.network_variances, self.network_persistence = response.variances, response.persistence
+        # No path that strays from the data is worth linearising about.
+        strays = response.persistence > 0.6 and response.squares > 1e-3 * self._variation()
+        rows = np.array([np.isfinite(y).any(axis=1).sum() for y in self.survey.context.data.ys])
+        counts = np.minimum(rows // 6, max(100 // len(rows), 4))
+        if (strays or not np.isfinite(response.squares)) and counts.max() >= 4:
+            self.pieces = segments(self.survey.context.data, np.maximum(counts, 1).tolist())
+            self.bench = Bench(
+                self.whole.context.packed(self.pieces), self.templates, self.physical
+            )
+            self.setting = self._setting(self.bench.context, self.setting.weight)
+            response, others = self._about_network(self.survey.context.packed(self.pieces))
+        self._rounds(response, others, None)
+        if self.pieces and self._join():
+            self._rounds(*self._about(self.best), self.best)
+
+    def _rounds(self, response: Response, others: np.ndarray, about: Trial | None) -> None:
+        for _ in range(_ROUNDS):
+            none = response.rest + response.target @ response.target
+            for role, x in zip(self.survey.roles, response.inputs, strict=True):
+                if not x.size:
+                    raise InputError(
+                        f'The network "{role.name}" has no effect on the observations, so no '
+                        "formula can be found for it. Remove it, or observe what it acts on."
+                    )
+            screen = Screen(response, self._criterion(none, response.squares))
+            starts = []
+            for scored in self._shortlist(screen, about):
+                start = others.copy()
+                start[self.bench.free] += np.clip(screen.shift(scored.formula), -1, 1)
+                starts.append((scored.formula, start))
+            self._refit(starts, screen.criterion)
+            # A linear prediction may overshoot into a start that cannot be solved.
+            failed = [(f, others) for f, _ in starts if self.trials[f.terms].point.failed.any()]
+            self._refit(failed[:4], screen.criterion)
+            if not np.isfinite(self.best.squares(self.setting)):
+                raise UdeError(
+                    "No formula, and not the model without its networks, could be solved."
+                )
+            self._reweigh()
+            monitor = self.bench.context.monitor
+            loss = self.best.squares(self.setting) / self._variation()
+            monitor.report("formulas", self.refits, None, loss)
+            if about is not None and self.best.formula.terms == about.formula.terms:
+                break
+            about = self.best
+            response, others = self._about(about)
+            if monitor.stopped:
+                break
+
+    def _shortlist(self, screen: Screen, about: Trial | None) -> list[Scored]:
+        found: list[Scored] = []
+        if len(self.targets) > 1 and (about is None or screen.response.persistence):
+            # The other outputs are not yet right, so each search leaves them room to change.
+            loose = {(k, o): _loose(screen, k, o) for k, o in self.targets}
+            lists = [Beam(beside(screen, each, loose), each).search(EMPTY) for each in self.targets]
+            found += combine(screen, lists)
+        leader = about.formula if about else found[0].formula if found else EMPTY
+        for target in self.targets if about or not found else ():
+            rest = leader.keeping([term for term in leader.terms if term.target != target])
+            found += Beam(screen, target).search(rest, [leader])
+            leader = min(found, key=lambda scored: scored.score).formula
+        ranked = sorted({s.formula.terms: s for s in found}.values(), key=lambda s: s.score)
+        ranked = [s for s in ranked if self._in_bounds(screen, s.formula)]
+        close = sum(s.score < ranked[0].score + (MARGIN if about else np.inf) for s in ranked)
+        chosen = varied(ranked, min(max(close, 5), _SHORTLIST)) if ranked else []
+        if (none := screen.fit(EMPTY)) and all(s.formula.terms for s in chosen):
+            chosen.append(none)
+
+        def wanted(scored: Scored) -> bool:
+            old = self.trials.get(scored.formula.terms)
+            if old is None:
+                return True
+            was = screen.criterion(old.formula, old.squares(self.setting))
+            return scored.score < min(was - 3, chosen[0].score + MARGIN)
+
+        return list(filter(wanted, chosen))
+
+    def _in_bounds(self, screen: Screen, formula: Formula) -> bool:
+        for role, values in zip(self.survey.roles, screen.outputs(formula), strict=True):
+            slack = 0.05 * np.abs(values).max(initial=0)
+            inside = (values >= role.bounds[0] - slack) & (values <= role.bounds[1] + slack)
+            if not inside.all():
+                return False
+        return True
+
+    def _refit(
+        self, starts: Sequence[tuple], criterion: Criterion, tolerance: float = 0.02
+    ) -> None:
+        def score(trial: Trial) -> float:
+            return criterion(trial.formula, trial.squares(self.setting))
+
+        lead = min(map(score, self.trials.values()), default=np.inf)
+        for trial in self.bench.refit(starts, self.setting, criterion, lead, tolerance):
+            old = self.trials.get(trial.formula.terms)
+            self.refits += old is None
+            if old is None or score(trial) <= score(old) + 1e-6:
+                self.trials[trial.formula.terms] = trial
+
+    def _reweigh(self) -> None:
+        """Each column's noise is what the best formula leaves in it."""
+        objective, kind = self.bench.objective, self.bench.context.task.loss.kind
+        for _ in range(4):
+            best = self.best
+            by_column = kind in ("scaled", "gaussian", "lognormal", "robust")
+            variance = variances(objective, best.point, self.unknowns(best), by_column)
+            weight = reweighted(objective, best.setting, variance).weight
+            change = np.log(weight / self.setting.weight)
+            if np.abs(change).max() < 0.03:
+                return
+            self.setting = self._setting(self.bench.context, weight)
+            self.polish(self.ranked(self.criterion())[: 4 if np.ptp(change) > 0.03 else 1])
+
+    def polish(self, trials: Sequence[Trial], tolerance: float = 0.02) -> None:
+        starts = [(t.formula, t.others) for t in trials if np.isfinite(t.squares(self.setting))]
+        self._refit(starts, self.criterion(), tolerance)
+
+    def _join(self) -> bool:
+        """Leaves the segments for whole trajectories, unless no single run can follow the data."""
+        best, task = self.best, self.bench.context.task
+        if Shooting(self.bench.objective, np.array(self.pieces)).chaos(self._as_searched(best)) > 3:
+            return False
+        opening = np.array([piece.start == 0 for piece in self.pieces])
+        kept = np.r_[np.ones(task.size, bool), np.repeat(opening, len(task.spread))][
+            self.bench.others
+        ]
+        before = self.bench, self.setting, self.trials, self.pieces
+        leaders = varied(
+            [Scored(0, t.formula, 0, t.others, t.others) for t in self.ranked(self.criterion())],
+            FINALISTS,
+        )
+        starts = [(s.formula, s.residual[kept]) for s in leaders]
+        criterion, squares = self.criterion(), best.squares(self.setting)
+        self.bench, self.trials, self.pieces = self.whole, {}, []
+        self.setting = self._setting(self.bench.context, self.setting.weight)
+        self._refit(starts, criterion)
+        self.refits -= len(starts)
+        worse = min(trial.squares(self.setting) for trial in self.trials.values()) / squares
+        if not np.isfinite(worse) or (worse > 2 and not self.persistence):
+            self.bench, self.setting, self.trials, self.pieces = before
+            return False
+        self.persistence = 1.0
+        self._reweigh()
+        return True
+
+    def _as_searched(self, trial: Trial):  # noqa: ANN202
+        """`chaos` reads a cost in which the noise is a tenth of the data's spread."""
+        first = first_setting(self.bench.context.task)._replace(link=1.0)
+        return trial.point._replace(cost=trial.squares(first) / 2)
+
+    def _about_network(self, context: Context) -> tuple[Response, np.ndarray]:
+        task, z = context.task, self.survey.z
+        if self.pieces:
+            z = Shooting(self.bench.objective, np.array(self.pieces)).with_nodes(
+                self.survey.context, z
+            )
+        else:
+            z = np.r_[z, np.zeros(task.count * len(task.spread))]
+        return self._respond(context, z)
+
+    def _about(self, trial: Trial) -> tuple[Response, np.ndarray]:
+        response, others = self._respond(self.bench.context, self.bench.vector(*trial[:2])[0])
+        self.persistence = min(self.persistence, response.persistence)
+        self.inputs = response.inputs
+        return response, others
+
+    def _respond(self, context: Context, z: np.ndarray) -> tuple[Response, np.ndarray]:
+        others = np.r_[: self.physical, context.task.layout.shared : len(z)]
+        rows = np.median([len(t) for t in context.data.ts])
+        parts = int(np.clip(np.ceil((300 if context.data.doses else 120) / rows), 1, 32))
+        response = respond(
+            context.task,
+            z,
+            self._setting(context, self.setting.weight),
+            self.survey.sites,
+            [role.outputs for role in self.survey.roles],
+            others[self.bench.free],
+            self.physical,
+            parts,
+        )
+        return response, z[others]
+
+    def _setting(self, context: Context, weight: np.ndarray) -> Setting:
+        """A gap between segments costs as much as the same error in an observation."""
+        link = np.exp(np.log(weight * context.task.loss.spread).mean()) if self.pieces else 0.0
+        return first_setting(context.task)._replace(
+            weight=weight, pool=self.survey.fit.pool, link=link
+        )
+
+    def _variation(self) -> float:
+        """The sum of squares of the data about its means."""
+        sizes = self.setting.weight * self.bench.context.task.loss.spread
+        return float(column_counts(self.bench.objective) @ sizes**2)
+
+    def _criterion(self, none: float, least: float) -> Criterion:
+        variation, points = self._variation(), self.bench.objective.points
+        floor = variation * min(100 * float(self.bench.context.task.solver.rtol), 1e-3) ** 2
+        g = points * min(none, variation) / (least + floor)
+        return Criterion(self.libraries, points, 1.0, floor, g)
+
+    def criterion(self) -> Criterion:
+        squares = {form: trial.squares(self.setting) for form, trial in self.trials.items()}
+        return self._criterion(squares.get((), np.inf), min(squares.values()))
+
+    def ranked(self, criterion: Criterion) -> list[Trial]:
+        return sorted(
+            self.trials.values(), key=lambda t: criterion(t.formula, t.squares(self.setting))
+        )
+
+    @property
+    def best(self) -> Trial:
+        return self.ranked(self.criterion())[0]
+
+    def unknowns(self, trial: Trial) -> int:
+        """Linked nodes and pooled values are held by more than the data, and are not counted."""
+        task = self.whole.context.task
+        pooled = np.count_nonzero(self.setting.pool) * task.count
+        return len(trial.formula.constants) + int(self.whole.free.sum()) - pooled
+
+
+def _loose(screen: Screen, network: int, output: int) -> np.ndarray:
+    """Functions by which an output may be wrong: itself, and low powers of the inputs."""
+    entries = [e for e in screen.libraries[network].entries if not e.factors and sum(e.powers) <= 2]
+    functions = [screen.monomial(network, entry.powers) for entry in entries[:10]]
+    return np.vstack([screen.response.outputs[network][output], *functions])

@@ -1,0 +1,168 @@
+"""One module that can be any formula, so that all candidates share one compiled solve.
+
+A formula's form is a vector of codes. Those are operands of the kernel, as its constants are.
+"""
+
+import collections
+from collections.abc import Callable, Generator, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.special import erf
+from jaxtyping import Array
+
+from ude.analysis.discovery.formulas import Formula
+from ude.analysis.discovery.library import MOST_DEGREE, Library
+from ude.analysis.discovery.shapes import COMMON, Shape
+from ude.models import arithmetic
+from ude.models.parameters import Parameter
+
+_BITS = MOST_DEGREE.bit_length()
+_CHEAP = {op: COMMON[op] for op in COMMON.keys() - {"/", "^"}} | {
+    **{"abs": jnp.abs, "sign": jnp.sign, "min": jnp.minimum, "max": jnp.maximum},
+    **{"floor": jnp.floor, "where": lambda test, a, b: jnp.where(test != 0, a, b)},
+}
+# A segment may start from a noisy observation a little below zero.
+_COSTLY: dict[str, Callable[..., Array]] = {
+    "/": arithmetic.divide,
+    "^": lambda x, n: arithmetic.power(jnp.maximum(x, 0), n),
+    "sqrt": lambda x: arithmetic.sqrt(jnp.maximum(x, 0)),
+    **{"log": arithmetic.log, "exp": arithmetic.exp, "erf": erf},
+    **{"sigmoid": jax.nn.sigmoid, "softplus": jax.nn.softplus},
+}
+
+
+class Template(eqx.Module):
+    constants: Any
+    """The coefficient of each term, then the constants of each factor."""
+    codes: Any
+    shapes: tuple[Shape, ...] = eqx.field(static=True)
+    sizes: tuple[int, int, int, int] = eqx.field(static=True)
+    """Inputs, outputs, terms and factors."""
+    out: tuple[int, ...] = eqx.field(static=True)
+    """The shape that the network returned."""
+
+    def __init__(self, library: Library, out: tuple[int, ...]) -> None:
+        self.shapes, self.out = library.shapes, out
+        self.sizes = library.inputs, library.outputs, library.room, library.factor_room
+        self.constants = Parameter(np.zeros(library.room + library.factor_room * self._widest[1]))
+        self.codes = Parameter(np.zeros(sum(a * b for a, b in self._tables)))
+
+    @property
+    def _widest(self) -> tuple[int, int]:
+        """The most inputs and constants of any shape."""
+        counts = [(len(shape.inputs), len(shape.constants)) for shape in self.shapes]
+        return max((c[0] for c in counts), default=0), max((c[1] for c in counts), default=0)
+
+    @property
+    def _tables(self) -> list[tuple[int, int]]:
+        """For terms: the output, the bits of each power and the factors. For factors: the rest."""
+        inputs, _, terms, factors = self.sizes
+        return [
+            (1, terms),
+            (_BITS * inputs, terms),
+            (factors, terms),
+            (1 + self._widest[0], factors),
+        ]
+
+    def __call__(self, *inputs: Any, **options: Any) -> Array:
+        x = jnp.concatenate([jnp.ravel(jnp.asarray(part)) for part in inputs])
+        x = x.astype(self.constants.dtype)
+        (_, outputs, terms, factors), codes = self.sizes, jax.lax.stop_gradient(self.codes)
+        edges = np.cumsum([a * b for a, b in self._tables])[:-1]
+        output, bits, uses, choices = map(jnp.reshape, jnp.split(codes, edges), self._tables)
+        values, squares = self.constants[:terms], [x]
+        for _bit in range(1, _BITS):
+            squares.append(squares[-1] * squares[-1])
+        for i, power in enumerate(jnp.concatenate(squares)):
+            values = jnp.where(bits[i] > 0, values * power, values)
+        if factors:
+            chosen = [_pick(row, list(enumerate(x))) for row in choices[1:]]
+            inner = self.constants[terms:].reshape(-1, factors)
+            for i, factor in enumerate(_in_step(self.shapes, choices[0], chosen, list(inner))):
+                values = jnp.where(uses[i] > 0, values * factor, values)
+        sums = [jnp.where(output[0] == o + 1, values, 0).sum() for o in range(outputs)]
+        return jnp.stack(sums).reshape(self.out)
+
+    def encode(self, formula: Formula, network: int) -> tuple[np.ndarray, np.ndarray]:
+        """The codes, and the place in `constants` of each of the formula's; -1 for another's."""
+        output, bits, uses, choices = tables = [np.zeros(shape) for shape in self._tables]
+        terms = [term for term in formula.terms if term.network == network]
+        factors = [factor for factor in formula.inner if factor.network == network]
+        for i, term in enumerate(terms):
+            output[0, i] = term.output + 1
+            bits[:, i] = [p >> bit & 1 for bit in range(_BITS) for p in term.powers]
+            uses[[factors.index(factor) for factor in term.factors], i] = 1
+        for i, factor in enumerate(factors):
+            choices[: 1 + len(factor.inputs), i] = factor.shape, *factor.inputs
+        places = [terms.index(term) if term in terms else -1 for term in formula.terms]
+        for factor, values in formula.inner.items():
+            places += [
+                self.sizes[2] + j * self.sizes[3] + factors.index(factor)
+                if factor in factors
+                else -1
+                for j in range(len(values))
+            ]
+        return np.concatenate([table.ravel() for table in tables]), np.array(places, int)
+
+
+def _pick(code: Array, options: Sequence[tuple[int, Any]]) -> Array:
+    """The option with this code, or else the most common one."""
+    common = collections.Counter(id(value) for _, value in options).most_common(1)[0][0]
+    out = next(value for _, value in options if id(value) == common)
+    for number, value in options:
+        out = out if id(value) == common else jnp.where(code == number, value, out)
+    return jnp.broadcast_to(out, code.shape)
+
+
+def _in_step(shapes: Sequence[Shape], code: Array, inputs: list, constants: list) -> Array:
+    """The value of the shape with this code.
+
+    A kernel computes every branch. So the shapes advance together, and all that wait for a costly
+    function share one call of it, on the chosen shape's argument.
+    """
+    known: dict[tuple, Any] = {}
+
+    def cheap(op: Any, *args: Any) -> Any:
+        key = op, *(a if isinstance(a, float) else id(a) for a in args)
+        if key not in known:
+            value = args[0] ** op if isinstance(op, int) else _CHEAP[op](*args)
+            known[key] = jnp.asarray(value, code.dtype), args  # keeps the ids in use
+        return known[key][0]
+
+    runs = [_steps(shape, inputs, constants, cheap) for shape in shapes]
+    waiting, done = dict.fromkeys(range(len(runs)), ("", ())), {}
+    while waiting:
+        # Most shapes end in a division, so that goes last.
+        ops = collections.Counter(op for op, _ in waiting.values())
+        op = max(ops, key=lambda op: (op != "/", ops[op]))
+        served, value = {i: args for i, (wanted, args) in waiting.items() if wanted == op}, None
+        if op:
+            columns = zip(*served.values(), strict=True)
+            args = [_pick(code, list(zip(served, each, strict=True))) for each in columns]
+            value = (_COSTLY.get(op) or getattr(jnp, op))(*args)
+        for i in served:
+            try:
+                waiting[i] = runs[i].send(value)
+            except StopIteration as end:
+                done[i] = end.value
+                del waiting[i]
+    return _pick(code, list(done.items()))
+
+
+def _steps(shape: Shape, inputs: list, constants: list, cheap: Any) -> Generator[Any, Any, Any]:
+    (graph, root), values = shape.graph, []
+    leaves = dict(zip(shape.inputs, inputs, strict=False))
+    leaves |= dict(zip(shape.constants, constants, strict=False))
+    for op, args, value in graph.nodes:
+        xs = [values[a] for a in args]
+        if not args:
+            values.append(value if op == "number" else leaves[str(value)])
+        elif op == "^" and isinstance(xs[1], float) and xs[1].is_integer():
+            values.append(cheap(int(xs[1]), xs[0]))
+        else:
+            values.append(cheap(op, *xs) if op in _CHEAP else (yield op, xs))
+    return values[root]

@@ -1,0 +1,160 @@
+"""Rewrites a config with formulas in place of its networks."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import yaml
+
+from ude.analysis.discovery.wording import operand
+from ude.api.outcome import Origin
+from ude.models.syntax import Expression
+from ude.runs.declarations import Declarations
+from ude.runs.resolved import to_yaml
+
+Write = Callable[[str, int, Sequence[str]], str]
+"""From a network, one of its outputs and the texts of its inputs, to a formula."""
+
+_KEPT_IN_FIT = ("seed", "shooting")
+
+
+class _Value(NamedTuple):
+    """A part of an expression, with the changes that are to be made inside it."""
+
+    start: int
+    end: int
+    edits: list[tuple[int, int, str]]
+    call: tuple[str, list[str]] | None = None
+    """If the part is all the outputs of a network: that network, and its inputs."""
+
+
+class _Rewriter:
+    def __init__(self, declared: Declarations, write: Write) -> None:
+        self.declared, self.write = declared, write
+
+    def text(self, expression: Expression) -> str | None:
+        """None for the definition of all the outputs of a network, which is no longer needed."""
+        value = self._value(expression)
+        if value.call:
+            several = self.declared.spec.networks[value.call[0]].outputs > 1
+            return None if several else self.write(value.call[0], 0, value.call[1])
+        return _edited(expression.text, value._replace(start=0, end=len(expression.text)))
+
+    def _value(self, expression: Expression) -> _Value:
+        stack: list[_Value] = []
+        for step in expression.steps:
+            taken = [stack.pop() for _ in range(step.arity)][::-1]
+            if step.kind == "index":
+                first = taken[0]
+                edits = [*self._output(first, int(step.value)).edits, (step.start, step.end, "")]
+                # Brackets around the call lie between the two, or just before them.
+                opened = expression.text[first.end : step.start].count(")")
+                start = first.start
+                for _ in range(opened):
+                    start = expression.text.rindex("(", 0, start)
+                stack.append(_Value(start, step.end, edits))
+                continue
+            taken = [self._output(value, 0) if value.call else value for value in taken]
+            call = None
+            if step.kind == "call" and step.value in self.declared.spec.networks:
+                call = step.value, [_edited(expression.text, value) for value in taken]
+            elif step.kind == "name" and step.value in self.declared.definitions:
+                call = self._value(self.declared.definitions[step.value]).call
+            stack.append(_Value(step.start, step.end, [e for v in taken for e in v.edits], call))
+        return stack[0]
+
+    def _output(self, value: _Value, output: int) -> _Value:
+        assert value.call is not None
+        text = operand(self.write(value.call[0], output, value.call[1]))
+        return _Value(value.start, value.end, [(value.start, value.end, text)])
+
+
+def _edited(text: str, value: _Value) -> str:
+    parts, at = [], value.start
+    for start, end, new in sorted(value.edits):
+        parts, at = [*parts, text[at:start], new], end
+    return "".join([*parts, text[at : value.end]])
+
+
+def _sections(declared: Declarations) -> dict[tuple[str, str], dict[str, Expression]]:
+    return {
+        ("model", "define"): declared.definitions,
+        ("model", "equations"): declared.rates,
+        ("model", "states"): declared.initial,
+        ("data", "observe"): declared.observed,
+    }
+
+
+def written_inputs(declared: Declarations, network: str) -> list[str | None]:
+    """Each input as it was written. None where calls differ, or it holds another network."""
+    calls = []
+
+    def note(name: str, output: int, inputs: Sequence[str]) -> str:
+        if name == network:
+            calls.append([" ".join(text.split()) for text in inputs])
+        return "\0"
+
+    rewriter = _Rewriter(declared, note)
+    for section in _sections(declared).values():
+        for expression in section.values():
+            rewriter.text(expression)
+    columns = zip(*calls, strict=True)
+    return [
+        c[0] if len({t.replace(" ", "") for t in c}) == 1 and "\0" not in c[0] else None
+        for c in columns
+    ]
+
+
+def discovered_config(
+    origin: Origin,
+    write: Write,
+    constants: Mapping[str, float],
+    estimates: Mapping[str, Any],
+    starts: Mapping[str, float],
+    loss: str,
+) -> str:
+    """The `estimates` of parameters and initial values, by name, become their guesses.
+
+    `starts` are initial values to estimate where they were read from the data.
+    """
+    keys, declared = yaml.safe_load(origin.text), origin.setup.declared
+    model, generate = keys["model"], keys["data"].get("generate")
+    if generate is not None and not isinstance(own := generate.get("model", {}), str):
+        # The true model takes what it lacks from the fitted one, which is about to change.
+        lacking = ("parameters", "states") if "equations" in own else tuple(model)
+        lacking = ("states",) if "python" in own else lacking
+        generate["model"] = {
+            key: copy.deepcopy(model[key]) for key in lacking if key in model
+        } | own
+    rewriter = _Rewriter(declared, write)
+    for (outer, inner), section in _sections(declared).items():
+        for name, expression in section.items():
+            if (text := rewriter.text(expression)) is None:
+                del keys[outer][inner][name]
+            else:
+                keys[outer][inner][name] = text
+    for section in ("parameters", "states"):
+        for name, spec in model.get(section, {}).items():
+            if isinstance(spec, dict):
+                value = estimates.get(f"{name}(0)" if section == "states" else name, spec["guess"])
+                value = np.median(list(value.values())) if isinstance(value, dict) else value
+                spec["guess"] = float(
+                    np.clip(_rounded(value), spec.get("min", -np.inf), spec.get("max"))
+                )
+    model["states"] |= {name: {"guess": _rounded(value)} for name, value in starts.items()}
+    parameters = model.get("parameters", {}) | {
+        k: {"guess": _rounded(v)} for k, v in constants.items()
+    }
+    sections = {"parameters": parameters} | {
+        k: model.get(k) for k in ("states", "define", "equations")
+    }
+    keys["model"] = {name: section for name, section in sections.items() if section}
+    keys["fit"] = {"loss": loss} | {
+        k: v for k, v in keys.get("fit", {}).items() if k in _KEPT_IN_FIT
+    }
+    return to_yaml(keys)
+
+
+def _rounded(value: Any) -> float:
+    return float(f"{value:.8g}")
