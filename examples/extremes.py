@@ -18,17 +18,13 @@ import ude
 
 
 def timed(label: str, *args: Any, **options: Any) -> Any:
-    """The time is from the end of the first chunk, which compiles, and is scaled to all draws."""
-    marks, began = [], time.perf_counter()
-    found = ude.extremes(
-        *args,
-        **options,
-        progress=lambda done, total: marks.append((time.perf_counter(), done / total)),
-    )
-    (first, share), (last, _) = marks[0], marks[-1]
-    running = f", {(last - first) / (1 - share):.3f} s once compiled" if share < 1 else ""
-    print(f"{label}: {last - began:.2f} s{running}", flush=True)
-    return found
+    """A short run is made again, to show its time without compilation."""
+    for note in ("", ", once compiled"):
+        began = time.perf_counter()
+        found = ude.extremes(*args, **options)
+        print(f"{label}{note}: {time.perf_counter() - began:.3f} s", flush=True)
+        if note or time.perf_counter() - began > 30:
+            return found
 
 
 def exponential(u: jax.Array) -> jax.Array:

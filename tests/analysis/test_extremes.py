@@ -132,6 +132,17 @@ def test_the_number_of_devices_changes_nothing():
     assert list(map(float, printed.split())) == [u[-1], u[2499]]
 
 
+def test_a_second_call_sees_a_changed_value():
+    scale = [1.0]
+
+    def scaled(u):
+        return scale[0] * u
+
+    first = ude.extremes(scaled, 100).max
+    scale[0] = 4.0
+    np.testing.assert_array_equal(ude.extremes(scaled, 100).max, 4 * first)
+
+
 def test_nan_is_reported_with_its_draw():
     u = all_uniforms(1000)[0]
     with pytest.raises(ude.UdeError, match=f"draw {np.argmax(u < 0.01)} of repeat 0"):

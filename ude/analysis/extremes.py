@@ -1,24 +1,20 @@
 """`extremes`: order statistics of more draws than memory could hold."""
 
-import collections
 import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from ude.analysis.selection import GROUP, Window, largest, ranked
-from ude.analysis.streams import Words, stream_keys, uniforms
+from ude.analysis.chunks import Place, Summary, evaluate, usual_chunk, width_of
+from ude.analysis.selection import Window, ranked
+from ude.analysis.streams import stream_keys, uniforms
 from ude.core.errors import InputError, UdeError
-from ude.core.jaxprs import all_equations
-
-# The most draws in a chunk, and the most numbers in any one array that the function makes of them.
-_ON_CPU, _ON_ACCELERATOR = (2**18, 2**23), (2**26, 2**28)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,15 +30,6 @@ class Extremes:
     @property
     def max(self) -> Float[np.ndarray, " repeats"]:
         return self.largest[:, 0]
-
-
-class _Chunk(NamedTuple):
-    values: Float[Array, "r n"]
-    top: Float[Array, "r k"]
-    draws: Array
-    """The number of each draw in `top`."""
-    failed: Array
-    """Whether any value is NaN."""
 
 
 def extremes(
@@ -76,46 +63,41 @@ def extremes(
     shape = tuple(_whole("shape", size, 1, 2**31) for size in np.atleast_1d(shape).tolist())
     ranks = _ranks(quantiles, n)
     with jax.enable_x64(), jax.default_matmul_precision("highest"):
-        devices = devices or jax.local_devices(backend=jnp.zeros(()).device.platform)  # pyright: ignore[reportAttributeAccessIssue]
-        usual = _usual_chunk(function, shape, devices[0].platform)
+        devices = devices or jax.local_devices(backend=jnp.zeros(()).devices().pop().platform)
+        usual = usual_chunk(function, shape, devices[0].platform)
         chunk = usual if chunk is None else _whole("chunk", chunk, 1, 2**30)
+        # A chunk is either several whole repeats, or a part of one.
         rows, length = _even(repeats, max(chunk // n, 1)), _even(n, chunk)
-        program = _make_program(function, n, length, min(k, length))
+        size, places = (
+            (rows, width_of(length, n), *shape),
+            _places(seed, shape, repeats, rows, n, length),
+        )
         top, draws = np.empty((repeats, k)), np.empty((repeats, k), np.uint64)
-        levels, windows = np.empty((repeats, len(ranks))), []
-        best = np.zeros((rows, 0)), np.zeros((rows, 0), np.uint64)
-
-        def launches() -> Iterator[tuple[int, int, Words]]:
-            for first in range(0, repeats, rows):
-                keys = stream_keys(
-                    seed, np.arange(first, first + rows).clip(max=repeats - 1), shape
-                )
-                yield from ((first, start, keys) for start in range(0, n, length))
-
-        for (first, start, keys), part in _ahead(program, launches(), devices):
-            found = jax.device_get(part._replace(values=None))  # pyright: ignore[reportArgumentType]
-            if found.failed:
-                raise _failure(np.asarray(part.values), keys, first, start)
-            best = _merge(best, found, k) if start else (found.top, found.draws)
-            here, count = slice(first, min(first + rows, repeats)), min(length, n - start)
+        levels, windows, best = np.empty((repeats, len(ranks))), [], None
+        for place, values, summary in evaluate(function, size, min(k, length), places, devices):
+            summary = jax.device_get(summary)
+            if summary.failed:
+                raise _failure(np.asarray(values), place)
+            best = _merge(best, summary, k) if best and place.start else summary
             if length < n:
-                windows = windows if start else [Window(rank, n) for rank in ranks]
+                windows = windows if place.start else [Window(rank, n) for rank in ranks]
                 for window in windows:
-                    window.add(part.values, count)
-            if start + count == n:
-                top[here], draws[here] = (a[: repeats - first] for a in best)
-                if ranks and length == n:
-                    levels[here] = ranked(part.values, ranks)[: repeats - first]
-                else:
-                    levels[here] = [window.result() for window in windows]
+                    window.add(values, place.stop - place.start)
+            count = min(rows, repeats - place.first)
+            if place.stop == n:
+                here = slice(place.first, place.first + count)
+                top[here], draws[here] = best.top[:count], best.draws[:count]
+                if ranks:
+                    levels[here] = [w.result() for w in windows] or ranked(values, ranks)[:count]
             if progress is not None:
-                progress((here.stop - 1) * n + start + count, repeats * n)
+                progress((place.first + count - 1) * n + place.stop, repeats * n)
     causes = uniforms(stream_keys(seed, np.arange(repeats), shape), draws, np)
     return Extremes(top, np.asarray(causes), levels)
 
 
 def _whole(name: str, value: Any, low: int, high: int) -> int:
-    if not isinstance(value, int | float | np.number) or not low <= value <= high or value % 1:  # pyright: ignore
+    real = isinstance(value, int | float | np.integer | np.floating)
+    if not real or not low <= value <= high or value % 1:
         raise InputError(f"{name} must be a whole number from {low} to {high:.3g}, not {value!r}.")
     return int(value)
 
@@ -133,73 +115,26 @@ def _even(total: int, most: int) -> int:
     return -(-total // -(-total // most))
 
 
-def _usual_chunk(function: Callable[[Array], Any], shape: tuple[int, ...], platform: str) -> int:
-    probe = 1009  # A size that shows which arrays grow with the draws.
-    try:
-        trace = jax.make_jaxpr(jax.vmap(function), return_shape=True)
-        jaxpr, out = trace(jax.ShapeDtypeStruct((probe, *shape), np.float64))
-    except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
-        raise InputError(
-            "function must be written in JAX: jax.numpy and jax.scipy in place of NumPy, SciPy and "
-            "math, and jnp.where in place of if."
-        ) from error
-    if getattr(out, "shape", None) != (probe,) or out.dtype.kind == "c":
-        found = jax.tree.map(lambda leaf: f"{leaf.dtype}{list(leaf.shape[1:])}", out)
-        raise InputError(f"function must return one real number for one draw, not {found}.")
-    made = (getattr(var.aval, "shape", ()) for eqn in all_equations(jaxpr) for var in eqn.outvars)
-    each = max(math.prod(s) // probe for s in [(probe, *shape), *made] if math.prod(s) % probe == 0)
-    draws, numbers = _ON_CPU if platform == "cpu" else _ON_ACCELERATOR
-    return max(min(draws, numbers // each), 1)
+def _places(
+    seed: int, shape: tuple[int, ...], repeats: int, rows: int, n: int, length: int
+) -> Iterator[Place]:
+    for first in range(0, repeats, rows):
+        keys = stream_keys(seed, np.arange(first, first + rows).clip(max=repeats - 1), shape)
+        for start in range(0, n, length):
+            yield Place(first, keys, start, min(start + length, n))
 
 
-def _make_program(function: Callable[[Array], Any], n: int, length: int, k: int) -> Any:
-    @jax.jit
-    def draw(keys: Words, start: Array) -> Array:
-        # Whole groups, for a window's sake. Draws past the end repeat the last, and become -inf.
-        width = length if length == n else length + -length % GROUP
-        numbers, last = (
-            start + jnp.arange(width, dtype=jnp.uint64),
-            jnp.minimum(start + length, n) - 1,
-        )
-        u = uniforms(keys, jnp.minimum(numbers, last)[None])
-        values = jax.vmap(function)(u.reshape(-1, *u.shape[2:])).reshape(u.shape[:2])
-        return jnp.where(numbers <= last, values.astype(jnp.float64), -jnp.inf)
-
-    # Apart, or XLA would compute the draws again for each of their uses.
-    @jax.jit
-    def select(values: Array, start: Array) -> tuple[Array, Array, Array]:
-        failed = jnp.isnan(values).any()
-        top, places = largest(values, k)
-        return top, start + places.astype(jnp.uint64), failed
-
-    def program(keys: Words, start: Any) -> _Chunk:
-        values = draw(keys, start)
-        return _Chunk(values, *select(values, start))
-
-    return program
-
-
-def _ahead(program: Any, launches: Iterator[Any], devices: Sequence[Any]) -> Iterator[Any]:
-    """Each launch with its result, in order, while every device works on a later one."""
-    waiting: collections.deque[Any] = collections.deque()
-    for i, launch in enumerate(launches):
-        with jax.default_device(devices[i % len(devices)]):
-            waiting.append((launch, program(launch[2], np.uint64(launch[1]))))
-        if len(waiting) > len(devices):
-            yield waiting.popleft()
-    yield from waiting
-
-
-def _merge(best: tuple[Any, Any], found: _Chunk, k: int) -> tuple[np.ndarray, np.ndarray]:
-    values, draws = np.hstack([best[0], found.top]), np.hstack([best[1], found.draws])
+def _merge(old: Summary, new: Summary, k: int) -> Summary:
+    values, draws = np.hstack([old.top, new.top]), np.hstack([old.draws, new.draws])
     order = np.argsort(-values, axis=1, kind="stable")[:, :k]
-    return np.take_along_axis(values, order, 1), np.take_along_axis(draws, order, 1)
+    return Summary(np.take_along_axis(values, order, 1), np.take_along_axis(draws, order, 1), False)
 
 
-def _failure(values: np.ndarray, keys: Words, first: int, start: int) -> UdeError:
-    row, place = np.argwhere(np.isnan(values))[0]
-    u = uniforms(keys, np.array([[start + place]], np.uint64), np)[row, 0]
+def _failure(values: np.ndarray, place: Place) -> UdeError:
+    row, column = np.argwhere(np.isnan(values))[0].tolist()
+    u = uniforms(place.keys, np.array([[place.start + column]], np.uint64), np)[row, 0]
     return UdeError(
-        f"function gave NaN for u = {u.tolist()} (draw {start + place} of repeat {first + row}). "
-        "If a solve failed there, say what that counts as: jnp.where(sol.ok, value, jnp.inf)."
+        f"function gave NaN for u = {u.tolist()} (draw {place.start + column} of repeat "
+        f"{place.first + row}). If a solve failed there, say what that counts as: "
+        "jnp.where(sol.ok, value, jnp.inf)."
     )

@@ -12,7 +12,7 @@ _dot = functools.partial(jnp.matmul, precision=jax.lax.Precision.HIGHEST)
 
 
 def on_gpu() -> bool:
-    return jnp.zeros(()).device.platform != "cpu"  # pyright: ignore[reportAttributeAccessIssue]
+    return jnp.zeros(()).devices().pop().platform != "cpu"
 
 
 def _exponents(a: Float[Array, "n d"], b: Float[Array, "m d"]) -> Float[Array, "n m"]:

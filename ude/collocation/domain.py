@@ -82,7 +82,7 @@ class Domain:
         return np.concatenate(faces)
 
     def quadrature(self, most: int) -> tuple[Float[np.ndarray, "n d"], Float[np.ndarray, " n"]]:
-        """Points and weights for a mean: Gauss's along an interval, and even ones around a circle."""
+        """Points and weights for a mean: Gauss's on an interval, and even ones on a circle."""
         side = int(most ** (1 / len(self.names)) + 1e-9)
         if side < 6:
             return self.sample(most, np.random.default_rng(0)), np.full(most, 1 / most)

@@ -1,0 +1,106 @@
+"""Evaluates a function on chunks of uniform draws, and keeps every device busy with them."""
+
+import collections
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, UInt64
+
+from ude.analysis.selection import GROUP, largest
+from ude.analysis.streams import Words, uniforms
+from ude.core.errors import InputError
+from ude.core.jaxprs import all_equations
+from ude.core.problem import Field
+from ude.solving.lift import lift
+
+# The most draws in a chunk, and the most numbers in any one array that the function makes of them.
+_ON_CPU, _ON_ACCELERATOR = (2**18, 2**23), (2**26, 2**28)
+
+
+class Place(NamedTuple):
+    """Draws `start:stop` of the repeats from `first` on."""
+
+    first: int
+    keys: Words
+    start: int
+    stop: int
+
+
+class Summary(NamedTuple):
+    top: Float[Any, "r k"]
+    draws: UInt64[Any, "r k"]
+    """The number of each draw in `top`."""
+    failed: Bool[Any, ""]
+    """Whether any value is NaN."""
+
+
+def usual_chunk(function: Callable[[Array], Any], shape: tuple[int, ...], platform: str) -> int:
+    """It also checks the function."""
+    probe = 1009  # A size that shows which arrays grow with the draws.
+    try:
+        trace = jax.make_jaxpr(jax.vmap(function), return_shape=True)
+        jaxpr, out = trace(jax.ShapeDtypeStruct((probe, *shape), np.float64))
+    except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
+        raise InputError(
+            "function must be written in JAX: jax.numpy and jax.scipy in place of NumPy, SciPy and "
+            "math, and jnp.where in place of if."
+        ) from error
+    if getattr(out, "shape", None) != (probe,) or out.dtype.kind == "c":
+        found = jax.tree.map(lambda leaf: f"{leaf.dtype}{list(leaf.shape[1:])}", out)
+        raise InputError(f"function must return one real number for one draw, not {found}.")
+    made = (getattr(var.aval, "shape", ()) for eqn in all_equations(jaxpr) for var in eqn.outvars)
+    each = max(
+        size // probe for size in map(math.prod, [(probe, *shape), *made]) if not size % probe
+    )
+    draws, numbers = _ON_CPU if platform == "cpu" else _ON_ACCELERATOR
+    return max(min(draws, numbers // each), 1)
+
+
+def width_of(length: int, n: int) -> int:
+    """A part of a repeat is padded to whole groups, for a window's sake."""
+    return length if length == n else length + -length % GROUP
+
+
+def evaluate(
+    function: Callable[[Array], Any],
+    size: tuple[int, ...],
+    k: int,
+    places: Iterable[Place],
+    devices: Sequence[Any],
+) -> Iterator[tuple[Place, Float[Array, "r n"], Summary]]:
+    """Each place's values, in order. `size` is that of a chunk's `u`: (repeats, draws, *shape)."""
+    flat = jax.ShapeDtypeStruct((size[0] * size[1], *size[2:]), np.float64)
+    # The function's structure keys the compiled program, so a later call compiles nothing and yet
+    # sees any value that has changed.
+    field, captured, _ = lift(jax.make_jaxpr(jax.vmap(function))(flat), 1, object())
+    copies = [jax.device_put(captured, device) for device in devices]
+    waiting: collections.deque[Any] = collections.deque()
+    for i, place in enumerate(places):
+        start, stop = np.uint64(place.start), np.uint64(place.stop)
+        with jax.default_device(devices[i % len(devices)]):
+            values = _draw(field, size[1], copies[i % len(devices)], place.keys, start, stop)
+            waiting.append((place, values, _summarise(values, k, start)))
+        if len(waiting) > len(devices):
+            yield waiting.popleft()
+    yield from waiting
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _draw(field: Field, width: int, captured: Any, keys: Words, start: Any, stop: Any) -> Array:
+    """Draws past the stop repeat the last one, and become -inf."""
+    numbers = start + jnp.arange(width, dtype=jnp.uint64)
+    u = uniforms(keys, jnp.minimum(numbers, stop - 1)[None])
+    values = field.function(u.reshape(-1, *u.shape[2:]), *captured)[0].reshape(u.shape[:2])
+    return jnp.where(numbers < stop, values.astype(jnp.float64), -jnp.inf)
+
+
+# A program of its own, or XLA would compute the draws again for each of their uses.
+@functools.partial(jax.jit, static_argnums=1)
+def _summarise(values: Array, k: int, start: Any) -> Summary:
+    top, places = largest(values, k)
+    return Summary(top, start + places.astype(jnp.uint64), jnp.isnan(values).any())
