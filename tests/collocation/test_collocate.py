@@ -34,7 +34,7 @@ def test_derivatives_match_finite_differences(x64):
 
     at = jax.jit(lambda x: unknowns.bind(table, {})(split(z, unknowns.blocks), x, {}))
     here, h = np.array([0.3, 0.7]), np.array([1e-5, 0])
-    centre, ahead, behind, around = np.array([at(here + step) for step in (0, h, -h, [0, 2])])
+    centre, ahead, behind, around = np.array(at(here + np.array([0 * h, h, -h, [0, 2]])))
     np.testing.assert_allclose(centre[4:], (ahead - behind)[:4] / 2e-5, rtol=1e-6)
     np.testing.assert_allclose(centre, around, rtol=1e-10)
 

@@ -53,7 +53,7 @@ class Kernel:
     def __init__(self, points: Float[np.ndarray, "n d"]) -> None:
         self.size, self.dtype = len(points), points.dtype
         # On a CPU a tile should stay in the cache. On a GPU it should be worth its launches.
-        side = int(np.clip(self.size / 10, 2500, 8192)) if on_gpu() else 512
+        side = int(np.clip(self.size / 8, 1024, 8192)) if on_gpu() else 512
         self.count = -(-self.size // side)
         self.side = -(-self.size // (8 * self.count)) * 8
         # A padded point is at the centre, which is no farther from any point than another point is.

@@ -66,4 +66,4 @@ class Fields:
 
     def _compile(self, what: str | Function, along: tuple[str, ...]) -> Callable[..., Any]:
         at, blocks = self._unknowns.bind(lambda _, d: d(what, *along), {}), self._unknowns.blocks
-        return jax.jit(jax.vmap(lambda z, x: at(split(z, blocks), x, {}), (None, 0)))
+        return jax.jit(lambda z, x: at(split(z, blocks), x, {}))

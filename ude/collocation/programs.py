@@ -20,7 +20,6 @@ from ude.collocation.unknowns import split
 
 MOST_DENSE = 3000
 _ROWS_PER_WEIGHT = 4
-_GROUPS = 32
 _ITERATIONS, _TOLERANCE = 40, 1e-2  # Of conjugate gradients.
 
 
@@ -37,7 +36,7 @@ class Programs:
 
     def _residuals(self, z: Array, points: Sequence[Points]) -> list[Float[Array, "n e"]]:
         return [
-            _at_all_points(term, z, at) * at.weight
+            term.residuals(z, at.x, at.columns) * at.weight
             for term, at in zip(self.terms, points, strict=True)
         ]
 
@@ -64,7 +63,8 @@ class Programs:
             mixes = signs / np.sqrt(rows)
 
         def slopes(x: Array, row: Any, mix: Array) -> Array:
-            pull = jax.vjp(lambda z: term.residuals(z, x, row) * at.weight, z)[1]
+            alone = jax.tree.map(lambda a: a[None], (x, row))
+            pull = jax.vjp(lambda z: term.residuals(z, *alone)[0] * at.weight, z)[1]
             return jax.vmap(pull)(mix)[0] * free
 
         def add(total: list[Array], part: tuple[Array, Array]) -> tuple[list[Array], None]:
@@ -131,20 +131,6 @@ class Programs:
             gradient, state, z, value=value, grad=gradient, value_fn=loss
         )
         return jnp.clip(z + jnp.asarray(updates), self.lower, self.upper), state, value
-
-
-def _at_all_points(term: Term, z: Array, at: Points) -> Float[Array, "n e"]:
-    """On a GPU, each group of points has a copy of the weights.
-
-    A layer's gradient is otherwise one small matrix for each network, summed over all the points,
-    which occupies only as many of the GPU's processors as there are networks.
-    """
-    each = jax.vmap(term.residuals, (None, 0, 0))
-    groups = math.gcd(len(at.x), _GROUPS if jax.default_backend() == "gpu" else 1)
-    if groups == 1:
-        return each(z, at.x, at.columns)
-    grouped = jax.tree.map(lambda a: a.reshape(groups, -1, *a.shape[1:]), (at.x, at.columns))
-    return jax.vmap(each)(jnp.tile(z, (groups, 1)), *grouped).reshape(len(at.x), -1)
 
 
 def _conjugate_gradients(product: Any, precondition: Any, right: Array) -> Array:

@@ -44,31 +44,37 @@ class Stack:
         self,
         weights: Float[Array, "networks weights"],
         features: Callable[[Array], Array],
-        x: Float[Array, " d"],
+        x: Float[Array, "n d"],
         wanted: Iterable[Index],
-    ) -> dict[tuple[str, Index], Array]:
-        """Each field's wanted derivatives at one point."""
+    ) -> dict[tuple[str, Index], Float[Array, "... n"]]:
+        """Each field's wanted derivatives at the points."""
         indices = _with_lower_orders(wanted)
-        inputs = jnp.stack([_partial(features, index)(x) for index in indices])
-        outputs = jax.vmap(lambda row: self._network(row, inputs, indices))(weights)
+        inputs = jnp.stack([jax.vmap(_partial(features, index))(x) for index in indices])
+        outputs = self._forward(weights, inputs, indices)
         edges = np.cumsum([math.prod(shape) for shape in self.fields.values()])[:-1]
         return {
-            (name, index): value.reshape(shape)
+            (name, index): part.reshape(*shape, len(x))
+            for index, values in zip(indices, outputs, strict=True)
             for (name, shape), part in zip(
-                self.fields.items(), jnp.split(outputs, edges), strict=True
+                self.fields.items(), jnp.split(values, edges), strict=True
             )
-            for index, value in zip(indices, jnp.unstack(part, axis=1), strict=True)
         }
 
-    def _network(self, weights: Array, rows: Array, indices: list[Index]) -> Array:
-        """`rows` holds a layer's values, and then one row for each of their derivatives."""
+    def _forward(self, weights: Array, rows: Array, indices: list[Index]) -> list[Array]:
+        """The axes are: network f, value or derivative c, point n, and neuron i or o.
+
+        They are written out because `vmap` would transpose the rows at every layer.
+        """
         layers = list(itertools.pairwise(self.sizes))
-        parts = jnp.split(weights, np.cumsum([(n * m, m) for n, m in layers])[:-1])
+        parts = jnp.split(weights, np.cumsum([(n * m, m) for n, m in layers])[:-1], axis=1)
         for layer, matrix, bias in zip(layers[:-1], parts[::2], parts[1::2], strict=False):
-            inner = dict(zip(indices, jnp.unstack(rows @ matrix.reshape(layer)), strict=True))
-            slopes = _slopes(self.activation, inner[()] + bias, len(indices[-1]))
-            rows = jnp.stack([_chain_rule(slopes, inner, index) for index in indices])
-        return rows @ parts[-2] + parts[-1] * (np.arange(len(indices)) == 0)
+            rows = jnp.broadcast_to(rows, (len(weights), *rows.shape[-3:]))
+            rows = jnp.einsum("fcni,fio->fcno", rows, matrix.reshape(-1, *layer))
+            inner = dict(zip(indices, jnp.unstack(rows, axis=1), strict=True))
+            slopes = _slopes(self.activation, inner[()] + bias[:, None], len(indices[-1]))
+            rows = jnp.stack([_chain_rule(slopes, inner, index) for index in indices], axis=1)
+        value, *derivatives = jnp.unstack(jnp.einsum("fcni,fi->fcn", rows, parts[-2]), axis=1)
+        return [value + parts[-1], *derivatives]
 
 
 def _with_lower_orders(wanted: Iterable[Index]) -> list[Index]:

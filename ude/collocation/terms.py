@@ -42,19 +42,20 @@ class Term:
             )
         self._at = unknowns.bind(function, self.columns)
 
-    def residuals(self, z: Array, x: Float[Array, "m d"], row: Mapping[str, Array]) -> Array:
-        def at(x: Array) -> Array:
-            leaves = jax.tree.leaves(self._at(split(z, self.unknowns.blocks), x, row))
-            if not leaves or any(jnp.result_type(leaf).kind != "f" for leaf in leaves):
-                raise InputError(
-                    f"{self.name} must return real residuals that should be zero, such as a - b "
-                    "for the equation a = b."
-                )
-            return jnp.concatenate([jnp.ravel(leaf) for leaf in leaves])
-
-        if len(x) == 1:
-            return at(x[0])
-        return self.unknowns.domain.quadrature(len(x))[1] @ jax.vmap(at)(x)
+    def residuals(
+        self, z: Array, x: Float[Array, "n m d"], columns: Mapping[str, Array]
+    ) -> Float[Array, "n residuals"]:
+        n, m, d = x.shape
+        leaves = jax.tree.leaves(
+            self._at(split(z, self.unknowns.blocks), x.reshape(-1, d), columns)
+        )
+        if not leaves or not all(jnp.issubdtype(leaf.dtype, jnp.floating) for leaf in leaves):
+            raise InputError(
+                f"{self.name} must return real residuals that should be zero, such as a - b for "
+                "the equation a = b."
+            )
+        found = jnp.concatenate([leaf.reshape(n, m, -1) for leaf in leaves], axis=2)
+        return found[:, 0] if m == 1 else self.unknowns.domain.quadrature(m)[1] @ found
 
     def place(self, count: int, rng: np.random.Generator) -> Points:
         """`count` points inside the domain, or a quarter as many on its faces."""

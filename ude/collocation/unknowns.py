@@ -1,6 +1,7 @@
 """Fields and parameters as one vector, and a user's `function(v, d)` as a function of it."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -58,7 +59,7 @@ class Unknowns:
         return np.r_[-free, self.parameters.lower], np.r_[free, self.parameters.upper]
 
     def bind(self, function: Function, columns: Mapping[str, np.ndarray]) -> Callable[..., Any]:
-        """`function` as one of the vector's blocks, a point, and that point's row of `columns`."""
+        """`function` as one of the vector's blocks, points, and their rows of `columns`."""
         guesses = self.parameters.values(self.parameters.start)
         guesses |= {name: column[0] for name, column in columns.items()}
         shapes = dict.fromkeys(self.domain.names, ()) | {
@@ -67,12 +68,16 @@ class Unknowns:
         caller = _Caller(self.domain, shapes, guesses)
         keys = caller.reads(function, ())[0]
 
-        def at(blocks: list[Array], x: Float[Array, " d"], row: Mapping[str, Array]) -> Any:
+        def at(blocks: list[Array], x: Float[Array, "n d"], rows: Mapping[str, Array]) -> Any:
             table: dict[Key, Any] = {}
             for stack, weights in zip(self.stacks, blocks, strict=False):
                 if wanted := [index for name, index in keys if name in stack.fields]:
                     table |= stack.evaluate(weights, self.domain.features, x, wanted)
-            given = self.parameters.values(blocks[-1][0]) | dict(row)
+            parameters = self.parameters.values(blocks[-1][0])
+            return jax.vmap(functools.partial(one, parameters), (-1, 0, 0))(table, x, rows)
+
+        def one(parameters: Any, table: dict[Key, Array], x: Array, row: Any) -> Any:
+            given = parameters | dict(row)
 
             def read(key: Key) -> Any:
                 name, index = key
