@@ -127,5 +127,7 @@ def _axis(ax: Axes | None) -> Axes:
 def _explained(ax: Axes) -> Axes:
     handles, labels = ax.get_legend_handles_labels()
     if len(entries := dict(zip(labels, handles, strict=True))) > 1:
-        ax.legend(entries.values(), entries, fontsize="small", edgecolor="none", framealpha=0.8)
+        legend = ax.legend(entries.values(), entries, fontsize="small", edgecolor="none")
+        for mark in legend.get_lines():
+            mark.set(markersize=max(mark.get_markersize(), 4), alpha=1)
     return ax

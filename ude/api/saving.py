@@ -20,7 +20,7 @@ from ude.runs import folder
 
 WEIGHTS, DATA, STATE = "weights.safetensors", "data.safetensors", "state.json"
 VIEW = "report.safetensors"
-_SHOWN = ("predictions.csv", "report.html", VIEW)
+_DERIVED = ("predictions.csv", "report.html", VIEW, "discovered.yaml", "discovered.json")
 
 
 def write_run(outcome: Outcome, path: Path) -> None:
@@ -54,7 +54,7 @@ def write_run(outcome: Outcome, path: Path) -> None:
         STATE: folder.to_json(state),
         folder.SUMMARY: folder.to_json(outcome.summary()),
     }
-    folder.write_files(path, files, stale=_SHOWN)
+    folder.write_files(path, files, stale=_DERIVED)
     folder.write_files(path, _shown(outcome, origin.name if origin else path.resolve().name))
 
 

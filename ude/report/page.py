@@ -15,8 +15,12 @@ def paragraph(text: str, kind: str = "") -> str:
     return f"<p{f' class={kind}' if kind else ''}>{escape(text)}</p>"
 
 
+def code(text: str) -> str:
+    return f"<pre>{escape(text)}</pre>"
+
+
 def folded(title: str, text: str, *, shut: bool = True) -> str:
-    body = f"<summary>{escape(title)}</summary><pre>{escape(text)}</pre>"
+    body = f"<summary>{escape(title)}</summary>{code(text)}"
     return f"<details{'' if shut else ' open'}>{body}</details>"
 
 
