@@ -53,11 +53,13 @@ def _model_of(source: Any) -> tuple[Config, Mapping[str, Any]]:
 
 
 def _text(config: Config, summary: Mapping[str, Any]) -> str:
-    declared, data, document = declare(config), config.keys.data, config.document
+    declared, data, document = declare(config, observe=False), config.keys.data, config.document
     spec, time = declared.spec, data.time if data else "t"
     refused = {
         ("model", "python"): (spec.python, "Write the model as expressions."),
         ("model", "networks"): (spec.networks, "Find formulas for them with `ude discover`."),
+        ("model", "noise"): (spec.noise, "Remove it."),
+        **{("model", "events", k, "stop"): (v.stop, "Remove it.") for k, v in spec.events.items()},
         **{
             ("data", key): (data and getattr(data, key), "Remove them, or write them in `t`.")
             for key in ("inputs", "doses")
@@ -65,10 +67,8 @@ def _text(config: Config, summary: Mapping[str, Any]) -> str:
     }
     for at, (given, fix) in refused.items():
         if given:
-            raise document.key_error(at, f"a model with `{at[1]}` cannot become SBML.", fix)
-    expressions = (*declared.definitions.values(), *declared.rates.values())
-    used = {name for each in (*expressions, *declared.initial.values()) for name in each.names}
-    for name in sorted(used & set(declared.free_names()) - {time}):
+            raise document.key_error(at, f"a model with `{at[-1]}` cannot become SBML.", fix)
+    for name in (name for name in declared.free_names() if name != time):
         cause = f'"{name}" is not declared in the model, so SBML would have no value for it.'
         raise document.key_error(("model",), cause, "Give it one under `parameters`.")
 
@@ -90,4 +90,12 @@ def _text(config: Config, summary: Mapping[str, Any]) -> str:
             initial[name] = declared.initial[name] if number is None else number
     fitted = summary.get("parameters", {})
     parameters = {k: value("parameters", k, v, fitted) for k, v in spec.parameters.items()}
-    return sbml_text(config.name, parameters, initial, declared.definitions, declared.rates, time)
+    return sbml_text(
+        config.name,
+        parameters,
+        initial,
+        declared.definitions,
+        declared.rates,
+        declared.events,
+        time,
+    )

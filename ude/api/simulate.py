@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from ude.core.errors import UdeError, UdeWarning
-from ude.core.solution import Status
+from ude.core.solution import succeeded
 from ude.data import frames
 from ude.data.dataset import Dataset
 from ude.models.faults import blind_spots
@@ -57,13 +57,15 @@ def _needs_data(declared: Declarations) -> bool:
 def write_simulation(config: Config, path: Path) -> dict[str, Any]:
     (parts, data), solver, names = ensemble(config), config.keys.solver, config.keys.data
     began = time.perf_counter()
-    run = forward.simulate(parts, data, solver)
+    run = forward.simulate(
+        parts, data, solver, config.keys.simulate.seed if config.keys.simulate else 0
+    )
     summary = {
         "format": folder.FORMAT,
         "engine": run.engine,
         "device": run.device,
         "trajectories": len(data),
-        "failed_trajectories": int(np.sum(run.status != Status.OK)),
+        "failed_trajectories": int(np.sum(~succeeded(run.status))),
         "seconds": {"solve": time.perf_counter() - began},
         "steps": int(run.steps.sum()),
         "method": run.method,

@@ -12,6 +12,7 @@ from ude.formats import formulas as f
 from ude.formats.formulas import Formula, own_name
 from ude.formats.mathml import Translator
 from ude.formats.sbml_file import open_sbml
+from ude.models.events import Written
 from ude.models.source import Place
 from ude.models.syntax import Expression, parse
 
@@ -27,6 +28,10 @@ class Sbml:
     """Assignment rules, and the rate of each reaction under its id."""
     amounts: dict[str, tuple[str, str]] = field(default_factory=dict)
     """For a species that is solved for as an amount: that state, and its compartment."""
+    events: dict[str, Written] = field(default_factory=dict)
+    """A constant that an event sets is a state, with a rate of zero."""
+    eager: set[str] = field(default_factory=set)
+    """The events that fire at the start if their test holds there."""
     places: dict[str, Place] = field(default_factory=dict)
 
     @property
@@ -82,7 +87,14 @@ class _Reader:
             else:
                 out.definitions[name] = self._math(rule, f"the assignment rule for {name}")
                 del out.initial[name]
-        self._balances()
+        events = list(model.getListOfEvents())
+        assignments = [each for event in events for each in event.getListOfEventAssignments()]
+        changed = [self._target(each, each.getVariable()) for each in assignments]
+        self._balances(changed)
+        for name in (name for name in changed if name not in out.amounts):
+            out.rates.setdefault(name, parse("0", out.places[name], ""))
+        for index, event in enumerate(events):
+            self._event(event, event.getId() or f"event {index + 1}")
         for name in self.differentiated:
             if name not in out.initial or name in out.amounts:
                 cause = f"rateOf({name}) is supported only for states and constants."
@@ -177,18 +189,22 @@ class _Reader:
             raise self._place(reference).error(f"{role} has no value.")
         return value
 
-    def _balances(self) -> None:
+    def _balances(self, changed: list[str]) -> None:
         """Give each species that reactions or its compartment change a rate."""
         model, out = self.model, self.out
         fed = [s for s in model.getListOfSpecies() if s.getId() in self.flows]
         fed = {_id(s) for s in fed if not (s.getBoundaryCondition() or s.getConstant())}
-        moving = {"t", *out.rates, *fed}
+        moving = {"t", *out.rates, *fed, *changed}
         for species in model.getListOfSpecies():
             name, home = _id(species), own_name(species.getCompartment())
             place, rate = self._place(species), f.number(0)
             if name in out.rates or name in out.definitions:
                 if name in fed:
                     raise place.error(f"the species {name} is changed by a rule and by reactions.")
+                resized = not reach([home], out.definitions).isdisjoint(changed)
+                if resized and name in out.rates and not self._is_amount(species):
+                    cause = f"a rate rule for {name}, whose compartment an event resizes,"
+                    raise place.error(f"{cause} is not supported.")
                 continue
             if name in fed:
                 rate = self.flows[species.getId()]
@@ -203,3 +219,24 @@ class _Reader:
             self._declare(species, f.binary("*", f.symbol(name), size), state)
             out.amounts[name], out.rates[state] = (state, home), parse(rate.text, place, role)
             out.definitions[name] = parse(f.binary("/", f.symbol(state), size).text, place, name)
+
+    def _event(self, event: Any, name: str) -> None:
+        out, trigger, sets = self.out, event.getTrigger(), {}
+        if trigger is None or not trigger.isSetMath():
+            return  # SBML says that it never fires
+        for each in event.getListOfEventAssignments():
+            target = own_name(each.getVariable())
+            value = self._formula(each, role := f"the new {target} of {name}", {})
+            if target in out.amounts:
+                target, home = out.amounts[target]
+                value = f.binary("*", value, f.symbol(home))
+            sets[target] = parse(value.text, self._place(each), role)
+        when = self._math(trigger, f"the trigger of {name}")
+        read = reach([n for each in sets.values() for n in each.names], out.definitions)
+        for other, earlier in out.events.items():
+            together = earlier.when.text == when.text and not read.isdisjoint(earlier.sets)
+            if together and event.getUseValuesFromTriggerTime():
+                cause = f"{name} fires with {other}, and uses values from before that one acts."
+                raise self._place(event).error(f"{cause} That is not supported.", "Merge the two.")
+        out.events |= {name: Written(when, sets)} if sets else {}
+        out.eager |= {name} if sets and not trigger.getInitialValue() else set()

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ude.formats.libraries import library
+from ude.models.events import Written
 from ude.models.graph import GraphBuilder
 from ude.models.syntax import COMPARISONS, Expression
 
@@ -114,6 +115,7 @@ def sbml_text(
     initial: Mapping[str, float | Expression],
     definitions: Mapping[str, Expression],
     rates: Mapping[str, Expression],
+    events: Mapping[str, Written],
     time: str = "t",
 ) -> str:
     """`time` is another name that the expressions have for `t`."""
@@ -156,4 +158,14 @@ def sbml_text(
         rule(model.createAssignmentRule(), defined, expression)
     for state, expression in rates.items():
         rule(model.createRateRule(), state, expression)
+    for label, (when, sets, _) in events.items():
+        event = model.createEvent()
+        event.setName(label)
+        event.setUseValuesFromTriggerTime(False)
+        trigger = event.createTrigger()
+        trigger.setInitialValue(True)
+        trigger.setPersistent(True)
+        writer.math(trigger, when, test=True)
+        for state, expression in sets.items():
+            rule(event.createEventAssignment(), state, expression)
     return writer.sbml.writeSBMLToString(document)

@@ -58,11 +58,17 @@ def _check_xml(text: str, file: str) -> None:
 
 def _check_constructs(model: Any, file: str) -> None:
     rules, reactions = model.getListOfRules(), model.getListOfReactions()
+    events = model.getListOfEvents()
     refused = [
         *((r, "an algebraic rule", "Solve it for one variable.") for r in rules if r.isAlgebraic()),
         *((r, "a fast reaction", "Give it a finite rate.") for r in reactions if r.getFast()),
         *((c, "a constraint", "Remove it.") for c in model.getListOfConstraints()),
-        *((e, "an event", "") for e in model.getListOfEvents()),
+        *((e, "an event with a delay", "") for e in events if e.isSetDelay()),
+        *(
+            (e, "an event with a priority", "")
+            for e in events
+            if e.isSetPriority() and len(events) > 1
+        ),
     ]
     for element, kind, fix in refused:
         name = f' ("{element.getId()}")' if element.getId() else ""

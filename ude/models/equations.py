@@ -8,7 +8,9 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
+from ude.core.forcing import Event
 from ude.models.evaluate import Evaluation
+from ude.models.events import Trigger
 from ude.models.graph import Graph
 from ude.models.network import Network
 from ude.models.parameters import unwrap
@@ -22,6 +24,14 @@ class System:
     states: tuple[str, ...]
     rates: tuple[int, ...]
     observed: tuple[int, ...]
+    triggers: tuple[Trigger, ...] = ()
+    noise: tuple[int, ...] = ()
+
+    @property
+    def dynamics(self) -> list[int]:
+        """Every node that a solve evaluates."""
+        events = (node for each in self.triggers for node in (each.test, *each.after))
+        return [*self.rates, *events, *self.noise]
 
     def __repr__(self) -> str:
         return f"System(states={self.states})"
@@ -45,6 +55,20 @@ class Equations(eqx.Module):
     def observe(self, t: ArrayLike, y: Float[Array, " n"], args: Any = None) -> Float[Array, " c"]:
         return jnp.stack(self.at(t, y, args)(self.system.observed))
 
+    def noise(self, t: ArrayLike, y: Float[Array, " n"], args: Any = None) -> Float[Array, " n"]:
+        return jnp.stack(self.at(t, y, args)(self.system.noise))
+
+    def events(self) -> list[Event]:
+        def event(trigger: Trigger) -> Event:
+            return Event(
+                lambda t, y, args: self.at(t, y, args)([trigger.margin])[0],
+                lambda t, y, args: jnp.stack(self.at(t, y, args)(trigger.after)),
+                direction="up",
+                stop=trigger.stop,
+            )
+
+        return [event(trigger) for trigger in self.system.triggers]
+
     def at(self, t: Any, y: Any, args: Any) -> Evaluation:
         """The values of the expressions at one point. With no `y`, those that need no state."""
         args, inputs = args if isinstance(args, tuple) else (args, None)
@@ -59,7 +83,7 @@ class Equations(eqx.Module):
         return Evaluation(self.system.graph, t, leaves, self.slack, dtype)
 
     def uses(self, op: str, nodes: Iterable[int] | None = None) -> list[str]:
-        return self.system.graph.uses(self.system.rates if nodes is None else nodes, op)
+        return self.system.graph.uses(self.system.dynamics if nodes is None else nodes, op)
 
 
 @dataclass(frozen=True)

@@ -46,7 +46,7 @@ def blind_spots(model: Equations, y0: Iterable[object] | None) -> list[str]:
     `y0` is None when nothing is to be estimated.
     """
     system, graph = model.system, model.system.graph
-    outputs = [*system.rates, *system.observed]
+    outputs = [*system.dynamics, *system.observed]
     timed, moving = graph.depends("time"), graph.depends("state", "input", "network")
     notes, hidden = [], set()
     for index in graph.needed(system.rates):

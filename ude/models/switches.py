@@ -52,7 +52,7 @@ def find_switches(system: System) -> list[Switch]:
 
     found: dict[tuple, Switch] = {}
     inside: set[int] = set()
-    for index in reversed(graph.needed(system.rates)):
+    for index in reversed(graph.needed(system.dynamics)):
         op, args, _ = graph.nodes[index]
         sides: Any
         if op in COMPARISONS or op in ("min", "max"):

@@ -13,6 +13,7 @@ import numpy as np
 from ude.core.errors import InputError
 from ude.data.dataset import Dataset
 from ude.models.equations import Equations, InitialValue, System
+from ude.models.events import add_event
 from ude.models.graph import GraphBuilder
 from ude.models.network import Network
 from ude.models.parameters import Parameter, is_parameter
@@ -105,7 +106,11 @@ def assemble(declared: Declarations, dataset: Dataset, *, python: Any = None) ->
         if amount in inputs:  # the rate of its infusions
             rates[state] = builder.node("+", rates[state], builder.node("input", value=amount))
     observed = [builder.add(expression) for expression in declared.observed.values()]
-    system = System(builder.graph(), states, tuple(rates.values()), tuple(observed))
+    triggers = tuple(add_event(builder, states, event) for event in declared.events.values())
+    noise = {state: builder.add(expression) for state, expression in declared.noise.items()}
+    noisy = tuple(noise.get(s, builder.node("number", value=0.0)) for s in states if noise)
+    nodes = (tuple(rates.values()), tuple(observed), triggers, noisy)
+    system = System(builder.graph(), states, *nodes)
 
     if observed:
         nodes = enumerate(system.graph.nodes[i] for i in observed)

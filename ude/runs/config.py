@@ -19,7 +19,7 @@ PETAB_KEYS = {
     "fit": ("starts", "seed", "nominal", "seconds", "optimizer", "steps", "finish"),
     "solver": ("method", "rtol", "atol", "max_steps", "engine", "device"),
 }
-_METHODS = (*tableaus.METHODS, "kvaerno5")
+_METHODS = (*tableaus.METHODS, "kvaerno5", "heun", "euler")
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from ude.models.events import Written
 from ude.models.source import suggestion
 from ude.models.syntax import Expression, parse
 from ude.runs import schema
@@ -24,6 +25,8 @@ class Declarations:
     initial: dict[str, Expression]
     """The initial values that are numbers or expressions."""
     observed: dict[str, Expression]
+    events: dict[str, Written]
+    noise: dict[str, Expression]
 
     @property
     def names(self) -> list[str]:
@@ -32,8 +35,10 @@ class Declarations:
 
     def free_names(self) -> list[str]:
         """The names that are used but not declared, which may be columns of the data."""
-        parts = (self.definitions, self.rates, self.initial, self.observed)
-        used = dict.fromkeys(name for part in parts for e in part.values() for name in e.names)
+        parts = (self.definitions, self.rates, self.initial, self.observed, self.noise)
+        written = [e for part in parts for e in part.values()]
+        written += [e for event in self.events.values() for e in event.expressions]
+        used = dict.fromkeys(name for e in written for name in e.names)
         known = {*self.names, *RESERVED}
         return [name for name in used if name not in known]
 
@@ -74,7 +79,7 @@ def declare(
         seen[name] = path, kind
 
     if spec.python is not None:
-        for name in ("parameters", "networks", "define", "equations"):
+        for name in ("parameters", "networks", "define", "equations", "events", "noise"):
             if getattr(spec, name):
                 cause = f"a Python model cannot also have `{name}`."
                 raise document.key_error(section(name), cause, "Only `states` may go with it.")
@@ -85,6 +90,14 @@ def declare(
             cause = f'there is an equation for "{name}", which is not a state.'
             fix = suggestion(name, spec.states, "States")
             raise document.key_error((*section("equations"), name), cause, fix)
+    targets = [(*section("noise"), name) for name in spec.noise]
+    targets += [(*section("events"), k, "set", s) for k, v in spec.events.items() for s in v.set]
+    for path in (path for path in targets if path[-1] not in spec.states):
+        fix = suggestion(str(path[-1]), spec.states, "States")
+        raise document.key_error(path, f'"{path[-1]}" is not a state.', fix)
+    if spec.noise and config.keys.solver.dt is None:
+        cause = "a model with noise is solved with a fixed step."
+        raise document.key_error(section("noise"), cause, "Give one, as in solver: {dt: 0.01}.")
     for name in () if spec.python else spec.states:
         if name not in spec.equations:
             fix = "Give its rate of change under `equations`; 0 keeps it constant."
@@ -92,6 +105,13 @@ def declare(
 
     def parsed(path: KeyPath, texts: dict, role: str) -> dict[str, Expression]:
         return {k: parse(v, document.value(*path, k), role.format(k)) for k, v in texts.items()}
+
+    def event(name: str, keys: schema.Event) -> Written:
+        path = (*section("events"), name)
+        if not (keys.set or keys.stop):
+            raise document.key_error(path, f"the event {name} needs `set`, or `stop: true`.")
+        when = parse(keys.when, document.value(*path, "when"), f"the condition of {name}")
+        return Written(when, parsed((*path, "set"), keys.set, "the new {}"), bool(keys.stop))
 
     written = {k: v for k, v in spec.states.items() if isinstance(v, str) and v != "data"}
     return Declarations(
@@ -102,4 +122,6 @@ def declare(
         parsed(section("equations"), spec.equations, "the equation for {}"),
         parsed(section("states"), written, "the initial value of {}"),
         parsed(("data", "observe"), data.observe if data and observe else {}, "the observable {}"),
+        {name: event(name, keys) for name, keys in spec.events.items()},
+        parsed(section("noise"), spec.noise, "the noise on {}"),
     )

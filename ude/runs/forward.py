@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from ude.core.errors import InputError
-from ude.core.solution import Status
+from ude.core.solution import Status, succeeded
 from ude.data.dataset import Dataset
 from ude.fitting.batches import pack, whole
 from ude.fitting.system import Plan, ravel
@@ -94,7 +94,8 @@ def _batches(parts: Assembled, data: Dataset) -> tuple[Any, ...]:
     return pack(data, data.covariates or None, plan, whole(data), False)
 
 
-def simulate(parts: Assembled, data: Dataset, solver: schema.Solver) -> Simulation:
+def simulate(parts: Assembled, data: Dataset, solver: schema.Solver, seed: int = 0) -> Simulation:
+    """`seed` draws the noise of a stochastic model."""
     options = solver.model_dump(exclude={"precision", "device"})
     states: list[Any] = [None] * len(data)
     columns: list[Any] = [None] * len(data)
@@ -114,6 +115,9 @@ def simulate(parts: Assembled, data: Dataset, solver: schema.Solver) -> Simulati
             if breaks is not None:
                 each = jax.vmap(lambda a: breaks(parts.equations, a), axis_size=len(rows))
                 times = np.asarray(jax.jit(each)(batch.args))
+            if parts.equations.system.noise:
+                keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(seed), rows)
+                options |= {"noise": parts.equations.noise, "key": keys}
             solution = solve_ensemble(
                 rate,
                 y0[rows],
@@ -123,6 +127,7 @@ def simulate(parts: Assembled, data: Dataset, solver: schema.Solver) -> Simulati
                 inputs=batch.inputs or None,
                 doses=batch.doses,
                 breaks=times,
+                events=parts.equations.events() or None,
                 **options,
             )
             ys = np.asarray(solution.ys)
@@ -151,7 +156,7 @@ def _observe(observe: Any, batch: Any, ys: Any) -> Any:
 
 def explain_failure(parts: Assembled, data: Dataset, solver: schema.Solver, run: Simulation) -> str:
     """How many trajectories failed, and why the first did. Empty if none did."""
-    failed = np.flatnonzero(run.status != Status.OK)
+    failed = np.flatnonzero(~succeeded(run.status))
     if not len(failed):
         return ""
     i = int(failed[0])
@@ -160,7 +165,9 @@ def explain_failure(parts: Assembled, data: Dataset, solver: schema.Solver, run:
     who = f'{len(failed)} of {len(data)} trajectories failed; the first, "{data.ids[i]}", stopped'
     status = Status(run.status[i])
     message = f"{'The solve stopped' if len(data) == 1 else who} by t = {end:g}: {status}."
-    if not parts.is_python and end >= data.t0[i]:
+    if status == Status.EVENT_LIMIT:
+        return f"{message} Events may be coming ever faster there, as when a ball comes to rest."
+    if not (parts.is_python or parts.equations.system.noise) and end >= data.t0[i]:
         with on_device(solver):
             one = data.take([i]).at(np.linspace(data.t0[i], end, 2001))
             if cause := _find_fault(parts, one, solver):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ude.core.errors import UdeError, UdeWarning
-from ude.core.solution import Status
+from ude.core.solution import succeeded
 from ude.data.dataset import Dataset
 from ude.models.source import suggestion
 from ude.runs import design, forward, schema
@@ -61,8 +61,10 @@ def generate(declared: Declarations, spec: schema.Generate) -> Dataset:
     solver = config.keys.solver.model_copy(
         update={"precision": "float64", "rtol": 1e-9, "atol": None, "dt": None, "max_steps": None}
     )
-    run = forward.simulate(parts, blank, solver)
-    good = np.flatnonzero(run.status == Status.OK)
+    if truth.noise:
+        solver = config.keys.solver.model_copy(update={"precision": "float64", "method": None})
+    run = forward.simulate(parts, blank, solver, spec.seed)
+    good = np.flatnonzero(succeeded(run.status))
     if failure := forward.explain_failure(parts, blank, solver, run):
         if not len(good):
             raise UdeError(f"The data could not be generated. {failure}")
@@ -94,7 +96,7 @@ def _true_model(config: Config, spec: schema.Generate) -> Declarations:
         return declare(config, config.with_sbml(spec.model, *_AT, "model"), (*_AT, "model"))
     own: dict[str, Any] = {key: getattr(spec.model, key) for key in spec.model.model_fields_set}
     if "equations" in own:
-        own = {"python": None, "networks": {}, "define": {}} | own
+        own = {"python": None, "networks": {}, "define": {}, "events": {}} | own
     base = schema.Model() if spec.model.python else config.keys.model
     base = base.model_copy(update={"states": config.keys.model.states})
     return declare(config, base.model_copy(update=own), (*_AT, "model"))

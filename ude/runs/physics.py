@@ -3,10 +3,14 @@
 from pathlib import Path
 from typing import Any
 
+import jax
+
 from ude.data.text import read_bytes
 from ude.formats.sbml import Sbml, reach, read_sbml
+from ude.models.evaluate import Evaluation
+from ude.models.graph import GraphBuilder
 from ude.models.source import suggestion
-from ude.models.syntax import Expression, parse
+from ude.models.syntax import NAME, Expression, parse
 from ude.runs import schema
 from ude.runs.document import Document, KeyPath
 from ude.runs.values import as_number
@@ -34,7 +38,9 @@ def merge_sbml(spec: schema.Model, path: Path, document: Document, at: KeyPath) 
 
     starts = _starts(spec, sbml)
     rules = {k: v for k, v in sbml.definitions.items() if k not in spec.replace}
-    roots = [name for each in (*sbml.rates.values(), *own.values()) for name in each.names]
+    acting = [each for event in sbml.events.values() for each in event.expressions]
+    written = (*sbml.rates.values(), *own.values(), *acting)
+    roots = [name for each in written for name in each.names]
     used = reach([*roots, *rules, *sbml.rates], starts | rules)
     moving = {"t", *sbml.rates, *spec.replace, *spec.equations}
     for name, start in starts.items():
@@ -58,7 +64,8 @@ def merge_sbml(spec: schema.Model, path: Path, document: Document, at: KeyPath) 
         put("define", name, rule)
 
     mentioned = {name for expression in own.values() for name in expression.names}
-    mentioned |= _observed_names(document)
+    mentioned |= _other_names(spec, document)
+    sections["events"] = {name: _event(sbml, name, document, at) for name in sbml.events}
     for key in ("parameters", "define"):
         for name in getattr(spec, key).keys() - sbml.places.keys() - mentioned:
             cause = f'"{name}" is not in {path.name}, and nothing uses it.'
@@ -81,11 +88,28 @@ def _starts(spec: schema.Model, sbml: Sbml) -> dict[str, Expression | None]:
     return starts
 
 
-def _observed_names(document: Document) -> set[str]:
-    observed = (document.data.get("data") or {}).get("observe") or {}
-    places = {column: document.value("data", "observe", column) for column in observed}
-    parsed = (parse(observed[c], places[c], f"the observable {c}") for c in observed)
-    return {name for expression in parsed for name in expression.names}
+def _other_names(spec: schema.Model, document: Document) -> set[str]:
+    """The words in the config's observables, events and noise."""
+    texts = [*((document.data.get("data") or {}).get("observe") or {}).values()]
+    texts += [text for event in spec.events.values() for text in (event.when, *event.set.values())]
+    text = " ".join([*texts, *spec.noise.values()])
+    return {*NAME.findall(text), *text.split("`")[1::2]}
+
+
+def _event(sbml: Sbml, name: str, document: Document, at: KeyPath) -> schema.Event:
+    when, sets, _ = sbml.events[name]
+    if name in sbml.eager:
+        known = sbml.definitions | {k: v for k, v in sbml.initial.items() if v is not None}
+        builder = GraphBuilder(
+            {}, {}, {k: known[k] for k in reach(when.names, known) if k in known}
+        )
+        test = builder.add(when)
+        with jax.enable_x64():
+            if Evaluation(builder.graph(), 0.0, {}, {}, "float64")([test])[0]:
+                cause = f"{name} fires at the start, which is supported in PEtab problems only."
+                raise when.place.error(cause, "Put its effect in the initial values.")
+    document.keys.setdefault((*at, "events", name), when.place)
+    return schema.Event(when=when.text, set={state: each.text for state, each in sets.items()})
 
 
 def _check_names(spec: schema.Model, sbml: Sbml, document: Document, at: KeyPath) -> None:

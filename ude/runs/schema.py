@@ -40,12 +40,20 @@ class NetworkSpec(Section):
     zero_at_zero: bool | None = None
 
 
+class Event(Section):
+    when: Text
+    set: dict[str, Text] = {}
+    stop: bool | None = None
+
+
 class Model(Section):
     parameters: dict[str, Annotated[Number | Estimated, either(Number, mapping=Estimated)]] = {}
     states: dict[str, Annotated[str | Estimated, either(Text, mapping=Estimated)]] = {}
     networks: dict[str, NetworkSpec] = {}
     define: dict[str, Text] = {}
     equations: dict[str, Text] = {}
+    events: dict[str, Event] = {}
+    noise: dict[str, Text] = {}
     python: str | None = None
     sbml: str | None = None
     replace: dict[str, Text] = {}

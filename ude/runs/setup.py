@@ -58,6 +58,12 @@ class Setup:
     def options(self) -> dict[str, Any]:
         """The arguments of `ude.fit` that the `fit` and `solver` sections set."""
         keys = self.config.keys
+        if keys.model.noise:
+            cause = "a fit estimates a model's drift, not its `noise`."
+            fix = "Remove it, or move it under data.generate.model."
+            raise self.config.document.key_error(("model", "noise"), cause, fix)
+        if keys.model.events:
+            raise self.config.document.key_error(("model", "events"), "a fit cannot take events.")
         options = keys.fit.model_dump(exclude_none=True) | keys.solver.model_dump()
         if folds := options.pop("cross_validate", None):
             try:

@@ -19,6 +19,7 @@ from ude.formats.petab.observables import Observables
 from ude.formats.petab.symbols import Symbols
 from ude.formats.sbml import reach
 from ude.models.equations import System
+from ude.models.events import add_event
 from ude.models.graph import Graph, GraphBuilder
 from ude.models.source import suggestion
 from ude.models.syntax import Expression, parse
@@ -53,7 +54,10 @@ class Program:
             n: builder.add(symbols.itself(home)) for n, (_, home) in symbols.amounts.items()
         }
         """The node of the compartment of each species that is solved for as an amount."""
-        self.system = System(builder.graph(), tuple(symbols.rates), rates, observed)
+        states = tuple(symbols.rates)
+        triggers = tuple(add_event(builder, states, event) for event in symbols.events.values())
+        self.system = System(builder.graph(), states, rates, observed, triggers)
+        self.eager = np.array([name in files.model.eager for name in symbols.events], bool)
 
         keys = [e.periods[0][:2] for e in experiments]
         firsts = {key: e.periods[0] for key, e in zip(keys, experiments, strict=True)}
@@ -74,6 +78,7 @@ class Program:
         symbols, periods = self.symbols, [p for e in self.experiments for p in e.periods]
         changes = {(id, c.text): c for p in periods for id, c in p.changes.items()}
         written = [*symbols.rates.values(), *self.observables.definitions.values()]
+        written += [each for event in symbols.events.values() for each in event.expressions]
         for (id, _), change in changes.items():
             formula, place = symbols.formula(id, change)
             written.append(parse(formula.text, place, ""))
@@ -164,3 +169,8 @@ class Program:
         width = max(map(len, saves))
         padded = [np.pad(each, (0, width - len(each)), "edge") for each in saves]
         self.saves = np.reshape(padded, (*self.starts.shape, width))
+        # An event comes after a change at its own time, and before a measurement at that time.
+        self.instant = 1e-11 * np.abs([*self.saves.flat, 1]).max() * bool(self.symbols.events)
+        followed = np.arange(1, length + 1) < np.array([[len(e.timed)] for e in self.experiments])
+        ends = self.saves[..., -1:] + np.where(followed, -1, 1)[..., None] * self.instant
+        self.saves = np.minimum(self.saves + self.instant, ends)

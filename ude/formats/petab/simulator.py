@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from ude.core.solution import Solution
+from ude.formats.petab.firing import fired, tests
 from ude.formats.petab.hybrid import Wired
 from ude.formats.petab.parameters import Parameters
 from ude.formats.petab.program import Program, Setting
@@ -35,6 +36,8 @@ class State(NamedTuple):
     constants: dict[str, Array]
     arrays: dict[str, Array]
     """Each array input's place in its bank."""
+    held: Bool[Array, " events"]
+    """Which events' tests held when they were last looked at."""
 
 
 class Run(NamedTuple):
@@ -96,7 +99,8 @@ class Simulator:
         networks = self.networks(values, picks)
         new = self._evaluate(setting, t, parameter=listed, covariate=own, network=networks)
         y = jnp.stack([new[name] for name in program.system.states])
-        return State(y, {name: new[name] for name in program.constants}, picks)
+        state = State(y, {name: new[name] for name in program.constants}, picks, jnp.zeros(0, bool))
+        return state._replace(held=tests(self.model(values, state), t, y) & ~program.eager)
 
     def origins(self, values: dict[str, Any]) -> State:
         program, first = self.program, np.unique(self.program.origin, return_index=True)[1]
@@ -108,7 +112,7 @@ class Simulator:
         """A concentration keeps its new value, whatever has become of its compartment."""
         program, states = self.program, self.program.system.states
         y = jnp.stack([new.get(name, state.y[i]) for i, name in enumerate(states)])
-        state = State(y, {k: new.get(k, v) for k, v in state.constants.items()}, state.arrays)
+        state = state._replace(constants={k: new.get(k, v) for k, v in state.constants.items()})
         sizes = self.model(values, state).at(t, y, None)(program.sizes.values())
         for name, size in zip(program.sizes, sizes, strict=True):
             y = y.at[states.index(program.symbols.amounts[name][0])].set(new[name] * size)
@@ -128,12 +132,19 @@ class Simulator:
             return state
         each = jax.vmap(lambda t, own: self._initial(setting, values, t, own, {}))
         fresh = each(program.starts[:, 0], setting.covariates)
-        return fresh._replace(y=jnp.where(program.resets, fresh.y, state.y))
+        return fresh._replace(y=jnp.where(program.resets, fresh.y, state.y), held=state.held)
 
-    def _solve(self, values: Any, state: State, t0: Any, ts: Any, options: Options) -> Solution:
-        model = self.model(values, state)
-        breaks = self.breaks and self.breaks(model, None)
-        return solve(model, state.y, ts, t0=t0, breaks=breaks, **options._asdict())
+    def _solve(
+        self, values: Any, state: State, t0: Any, ts: Any, options: Options
+    ) -> tuple[State, Solution]:
+        model, y = self.model(values, state), state.y
+        if events := model.events():
+            y, t0 = y + self.program.instant * model(t0, y), t0 + self.program.instant
+            y, ts = fired(model, t0, y, state.held), jnp.maximum(ts, t0)
+        forcing = {"breaks": self.breaks and self.breaks(model, None), "events": events or None}
+        solution = solve(model, y, ts, t0=t0, **forcing, **options._asdict())
+        y = solution.ys[-1]
+        return state._replace(y=y, held=tests(model, ts[-1], y)), solution
 
     def _settled(
         self, values: Any, state: State, t0: Any, wanted: Any, options: Options
@@ -148,15 +159,15 @@ class Simulator:
         options = options._replace(method=stiff, max_steps=min(options.max_steps or 10**5, 10**5))
 
         def wait(carry: tuple, span: Array) -> tuple[tuple, None]:
-            y, t, done = carry
+            state, t, done = carry
             # No period of a model is likely to divide this share of the wait.
-            ts = t + jnp.where(done | jnp.isnan(y).any(), 0, span) * np.array([0.5**0.5, 1])
-            ys = self._solve(values, state._replace(y=y), t, ts, options).ys
-            allowed = _MARGIN * (options.rtol * jnp.abs(ys[1]) + options.atol)
-            return (ys[1], ts[1], (jnp.abs(ys[1] - ys[0]) <= allowed).all()), None
+            ts = t + jnp.where(done | jnp.isnan(state.y).any(), 0, span) * np.array([0.5**0.5, 1])
+            state, solution = self._solve(values, state, t, ts, options)
+            allowed = _MARGIN * (options.rtol * jnp.abs(state.y) + options.atol)
+            return (state, ts[1], done | (jnp.abs(state.y - solution.ys[0]) <= allowed).all()), None
 
-        (y, _, done), _ = jax.lax.scan(wait, (state.y, t0, ~wanted), unit * _WAITS)
-        return state._replace(y=jnp.where(done, y, jnp.nan)), done | ~wanted
+        (state, _, done), _ = jax.lax.scan(wait, (state, t0, ~wanted), unit * _WAITS)
+        return state._replace(y=jnp.where(done, state.y, jnp.nan)), done
 
     def __call__(self, vector: Array, options: Options) -> Run:
         program, values = self.program, self.table.values(vector)
@@ -171,8 +182,8 @@ class Simulator:
         def period(state: State, given: tuple) -> tuple[State, tuple[State, Solution]]:
             t0, ts, own, picks = given
             state = self._changed(values, t0, state, own)._replace(arrays=picks)
-            solution = self._solve(values, state, t0, ts, options)
-            return state._replace(y=solution.ys[-1]), (state, solution)
+            after, solution = self._solve(values, state, t0, ts, options)
+            return after, (state, solution)
 
         def experiment(state: State, given: tuple) -> Any:
             if program.starts.shape[1] > 1:

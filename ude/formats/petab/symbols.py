@@ -24,7 +24,7 @@ class Symbols:
         self.wiring, model = wiring, files.model
         self.rates, self.amounts = dict(model.rates), model.amounts
         self.initial, self.definitions = dict(model.initial), dict(model.definitions)
-        self.places = dict(model.places)
+        self.places, self.events = dict(model.places), model.events
         self.listed: dict[str, int] = {}
         """The position of each name that the parameter table sets."""
         self._hybrid: set[str] = set()
