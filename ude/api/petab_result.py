@@ -1,6 +1,7 @@
 """What `train` and `load` return for a PEtab problem."""
 
 import copy
+import functools
 import os
 from pathlib import Path
 from typing import Any
@@ -9,13 +10,17 @@ import pandas as pd
 from jaxtyping import PyTree
 from numpy.typing import ArrayLike
 
+from ude.api.petab_view import petab_view
 from ude.api.result import Result
+from ude.api.saving import VIEW
 from ude.core.errors import InputError
 from ude.data.frames import write_csv
 from ude.fitting.monitor import Progress
 from ude.formats.petab import views
 from ude.formats.petab.parameters import Values
 from ude.formats.petab.problem import PetabProblem
+from ude.report import store
+from ude.report.view import View
 from ude.runs import folder
 from ude.runs.config import read_config
 from ude.runs.petab import PetabFit, read_fit, write_fit
@@ -34,6 +39,10 @@ class PetabResult(Result):
             "This needs the fit of a config or of a Python model, not that of a PEtab problem.\n"
             "A config can take the problem's SBML file as its physics: see `model.sbml`."
         )
+
+    @functools.cached_property
+    def _view(self) -> View:
+        return petab_view(self._fit)
 
     @property
     def values(self) -> Values:
@@ -78,7 +87,13 @@ class PetabResult(Result):
 
 
 def write_run(result: PetabResult, path: Path) -> None:
+    """What reopens the fit goes first, so a fault in the plots cannot lose it."""
+    from ude.report.pages import fit_page  # Matplotlib is slow to import
+
     write_fit(result._fit, path, {"history.csv": lambda file: write_csv(result.history, file)})
+    folder.write_files(
+        path, {"report.html": fit_page(result._view), VIEW: store.dump(result._view)}
+    )
 
 
 def open_petab(path: Path, *given: Any) -> PetabResult:

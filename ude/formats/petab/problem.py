@@ -120,7 +120,7 @@ class PetabProblem:
     @property
     def data(self) -> Dataset:
         """The measurements at finite times. Its covariates are the constants that differ."""
-        return views.dataset(self._likelihood, self._typical)
+        return views.dataset(self._likelihood, self._typical, self._likelihood.noise.measured)
 
     @property
     def states(self) -> tuple[str, ...]:

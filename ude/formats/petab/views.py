@@ -1,5 +1,6 @@
 """A simulated problem as scores, tables, and ude's own model and data."""
 
+from collections import Counter
 from typing import Any
 
 import jax
@@ -55,25 +56,23 @@ def model(likelihood: Likelihood, vector: np.ndarray, terms: Terms) -> Equations
     return jax.tree.map(lambda a: np.asarray(a) if isinstance(a, jax.Array) else a, found)
 
 
-def dataset(likelihood: Likelihood, terms: Terms) -> Dataset:
-    """Replicates take rows of their own."""
+def dataset(likelihood: Likelihood, terms: Terms, values: np.ndarray) -> Dataset:
+    """`values` has one entry for each measurement. Replicates take rows of their own."""
     program, columns = likelihood.program, list(likelihood.program.observables.rows)
     column = np.zeros(len(program.times), int)
     for c, rows in enumerate(program.observables.rows.values()):
         column[rows] = c
-    ts, ys = [], []
+    ts, ys, blank = [], [], np.full(len(columns), np.nan)
     for experiment in program.experiments:
-        lines: dict[float, list[np.ndarray]] = {}
+        lines: dict[tuple[float, int], np.ndarray] = {}
+        repeats: Counter[tuple] = Counter()
         for i in (i for i in experiment.rows if np.isfinite(program.times[i])):
-            same = lines.setdefault(program.times[i], [])
-            if not any(np.isnan(line[column[i]]) for line in same):
-                same.append(np.full(len(columns), np.nan))
-            next(x for x in same if np.isnan(x[column[i]]))[column[i]] = likelihood.noise.measured[
-                i
-            ]
-        lines = lines or {experiment.timed[0].start: [np.full(len(columns), np.nan)]}
-        ts.append(np.array([t for t, same in lines.items() for _ in same]))
-        ys.append(np.array([line for same in lines.values() for line in same]))
+            repeats[cell := (program.times[i], column[i])] += 1
+            line = lines.setdefault((program.times[i], repeats[cell]), blank.copy())
+            line[column[i]] = values[i] if np.isfinite(values[i]) else np.nan
+        lines = lines or {(experiment.timed[0].start, 1): blank}
+        ts.append(np.array([t for t, _ in lines]))
+        ys.append(np.array(list(lines.values())))
     constants = terms.run.begun.constants.items()
     return Dataset(
         ts,

@@ -1,0 +1,197 @@
+"""SBML's meaning is checked on right-hand sides and initial values, which needs no solve."""
+
+import math
+
+import libsbml
+import numpy as np
+import pytest
+
+import ude
+from ude.api.simulate import ensemble
+from ude.runs.config import read_config
+
+pytestmark = pytest.mark.usefixtures("x64")
+TIMES = "simulate.times=[0, 1]"
+
+
+def opened(path, *overrides):
+    """The initial values, and a function that gives the rates, both by name."""
+    parts, data = ensemble(read_config(path, [TIMES, *overrides]))
+
+    def rates(t, **y):
+        found = parts.model(t, np.array([float(y[state]) for state in parts.states]))
+        return dict(zip(parts.states, found.tolist(), strict=True))
+
+    return dict(zip(parts.states, parts.initial({}, data.first)[0], strict=True)), rates
+
+
+FORMULAS = {
+    "-x^2 - (x - 3) - 1/(2*x)/4": -0.25 + 2.5 - 0.25,
+    "(-x)^2*2^-x + (2^x)^3": 0.25 * 2**-0.5 + 2**1.5,
+    "root(3, 8*x) + sqrt(x) + log(2, x) + log10(x) + ln(x)": (
+        4 ** (1 / 3) + 0.5**0.5 - 1 + math.log10(0.5) + math.log(0.5)
+    ),
+    "sec(x) + coth(x) + arccot(x) + arcsech(x)": (
+        1 / math.cos(0.5) + 1 / math.tanh(0.5) + math.atan(2) + math.acosh(2)
+    ),
+    "piecewise(1, x > 1, 2, 0 < x < 1 && !(time == 0), 3)": 2,
+    "piecewise(1, xor(true, x > 0, x < 1) || false, 0) + piecewise(2, implies(x > 1, false), 0)": 3,
+    "quotient(-7, 2) + 10*rem(-7, 2) + ceil(x) + floor(-x) + max(x, 1, -2) + abs(-x)": -11.5,
+    "exponentiale + pi + avogadro*1e-23 + 1.1e-5*time": math.e + math.pi + 6.02214179 + 2.2e-5,
+    "hill(twice(x), x + 1) + t + data": 1 / 2.5 + 5 + 7,
+    "rateOf(x) + rateOf(t)": -1.5,
+    "+".join(["x"] * 400): 200,
+}
+
+
+def test_each_formula_has_its_value(sbml):
+    path = sbml(
+        parameters={"x": 0.5, "t": 5, "data": 7} | {f"y{i}": 0 for i in range(len(FORMULAS))},
+        rules={"x'": "-3*x"} | {f"y{i}'": text for i, text in enumerate(FORMULAS)},
+        functions={"twice": "lambda(x, 2*x)", "hill": "lambda(K, x, K/(K + x))"},
+    )
+    start, rates = opened(path)
+    assert list(rates(2, **start).values())[1:] == pytest.approx(list(FORMULAS.values()), 1e-13)
+
+
+@pytest.mark.parametrize("level", [(2, 4), (3, 1)])
+def test_species_follow_their_units_and_compartments(sbml, level):
+    path = sbml(
+        compartments={"cell": 2, "bud": 4},
+        species={
+            "A": {"InitialAmount": 6},
+            "N": {"InitialConcentration": 5, "HasOnlySubstanceUnits": True},
+            "X": {"InitialConcentration": 7, "BoundaryCondition": True},
+            "G": {"InitialConcentration": 0.5, "Compartment": "bud"},
+        },
+        parameters={"k": 100, "first": None},
+        starts={"first": "2*A"},
+        rules={"bud'": "G"},
+        reactions=[("r", "2 A + X -> N + 3 G", "k*A*X", {"k": 0.1}), ("s", "-> A", "k + first")],
+        level=level,
+    )
+    start, rates = opened(path)
+    assert start == {"bud": 4, "A": 3, "N": 10, "G.amount": 2, "first": 6}
+    expected = {"bud": 0.5, "A": (106 - 2 * 0.7) / 2, "N": 0.7, "G.amount": 2.1, "first": 0}
+    assert rates(0, **start | {"A": 1}) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("parts", "message"),
+    [
+        ({"rules": {"0": "x - 1"}}, r"model.xml, line \d+: an algebraic rule is not supported"),
+        ({"rules": {"x'": "delay(x, 1)"}}, "the rate rule for x has a delay"),
+        ({"rules": {"x'": "factorial(x)"}}, '"factorial"'),
+        ({"rules": {"x'": "f(x)"}, "functions": {"f": "lambda(x, f(x))"}}, "calls itself"),
+        ({"rules": {"x'": "unset"}}, "unset has no value"),
+        ({"events": [("x > 1", {"x": "0"}, {"delay": "1"})]}, "an event with a delay"),
+        ({"events": [("x > 0", {"x": "0"}, {"eager": True})]}, "fires at the start"),
+    ],
+)
+def test_what_is_not_supported_is_refused_by_name(sbml, parts, message):
+    with pytest.raises(ude.InputError, match=message):
+        opened(sbml(parameters={"x": 1, "unset": None}, **parts))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("<sbml ", '<!DOCTYPE sbml [<!ENTITY a "b">]><sbml ', "DOCTYPE"),
+        ("</sbml>", "", "not valid XML"),
+        ('reversible="false"', 'reversible="false" fast="true"', r'a fast reaction \("fwd"\)'),
+        (
+            ' level="3"',
+            ' xmlns:comp="http://www.sbml.org/sbml/level3/version1/comp/version1"'
+            ' comp:required="true" level="3"',
+            'package "comp"',
+        ),
+    ],
+)
+def test_a_file_is_checked_before_it_is_read(conversion, old, new, message):
+    path = conversion(level=(3, 1))
+    path.write_text(path.read_text().replace(' fast="false"', "").replace(old, new))
+    if "fast" not in new:
+        path.write_text(path.read_text().replace('"false">', '"false" fast="false">'))
+    with pytest.raises(ude.InputError, match=message):
+        opened(path)
+
+
+HYBRID = """\
+model:
+  sbml: model.xml
+  parameters: {k1: {guess: 2, min: 0}}
+  states: {B: 5}
+  networks: {U: {hidden: [3]}}
+  replace:
+    rev: B*U(A, B)
+"""
+
+
+def test_a_config_replaces_a_rate_with_a_network(conversion, tmp_path):
+    conversion()
+    (tmp_path / "c.yaml").write_text(HYBRID)
+    parts, _ = ensemble(read_config(tmp_path / "c.yaml", [TIMES]))
+    back = 4 * parts.model.networks["U"](3.0, 4.0)[0]
+    np.testing.assert_allclose(parts.model(0, np.array([3.0, 4])), [back - 6, 6 - back])
+    assert opened(tmp_path / "c.yaml")[0] == {"A": 1, "B": 5}
+    for old, new, message in [
+        ("rev:", "rew:", r'(?s)line 7: "rew" is not a reaction.*Did you mean "rev"'),
+        ("k1:", "k3:", '"k3" is not in model.xml, and nothing uses it'),
+        ("k1:", "A:", "Set it under `states`"),
+    ]:
+        (tmp_path / "c.yaml").write_text(HYBRID.replace(old, new))
+        with pytest.raises(ude.InputError, match=message):
+            read_config(tmp_path / "c.yaml")
+
+
+@pytest.mark.slow
+def test_the_replaced_rate_is_learned_and_its_run_needs_no_sbml(conversion, tmp_path):
+    model = conversion()
+    data = """
+data:
+  generate:
+    model: {sbml: model.xml}
+    times: {from: 0, to: 4, step: 0.2}
+    trajectories: 6
+    vary: {a0: {uniform: [1, 3]}}
+"""
+    config = HYBRID.replace("{k1: {guess: 2, min: 0}}", "{}").replace("  states: {B: 5}\n", "")
+    (tmp_path / "c.yaml").write_text(config + data)
+    ude.train(tmp_path / "c.yaml", out=tmp_path / "run")
+    model.unlink()
+    network = ude.load(tmp_path / "run").model.networks["U"]
+    assert float(network(1.0, 1.0)[0]) == pytest.approx(0.6, rel=0.02)
+
+
+EXPORTED = """\
+model:
+  parameters: {α: {guess: 0.3}, time: 2, rate constant: 1.5e-7}
+  states: {x: 0.4, y: α + x}
+  define: {pulse: "where(1 <= t < 3 or not x > 0, x % 0.3, -1)"}
+  equations:
+    x: pulse - sigmoid(y)*softplus(-x) + (x > y)*time - `rate constant`
+    y: atan2(x, -y) - sqrt(clip(x, 0, 1))^3 + sign(-y)*log1p(x)/expm1(y) + ceil(x) - cot(y)
+  events:
+    kick: {when: x > 1 and t > 2, set: {y: -α*y}}
+"""  # noqa: RUF001
+
+
+def test_an_exported_model_is_valid_and_has_the_same_equations(tmp_path):
+    (tmp_path / "c.yaml").write_text(EXPORTED, encoding="utf-8")
+    path = ude.write_sbml(tmp_path / "c.yaml", tmp_path / "out.xml")
+    document = libsbml.readSBMLFromFile(str(path))
+    document.checkConsistency()
+    assert document.getNumErrors(libsbml.LIBSBML_SEV_ERROR) == 0
+    assert document.getModel().getParameter("alpha").getValue() == 0.3
+    (start, rates), (again, exported) = opened(tmp_path / "c.yaml"), opened(path)
+    assert again == pytest.approx(start)
+    for t, x, y in [(0, 0.4, 0.7), (2, 1.7, -0.2)]:
+        assert exported(t, x=x, y=y) == pytest.approx(rates(t, x=x, y=y), rel=1e-13)
+    (event,) = ensemble(read_config(path, [TIMES]))[0].model.events()
+    assert event.condition(2.5, np.array([1.2, 1.0]), None) == pytest.approx(0.2)
+    np.testing.assert_allclose(event.reset(2.5, np.array([1.2, 1.0]), None), [1.2, -0.3])
+
+    with pytest.raises(ude.InputError, match="exists"):
+        ude.write_sbml(tmp_path / "c.yaml", path)
+    with pytest.raises(ude.InputError, match="`networks` cannot become SBML"):
+        ude.write_sbml("example:hare_lynx", path, overwrite=True)

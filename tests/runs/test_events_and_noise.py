@@ -1,0 +1,50 @@
+import numpy as np
+import pytest
+
+import ude
+from ude.api.simulate import ensemble
+from ude.runs import forward
+
+BALL = """\
+model:
+  parameters: {g: 10, e: 0.5}
+  states: {h: 5, v: 0}
+  equations: {h: v, v: -g}
+  events:
+    bounce: {when: h < 0, set: {v: -e*v}}
+    caught: {when: not t < 1.2 and (v <= 0 or h > 9), stop: true}
+simulate: {times: [0, 0.5, 1.25, 3]}
+solver: {method: tsit5}
+"""
+
+
+def test_a_ball_bounces_and_is_stopped_at_the_top(config):
+    keys = config(BALL)
+    run = forward.simulate(*ensemble(keys), keys.keys.solver)
+    np.testing.assert_allclose(run.states[0][:, 0], [5, 3.75, 0.9375, 1.25], rtol=1e-6)
+    assert run.status[0] == ude.Status.STOPPED
+
+
+@pytest.mark.slow
+def test_noise_gives_the_variance_of_an_ornstein_uhlenbeck_process(config):
+    keys = config(
+        "model: {states: {x: 0, y: 1}, equations: {x: -x, y: 0}, noise: {x: 0.5}}\n"
+        "simulate: {times: [0, 2], trajectories: 4000}\nsolver: {dt: 0.02}"
+    )
+    ends = np.array(forward.simulate(*ensemble(keys), keys.keys.solver).states)[:, 1]
+    assert ends.var(axis=0) == pytest.approx([0.125 * (1 - np.exp(-4)), 0], rel=0.08)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("h < 0", "h", "line 6: the condition of bounce is not a comparison"),
+        ("h < 0", "h == 0", "is not a comparison"),
+        ("{v: -e*v}", "{e: 0}", '"e" is not a state'),
+        (", stop: true", "", "needs `set`, or `stop: true`"),
+        ("  events:", "  noise: {h: 1}\n  events:", "solved with a fixed step"),
+    ],
+)
+def test_a_fault_is_named(config, old, new, message):
+    with pytest.raises(ude.InputError, match=message):
+        ensemble(config(BALL.replace(old, new)))
