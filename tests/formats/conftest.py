@@ -53,6 +53,7 @@ def sbml_text(
         reaction = model.createReaction()
         reaction.setId(name)
         reaction.setReversible(False)
+        reaction.setFast(False)
         sides = (reaction.createReactant, reaction.createProduct)
         for make, side in zip(sides, scheme.split("->"), strict=True):
             for count, which in re.findall(r"(\d*) ?([A-Z]\w*)", side):

@@ -34,7 +34,7 @@ FORMULAS = {
     "sec(x) + coth(x) + arccot(x) + arcsech(x)": (
         1 / math.cos(0.5) + 1 / math.tanh(0.5) + math.atan(2) + math.acosh(2)
     ),
-    "piecewise(1, x > 1, 2, 0 < x < 1 && !(time == 0), 3)": 2,
+    "piecewise(1, x > 1, 2, 0 < x < 1 && !(time < 1), 3)": 2,
     "piecewise(1, xor(true, x > 0, x < 1) || false, 0) + piecewise(2, implies(x > 1, false), 0)": 3,
     "quotient(-7, 2) + 10*rem(-7, 2) + ceil(x) + floor(-x) + max(x, 1, -2) + abs(-x)": -11.5,
     "exponentiale + pi + avogadro*1e-23 + 1.1e-5*time": math.e + math.pi + 6.02214179 + 2.2e-5,
@@ -98,7 +98,7 @@ def test_what_is_not_supported_is_refused_by_name(sbml, parts, message):
     [
         ("<sbml ", '<!DOCTYPE sbml [<!ENTITY a "b">]><sbml ', "DOCTYPE"),
         ("</sbml>", "", "not valid XML"),
-        ('reversible="false"', 'reversible="false" fast="true"', r'a fast reaction \("fwd"\)'),
+        ('fast="false"', 'fast="true"', r'a fast reaction \("fwd"\)'),
         (
             ' level="3"',
             ' xmlns:comp="http://www.sbml.org/sbml/level3/version1/comp/version1"'
@@ -109,9 +109,7 @@ def test_what_is_not_supported_is_refused_by_name(sbml, parts, message):
 )
 def test_a_file_is_checked_before_it_is_read(conversion, old, new, message):
     path = conversion(level=(3, 1))
-    path.write_text(path.read_text().replace(' fast="false"', "").replace(old, new))
-    if "fast" not in new:
-        path.write_text(path.read_text().replace('"false">', '"false" fast="false">'))
+    path.write_text(path.read_text().replace(old, new))
     with pytest.raises(ude.InputError, match=message):
         opened(path)
 
@@ -167,7 +165,7 @@ EXPORTED = """\
 model:
   parameters: {α: {guess: 0.3}, time: 2, rate constant: 1.5e-7}
   states: {x: 0.4, y: α + x}
-  define: {pulse: "where(1 <= t < 3 or not x > 0, x % 0.3, -1)"}
+  define: {pulse: "where(1 <= t < 3 or not t > -1, x % 0.3, -1)"}
   equations:
     x: pulse - sigmoid(y)*softplus(-x) + (x > y)*time - `rate constant`
     y: atan2(x, -y) - sqrt(clip(x, 0, 1))^3 + sign(-y)*log1p(x)/expm1(y) + ceil(x) - cot(y)

@@ -135,7 +135,7 @@ def hybrid(sbml, petab, tmp_path):
             start | pre.outputs[0][0]
             early | pre.parameters""",
         hybridization="targetId|targetValue\nstate|x - k\nimage|array\ngrowth|out0\nk_in|k",
-        condition="conditionId|targetId|targetValue\none|level|2\none|x|start\ntwo|level|k",
+        condition="conditionId|targetId|targetValue\none|level|2\none|x|start\ntwo|level|k\nfour|level|1",
         experiment="experimentId|time|conditionId\ne|0|one\ne|1|two\nf|0|two",
         parameter="""parameterId | nominalValue | estimate | priorDistribution | priorParameters
             k     | 0.7   | true
@@ -200,7 +200,12 @@ def test_training_leaves_frozen_weights_alone(hybrid, tmp_path):
         ("parameter.tsv", "early\tarray\ttrue", "", "no row for pre.c.weight"),
         ("hybridization.tsv", "growth", "x", "a network cannot replace the state x"),
         ("hybridization.tsv", "k_in\tk", "", "the input k_in of pre has no value"),
-        ("experiment.tsv", "f\t0\ttwo", "f\t0\t", 'needs exactly one array in the experiment "f"'),
+        (
+            "experiment.tsv",
+            "f\t0\ttwo",
+            "f\t0\tfour",
+            'needs exactly one array in the experiment "f"',
+        ),
     ],
 )
 def test_a_fault_in_the_wiring_is_named(hybrid, tmp_path, file, old, new, message):

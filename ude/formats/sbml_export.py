@@ -21,9 +21,30 @@ _FUNCTIONS = {
 _TESTS = dict(zip(COMPARISONS, ("LT", "LEQ", "GT", "GEQ", "EQ", "NEQ"), strict=True))
 _KINDS = _OPERATORS | {op: f"FUNCTION_{kind}" for op, kind in _FUNCTIONS.items()}
 _KINDS |= {op: f"RELATIONAL_{kind}" for op, kind in _TESTS.items()}
+_KINDS |= {op: f"LOGICAL_{op.upper()}" for op in ("and", "or", "not")}
 
 Tree = float | str | tuple
 """A number, a name, or an operation followed by its arguments. The time is `("t",)`."""
+
+
+def _is_truth(tree: Tree) -> bool:
+    """Whether this is a test made into 1 or 0. MathML keeps tests and numbers apart."""
+    return isinstance(tree, tuple) and (tree[:2], tree[3:]) == (("piecewise", 1.0), (0.0,))
+
+
+def _test(tree: Any) -> Tree:
+    return tree[2] if _is_truth(tree) else ("!=", tree, 0.0)
+
+
+def _logic(op: str, args: list[Tree]) -> Tree | None:
+    """The test that a node of the graph stands for, if it is one."""
+    if op in ("==", "!=") and _is_truth(args[0]) and args[1] == 0:
+        return _test(args[0]) if op == "!=" else ("not", _test(args[0]))
+    if op == "where" and _is_truth(args[1]) and args[2] == 0:
+        return "and", _test(args[0]), _test(args[1])
+    if op == "where" and _is_truth(args[2]) and args[1] == 1:
+        return "or", _test(args[0]), _test(args[2])
+    return (op, *args) if op in _TESTS else None
 
 
 def _rewritten(op: str, args: list[Tree]) -> Tree | None:
@@ -67,22 +88,21 @@ class _Writer:
         builder = GraphBuilder(self.leaves, {}, {})
         last, graph = builder.add(expression), builder.graph()
         trees: list[Tree] = []
-        tests: list[Tree] = []
         for index, (op, args, value) in enumerate(graph.nodes):
             given = [trees[a] for a in args]
-            if op in _TESTS:
-                tree: Tree | None = ("piecewise", 1.0, (op, *given), 0.0)
+            if not args:
+                tree: Tree | None = ("t",) if op == "time" else value
+            elif logic := _logic(op, given):
+                tree = ("piecewise", 1.0, logic, 0.0)
             elif op == "where":
-                tree = ("piecewise", given[1], tests[args[0]], given[2])
-            elif not args:
-                tree = ("t",) if op == "time" else value
-            elif (tree := (op, *given) if op in _KINDS else _rewritten(op, given)) is None:
+                tree = ("piecewise", given[1], _test(given[0]), given[2])
+            else:
+                tree = (op, *given) if op in _KINDS else _rewritten(op, given)
+            if tree is None:
                 cause = f"uses {op}, which SBML cannot express."
                 raise expression.error(cause, *graph.origins[index][1:])
-            assert tree is not None
             trees.append(tree)
-            tests.append((op, *given) if op in _TESTS else ("!=", tree, 0.0))
-        return (tests if test else trees)[last]
+        return _test(trees[last]) if test else trees[last]
 
     def node(self, tree: Tree) -> Any:
         sbml = self.sbml

@@ -27,7 +27,9 @@ def open_sbml(raw: bytes, file: str) -> Any:
     for error in map(document.getError, range(document.getNumErrors())):
         if error.getSeverity() >= libsbml.LIBSBML_SEV_ERROR:
             cause = f"this is not valid SBML: {error.getShortMessage()}."
-            raise Place(file, error.getLine()).error(cause, error.getMessage().strip()[-400:])
+            raise Place(file, error.getLine()).error(
+                cause, error.getMessage().strip().split("\n")[-1].strip()
+            )
     if document.getModel() is None:
         raise Place(file).error("the file holds no SBML model.")
     _check_constructs(document.getModel(), file)

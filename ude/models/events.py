@@ -39,7 +39,9 @@ def _margin(builder: GraphBuilder, test: int, when: Expression) -> int:
     nodes = builder.graph().nodes
 
     def margin(index: int) -> int:
-        op, args, _ = nodes[index]
+        op, args, value = nodes[index]
+        if op == "number":
+            return builder.node("number", value=1.0 if value else -1.0)
         ops, values = [nodes[a].op for a in args], [nodes[a].value for a in args]
         if op in ("<", "<=", ">", ">="):
             return builder.node("-", *(args if op[0] == ">" else args[::-1]))

@@ -14,7 +14,7 @@ from ude.models.source import Place
 ID = re.compile(r"[A-Za-z_][A-Za-z_0-9]*")
 _NUMBER = re.compile(r"[-+]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?|inf)", re.IGNORECASE)
 _WORDS = {"time": f.TIME, "true": f.number(1), "false": f.number(0), "inf": f.number(math.inf)}
-_OPERATORS = {"&&": "and", "||": "or", "**": "^"}
+_OPERATORS = {"&&": "and", "||": "or"}
 
 Resolve = Callable[[str], str]
 """From an id in a table to the name that it has in ude's expressions."""
@@ -43,7 +43,7 @@ def _word(text: str, resolve: Resolve) -> Formula:
 def _tree(text: str) -> Any:
     # The library's own step from this tree to SymPy takes any symbol in a condition as true.
     official, antlr = library("petab.v1.math.sympify"), library("antlr4")
-    lexer = official.PetabMathExprLexer(antlr.InputStream(text))
+    lexer = official.PetabMathExprLexer(antlr.InputStream(text.replace("**", "^")))
     parser = official.PetabMathExprParser(antlr.CommonTokenStream(lexer))
     for stage in (lexer, parser):
         stage.removeErrorListeners()

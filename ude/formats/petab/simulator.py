@@ -19,7 +19,8 @@ from ude.models.parameters import Parameter
 from ude.models.switches import Breaks, plan_breaks
 from ude.solving.solve import solve
 
-_WAITS = 1e3 * 100.0 ** np.arange(5)  # in units of the longest experiment
+_WAITS = 1e3 * 100.0 ** np.arange(6)  # in units of the longest experiment
+_SHARES = np.sqrt([0.2, 0.5, 1])  # of a wait. No period of a model is likely to divide them all.
 _MARGIN = 100.0
 
 
@@ -149,7 +150,7 @@ class Simulator:
     def _settled(
         self, values: Any, state: State, t0: Any, wanted: Any, options: Options
     ) -> tuple[State, Array]:
-        """Solves over ever longer waits, until the later part of one changes nothing.
+        """Solves over ever longer waits, until the later halves of two in a row change nothing.
 
         An implicit method's long steps settle the derivatives too, even where the state stays put.
         """
@@ -159,15 +160,17 @@ class Simulator:
         options = options._replace(method=stiff, max_steps=min(options.max_steps or 10**5, 10**5))
 
         def wait(carry: tuple, span: Array) -> tuple[tuple, None]:
-            state, t, done = carry
-            # No period of a model is likely to divide this share of the wait.
-            ts = t + jnp.where(done | jnp.isnan(state.y).any(), 0, span) * np.array([0.5**0.5, 1])
+            state, t, calm = carry
+            ts = t + jnp.where((calm >= 2) | jnp.isnan(state.y).any(), 0, span) * _SHARES
             state, solution = self._solve(values, state, t, ts, options)
             allowed = _MARGIN * (options.rtol * jnp.abs(state.y) + options.atol)
-            return (state, ts[1], done | (jnp.abs(state.y - solution.ys[0]) <= allowed).all()), None
+            still = (calm >= 2) | (jnp.abs(state.y - solution.ys) <= allowed).all()
+            return (state, ts[-1], jnp.where(still, calm + 1, 0)), None
 
-        (state, _, done), _ = jax.lax.scan(wait, (state, t0, ~wanted), unit * _WAITS)
-        return state._replace(y=jnp.where(done, state.y, jnp.nan)), done
+        (state, _, calm), _ = jax.lax.scan(
+            wait, (state, t0, jnp.where(wanted, 0, 2)), unit * _WAITS
+        )
+        return state._replace(y=jnp.where(calm >= 2, state.y, jnp.nan)), calm >= 2
 
     def __call__(self, vector: Array, options: Options) -> Run:
         program, values = self.program, self.table.values(vector)
