@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from ude.api.train import train
     from ude.collocation.collocate import collocate
     from ude.core.errors import InputError, UdeError, UdeWarning
-    from ude.core.forcing import Doses, Input
+    from ude.core.forcing import Doses, Event, Input
     from ude.core.solution import Solution, Status
     from ude.data.dataset import Dataset
     from ude.data.read import read_data
@@ -36,6 +36,7 @@ _HOMES = {
     "Dataset": "data.dataset",
     "Discovery": "api.discovery",
     "Doses": "core.forcing",
+    "Event": "core.forcing",
     "Input": "core.forcing",
     "InputError": "core.errors",
     "Network": "models.network",
@@ -76,6 +77,7 @@ __all__ = [
     "Dataset",
     "Discovery",
     "Doses",
+    "Event",
     "Input",
     "InputError",
     "Network",

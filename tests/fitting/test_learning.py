@@ -82,11 +82,14 @@ def test_a_stored_fit_predicts_the_same_and_refuses_another_model(fitted):
         restore(arrays, facts, Growth(ude.Parameter(0.5), ude.Network(1, hidden=[5])))
 
 
-def test_minibatch_adam_learns_it_too():
+def test_minibatch_adam_learns_it_too_and_in_any_units():
     train, test = logistic()
     options = Options(batch=4, steps=1500, finish="none", starts=1)
     fit = run_fit(growth(), train, options, test=test)
     assert fit.test.rmse < 0.1 * fit.baselines["physics"].rmse
+    train, other = logistic(1e9, 3600.0)
+    found = predict(run_fit(growth(3600.0), train, options), other).columns
+    np.testing.assert_allclose(np.divide(found, 1e9), predict(fit, test).columns, rtol=1e-6)
 
 
 @pytest.mark.slow

@@ -22,6 +22,7 @@ def fit(
     observe: Callable[..., Any] | None = None,
     states: Sequence[str] | None = None,
     breaks: Any = None,
+    events: Any = None,
     test: Dataset | None = None,
     test_args: PyTree = None,
     warmup: int = 0,
@@ -43,6 +44,7 @@ def fit(
     atol: Any = None,
     dt: float | None = None,
     max_steps: int | None = None,
+    max_events: int | None = None,
     engine: str = "auto",
     precision: str = "float64",
     device: str = "auto",
@@ -61,10 +63,13 @@ def fit(
             A method of the model sees the model's current estimates.
         states: Names for the states.
         breaks: Times at which the right-hand side jumps, or a function of `(model, args)`.
+        events: An `Event`, a list of them, or a function of the model that returns them. As with
+            `observe`, a condition or reset that is a method of the model sees its estimates.
         test, test_args: Data that is only scored, beside the physics alone and a naive forecast.
         warmup: How many first rows of each test trajectory set its estimated initial values.
-        loss: "scaled", "squares", "log", "gaussian", "lognormal", "poisson", "robust", or a
-            function of one trajectory's `(predicted, observed)` whose sum is to be minimised.
+        loss: "scaled", "squares", "log", "gaussian", "lognormal", "poisson", "robust",
+            "transitions" (for the paths of an SDE), or a function of one trajectory's
+            `(predicted, observed)` whose sum is to be minimised.
         seed: Decides all that is random.
         starts: How many starting points to try.
         optimizer, steps: The first-order stage, in place of Adam, and its length.
@@ -79,7 +84,7 @@ def fit(
         seconds: A budget, not counting compilation. At its end the best fit so far is returned.
         progress: Called with `(stage, step, total, loss, held_out, seconds)`, as a named tuple.
             Returning True ends the fit as a spent budget does.
-        method, rtol, atol, dt, max_steps, engine: As in `solve`.
+        method, rtol, atol, dt, max_steps, max_events, engine: As in `solve`.
         precision: "float64" or "float32", for the solves.
         device: "cpu", "gpu", or "auto" for a GPU only where the ensemble is large.
     """
@@ -102,6 +107,7 @@ def fit(
         atol=atol,
         dt=dt,
         max_steps=max_steps,
+        max_events=max_events,
         engine=engine,
         precision=precision,
         device=device,
@@ -115,6 +121,7 @@ def fit(
         observe=observe,
         states=states,
         breaks=breaks,
+        events=events,
         test=test,
         test_args=test_args,
         progress=progress,

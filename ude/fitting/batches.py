@@ -24,6 +24,15 @@ class Piece(NamedTuple):
     stop: int
 
 
+class Transitions(eqx.Module):
+    """For each row of each piece, the earlier row from which it is forecast."""
+
+    t0: Float[Array, "k t"]
+    y0: Float[Array, "k t n"]
+    inputs: dict[str, Input]
+    """Each row's own stretch of the inputs."""
+
+
 class Batch(eqx.Module):
     """K pieces of similar length. Every leaf has them as its first axis."""
 
@@ -45,12 +54,17 @@ class Batch(eqx.Module):
     signals: dict[str, Float[Array, "k t"]]
     """The inputs at the save times."""
     doses: Doses | None
+    transitions: Transitions | None = None
 
     def take(self, rows: Any) -> "Batch":
         return jax.tree.map(lambda a: a[rows], self)
 
     def showing(self, seen: Any) -> "Batch":
         return dataclasses.replace(self, seen=seen)
+
+    def everywhere(self) -> "Batch":
+        """For a free run that reports every row."""
+        return dataclasses.replace(self, seen=np.ones_like(self.seen), transitions=None)
 
 
 def whole(data: Dataset) -> list[Piece]:

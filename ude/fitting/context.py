@@ -14,6 +14,7 @@ from ude.fitting.monitor import Monitor
 from ude.fitting.options import Options
 from ude.fitting.programs import Run, run
 from ude.fitting.task import Task
+from ude.fitting.transitions import row_by_row
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +38,8 @@ class Context:
     def packed(self, pieces: Sequence[Piece]) -> "Context":
         task, shift = self.task, self.task.solver.precision == "float32"
         batches = pack(self.data, self.args, task.layout.system.plan, pieces, shift)
+        if task.loss.kind == "transitions":
+            batches = tuple(row_by_row(batch, task.layout.system.plan) for batch in batches)
         return self.with_task(batches=batches)
 
     def on(self, data: Dataset, args: PyTree) -> "Context":
@@ -55,13 +58,13 @@ class Context:
         return np.sort(self.rng(0).permutation(len(self.data))[:most])
 
     def run(self, z: np.ndarray, weight: np.ndarray | None = None) -> list[Run]:
-        """A free run at the observed rows."""
+        """A run at the observed rows. It is free, but under the loss "transitions"."""
         weight = self.task.loss.first_weight if weight is None else weight
         return run(self.task, z, weight, self.monitor)
 
     def trace(self, z: np.ndarray) -> list[Run]:
         """A free run at every row."""
-        batches = tuple(batch.showing(np.ones_like(batch.seen)) for batch in self.task.batches)
+        batches = tuple(batch.everywhere() for batch in self.task.batches)
         return self.with_task(batches=batches).run(z)
 
     def unpad(self, arrays: Sequence[Any]) -> list[np.ndarray]:

@@ -13,6 +13,7 @@ from ude.fitting.penalty import Penalty, Setting
 from ude.fitting.task import Task, residuals, simulate, split
 
 _OUTLIER = 20.0
+_BITS = 10
 
 
 class Cost(NamedTuple):
@@ -76,6 +77,17 @@ def value_and_grad(task: Task, z: Any, setting: Setting, *draw: Any) -> tuple[Co
     return found, gradient
 
 
+def coarse(gradient: Array) -> Array:
+    """Rounded to a few bits, of which an entry far below the largest keeps fewer.
+
+    Adam magnifies a difference in the last bit until it ends somewhere else. With this, a change of
+    units or of the number of devices gives it the very same numbers.
+    """
+    size = jnp.maximum(jnp.abs(gradient), 2.0**-6 * jnp.abs(gradient).max())
+    unit = jnp.ldexp(jnp.ones_like(size), jnp.frexp(size)[1] - _BITS)
+    return jnp.where(unit > 0, jnp.round(gradient / unit) * unit, gradient)
+
+
 def step(
     task: Task,
     optimizer: optax.GradientTransformation,
@@ -84,9 +96,10 @@ def step(
     setting: Setting,
     bounds: tuple[Array, Array],
     *draw: Any,
-) -> tuple[Array, optax.OptState, Cost, Array]:
-    """One update within the bounds. Also the cost before it, and if its gradient was finite."""
-    found, gradient = value_and_grad(task, z, setting, *draw)
+    slope: tuple[Cost, Array] | None = None,
+) -> tuple[Array, optax.OptState, Cost]:
+    """One update within the bounds, and the cost before it, which may be given with its `slope`."""
+    found, gradient = slope or value_and_grad(task, z, setting, *draw)
     updates, state = optax.with_extra_args_support(optimizer).update(
         gradient,
         state,
@@ -95,7 +108,7 @@ def step(
         grad=gradient,
         value_fn=lambda z: cost(task, z, setting, *draw).charged,
     )
-    return jnp.clip(z + jnp.asarray(updates), *bounds), state, found, jnp.isfinite(gradient).all()
+    return jnp.clip(z + jnp.asarray(updates), *bounds), state, found
 
 
 class Walker(NamedTuple):
@@ -136,8 +149,10 @@ def walk(
     def advance(i: Array, walker: Walker, setting: Setting) -> Walker:
         setting = setting._replace(horizon=plan.horizon[i] * walker.reach)
         draw = jax.random.fold_in(jax.random.key(plan.seed), i), batch
-        z, state, found, smooth = step(
-            task, optimizer, walker.z, walker.state, setting, bounds, *draw
+        found, gradient = value_and_grad(task, walker.z, setting, *draw)
+        slope, smooth = (found, coarse(gradient)), jnp.isfinite(gradient).all()
+        z, state, _ = step(
+            task, optimizer, walker.z, walker.state, setting, bounds, *draw, slope=slope
         )
         good = smooth & (found.lost < 0.25)
         z = jnp.where(good, walker.z + plan.rate[i] * (z - walker.z), (walker.z + walker.safe) / 2)

@@ -13,8 +13,9 @@ from ude.data.dataset import Dataset
 from ude.fitting.context import Context
 from ude.fitting.devices import working_on
 from ude.fitting.finishing import minimise_own_loss
-from ude.fitting.learning import learn
+from ude.fitting.learning import Learned, learn
 from ude.fitting.monitor import Monitor, Progress
+from ude.fitting.objective import Objective
 from ude.fitting.optimum import Optimum
 from ude.fitting.options import Options
 from ude.fitting.physics import fit_physics
@@ -25,34 +26,29 @@ from ude.fitting.starts import informed_guess
 from ude.fitting.uncertainty import add_uncertainty
 from ude.fitting.verdict import add_scores, check_test
 
+_INTERVALS = 4e8  # Solver steps times weights squared: a Jacobian of a few seconds.
+_MOST_UNKNOWNS = 2500  # Their covariance takes 50 MB.
+
 
 def run_fit(
     model: Any,
     data: Dataset,
     options: Options,
     *,
-    y0: PyTree = None,
     args: PyTree = None,
-    observe: Any = None,
-    states: Sequence[str] | None = None,
-    breaks: Any = None,
     test: Dataset | None = None,
     test_args: PyTree = None,
     progress: Callable[[Progress], bool | None] | None = None,
+    y0: PyTree = None,
+    observe: Any = None,
+    states: Sequence[str] | None = None,
+    breaks: Any = None,
+    events: Any = None,
 ) -> Fit:
+    parts = {"y0": y0, "observe": observe, "states": states, "breaks": breaks, "events": events}
     monitor = Monitor(progress, options.seconds)
     with working_on(options.device, len(data) if isinstance(data, Dataset) else 0) as device:
-        context = prepare(
-            model,
-            data,
-            options,
-            monitor,
-            y0=y0,
-            args=args,
-            observe=observe,
-            states=states,
-            breaks=breaks,
-        )
+        context = prepare(model, data, options, monitor, args=args, **parts)
 
         def record(context: Context, z: np.ndarray, setting: Any = None) -> Fit:
             return _record(context, z, setting, device, args is not None)
@@ -86,10 +82,11 @@ def run_fit(
         solution = runs[0].solution
         fit.engine, fit.reason, fit.method = solution.engine, solution.reason, solution.method
         add_scores(fit, baseline, learned, best, test, test_args)
-        if learned is not None and not learned.affordable:
-            fit.notes.append("The problem is too large for intervals and bands to be computed.")
-        elif not callable(options.loss) and not monitor.stopped:
-            add_uncertainty(fit, best.context, best.objective, best.z, best.setting)
+        if not callable(options.loss) and not monitor.stopped:
+            if (part := _for_intervals(best, learned)) is None:
+                fit.notes.append("The problem is too large for intervals and bands to be computed.")
+            else:
+                add_uncertainty(fit, *part)
     fit.history, fit.stopped = monitor.history, monitor.stopped
     fit.seconds = {"compile": monitor.compiling, "fit": monitor.elapsed - monitor.compiling}
     if fit.stopped:
@@ -101,6 +98,24 @@ def _physics_alone(context: Context, learning: bool) -> Optimum:
     context = context.with_task(layout=context.task.layout.switched(False))
     context = scale_states(context, informed_guess(context))
     return fit_physics(scale_zero_guesses(context), final=not learning)
+
+
+def _for_intervals(best: Optimum, learned: Learned | None) -> Optimum | None:
+    """On as many trajectories as a Jacobian can afford: a sample of many shows their curvature."""
+    context, layout = best.context, best.context.task.layout
+    if learned is None or best.objective.nodes:
+        return best
+    most = int(_INTERVALS / (learned.work * layout.shared)) * (layout.shared <= _MOST_UNKNOWNS)
+    if most >= context.task.count:
+        return best
+    # Bands alone are not worth a large fit's time.
+    if layout.own or not layout.physical or most < 32:
+        return None
+    part = context.subset(context.sample(min(most, 512)))
+    share = best.setting.share * part.data.points / context.data.points
+    return Optimum(
+        part, Objective(part.task, part.monitor), best.z, best.setting._replace(share=share)
+    )
 
 
 def _record(context: Context, z: np.ndarray, setting: Any, device: str, keep_args: bool) -> Fit:

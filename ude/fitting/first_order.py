@@ -22,6 +22,7 @@ ADAM = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(1.0, b2=0.99))
 STEPS = 1000
 _RATE = 0.02
 _CHUNK = 100
+_GRID = 2.0**16
 _GROWING = 0.5  # The share of the steps over which the horizon grows.
 
 
@@ -65,11 +66,12 @@ def descend(
         # Minibatches are noisy, so their rate falls from the outset.
         rates = rates * np.maximum(1 - share, 0.02) * 0.5
     rates, optimizer = (rates, ADAM) if optimizer is None else (np.ones_like(rates), optimizer)
-    start, ones = np.array(zs), np.ones(len(zs))
+    bounds, seeds = task.layout.bounds(task.count), context.rng(4)
+    # Rounded for the same reason as the gradients are; see `coarse`.
+    start, ones = np.clip(np.round(np.array(zs) * _GRID) / _GRID, *bounds), np.ones(len(zs))
     state = jax.device_get(_begin(optimizer, start))
     walkers = Walker(start, state, start, ones, ones, np.full_like(start, np.nan))  # pyright: ignore[reportArgumentType]
     stacked = jax.tree.map(lambda *parts: np.array(parts, float), *settings)
-    bounds, seeds = task.layout.bounds(task.count), context.rng(4)
 
     def take(walkers: Walker, done: int, count: int) -> Walker:
         seed = np.array(seeds.integers(2**31))

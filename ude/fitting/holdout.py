@@ -24,10 +24,21 @@ class Holdout(NamedTuple):
     def error(self, z: np.ndarray) -> tuple[int, float]:
         return misfit(self.held.run(z))
 
-    def standard_error(self, z: np.ndarray) -> float:
-        """Of `error`, as a share of it. Residuals that follow each other count as fewer."""
-        rho = persistence(self.held.run(z))[0] ** 2
-        return float(np.sqrt(2 / max(self.held.data.points * (1 - rho) / (1 + rho), 4)))
+    def doubt(self, best: np.ndarray, other: np.ndarray) -> float:
+        """By what share chance alone could have set one `error` above the other.
+
+        It is one standard error of the best or, where the two share most of their residuals, two of
+        their difference. Residuals that follow each other count as fewer.
+        """
+        runs = self.held.run(best)
+        rho = persistence(runs)[0] ** 2
+        points = max(self.held.data.points * (1 - rho) / (1 + rho), 4)
+        ours, theirs = (
+            np.concatenate([run.residuals[run.seen] ** 2 for run in each])
+            for each in (runs, self.held.run(other))
+        )
+        paired = 2 * np.sqrt(np.mean((theirs - ours) ** 2) / points) / (ours.mean() + 1e-300)
+        return float(min(np.sqrt(2 / points), paired))
 
     def score(self, z: np.ndarray, active: bool = True) -> Score:
         held = self.held.with_task(layout=self.held.task.layout.switched(active))

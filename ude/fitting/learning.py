@@ -1,11 +1,11 @@
 """Trains the networks, and chooses the start and the weight decay by held-out error."""
 
 import dataclasses
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
+from ude.fitting.chaos import in_segments, shoot
 from ude.fitting.holdout import Holdout, hold_out
 from ude.fitting.noise import first_pool, settle
 from ude.fitting.optimum import Optimum
@@ -14,9 +14,10 @@ from ude.fitting.physics import refit
 from ude.fitting.preparing import scale_states, widen_solver
 from ude.fitting.programs import misfit
 from ude.fitting.record import Score
-from ude.fitting.restarts import FAIR, is_stuck, rounds, shoot, unstuck
+from ude.fitting.restarts import FAIR, is_stuck, rounds, unstuck
 from ude.fitting.scaling import scale_networks
 from ude.fitting.search import GOOD
+from ude.fitting.selection import follow, rank
 from ude.fitting.starts import informed_guess
 from ude.fitting.trainer import LEAST_DECAY, Candidate, Error, Trainer
 
@@ -27,19 +28,22 @@ class Learned(NamedTuple):
     decay: float
     scores: dict[str, Score]
     """On the held-out part, of fits that had not seen it."""
-    affordable: bool = True
-    """Whether the Jacobian of all the data is."""
+    work: float
+    """Solver steps times weights, for one trajectory."""
+    finished: bool = True
+    """Whether a second-order stage earned its place."""
 
 
 def learn(physics: Optimum) -> tuple[Optimum, Learned]:
     whole, base, left = _set_up(physics)
     context, options = whole.context, whole.context.options
-    holdout = hold_out(context)
+    holdout, work = hold_out(context), whole.work / context.task.count
     inner = whole if holdout is None else whole.on(holdout.inner)
-    # Levenberg-Marquardt alone is the faster where it is affordable, and far less sensitive to
-    # rounding than Adam, whose end depends on the units of the data.
+    # Levenberg-Marquardt alone is the faster where it is affordable.
     direct = whole.how == "lm" and options.optimizer is None and options.steps is None
-    decay = max(left / 100, LEAST_DECAY) if direct else min(1e-4, 0.1 / inner.objective.points)
+    # A network that grows slowly out of the physics ends in a better basin than one set free.
+    strongest = max(left / (10 if whole.anchored else 100), LEAST_DECAY)
+    decay = strongest if direct else min(1e-4, 0.1 / inner.objective.points)
     decay = decay if options.weight_decay is None else options.weight_decay
     starts = rounds(inner, physics.context.task.layout, base, decay)
     candidates = next(starts)
@@ -52,17 +56,18 @@ def learn(physics: Optimum) -> tuple[Optimum, Learned]:
         candidates = unstuck(inner, candidates, starts)
         poor = inner.error(candidates[0]) > (0, GOOD)
         if (poor or options.shooting) and (shot := shoot(whole, candidates[0])) is not None:
-            if shot[1] is not None:
-                return shot[1], Learned(shot[0].decay, {})
-            candidates = unstuck(inner, [*candidates, inner.finish(shot[0])], iter(()))
+            if shot.chaotic:
+                best, decay = in_segments(whole, shot)
+                return best, Learned(decay, {}, work)
+            candidates = unstuck(inner, [*candidates, inner.finish(shot.candidate)], iter(()))
     finalists = enumerate(candidates[: options.starts or _FINALISTS])
-    paths = [_judged_path(inner, holdout, candidate, left, k) for k, candidate in finalists]
-    ranked = _rank(paths, holdout)
+    paths = [follow(inner, holdout, candidate, strongest, k) for k, candidate in finalists]
+    ranked = rank(inner, paths, holdout)
     # A held-out sliver of a large ensemble would add nothing.
     refitted = inner.objective.points < 0.95 * whole.objective.points
     chosen, final = _on_all_data(whole, ranked, refitted)
     scores = {} if holdout is None else _held_scores(holdout, chosen, physics)
-    return _settled(whole, final), Learned(final.decay, scores, whole.affordable)
+    return _settled(whole, final), Learned(final.decay, scores, work, final.finished)
 
 
 def _set_up(physics: Optimum) -> tuple[Trainer, np.ndarray, float]:
@@ -79,65 +84,6 @@ def _set_up(physics: Optimum) -> tuple[Trainer, np.ndarray, float]:
     work = max(steps, sum(map(len, context.data.ts))) * context.task.layout.shared
     setting = physics.setting._replace(link=0.0) if stands else setting
     return Trainer(context, setting, stands, work), base, left / 100 if stands else 0.1
-
-
-def _path(
-    trainer: Trainer, candidate: Candidate, left: float, shortest: bool
-) -> Iterator[Candidate]:
-    """Finishes under a weight decay that falls tenfold at a time.
-
-    It ends below the residual variance over the number of points: the decay that a unit normal
-    prior on each weight amounts to.
-    """
-    context = trainer.context
-    if trainer.how == "none":
-        return
-    if context.options.weight_decay is not None or trainer.how != "lm":
-        yield trainer.sampled().finish(candidate, 100)
-        return
-    decay = candidate.decay if candidate.finished else max(left / 100, LEAST_DECAY)
-    while not context.monitor.should_stop():
-        candidate = trainer.finish(candidate._replace(decay=decay))
-        yield candidate
-        natural = trainer.error(candidate)[1] / 100 / trainer.objective.points
-        if decay < max(natural * (3 if shortest else 1), LEAST_DECAY):
-            return
-        decay /= 10
-
-
-def _judged_path(
-    trainer: Trainer, holdout: Holdout | None, first: Candidate, left: float, number: int
-) -> list[tuple[Error, Candidate]]:
-    """Each candidate along a start's path, with its held-out error."""
-
-    def judged(candidate: Candidate) -> tuple[Error, Candidate]:
-        return holdout.error(candidate.z) if holdout else trainer.error(candidate), candidate
-
-    found = []
-    for step, candidate in enumerate(_path(trainer, first, left, holdout is None)):
-        found.append(judged(candidate))
-        failed, error = found[-1][0]
-        held_out = error / 2 if holdout and not failed else np.nan
-        loss = trainer.error(candidate)[1] / 2
-        trainer.context.monitor.report(f"start {number + 1}", step + 1, None, loss, held_out)
-    # What a first-order stage left competes too: a finish must earn its place.
-    descended = holdout is not None and not first.finished and first.z is not first.start
-    return [judged(first), *found] if descended or not found else found
-
-
-def _rank(paths: list[list[tuple[Error, Candidate]]], holdout: Holdout | None) -> list[Candidate]:
-    """Each start's choice, best first.
-
-    Errors within one standard error of the least cannot be told apart, and of those the strongest
-    decay wins: a freer network is the more likely to go astray outside the data.
-    """
-    (failed, least), best = min((pair for path in paths for pair in path), key=lambda p: p[0])
-    bar = failed, least * (1 + (holdout.standard_error(best.z) if holdout else 0.0))
-
-    def merit(pair: tuple[Error, Candidate]) -> tuple[float, Error]:
-        return -pair[1].decay if pair[0] <= bar else np.inf, pair[0]
-
-    return [candidate for _, candidate in sorted((min(p, key=merit) for p in paths), key=merit)]
 
 
 def _on_all_data(

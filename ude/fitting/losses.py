@@ -98,6 +98,9 @@ def make_loss(loss: str | Callable[..., Any], data: Dataset) -> Loss:
     if kind in ("squares", *LOGARITHMIC, "poisson"):
         counts = [len(y) for y in columns]
         spread = np.full_like(spread, np.sqrt(np.average(spread**2, weights=counts)))
+    if kind == "transitions":
+        gaps = np.concatenate([np.diff(t) for t in data.ts])
+        spread = spread / np.sqrt(gaps[gaps > 0].mean() if gaps.any() else 1.0)
     return Loss(kind, spread, 1e-6 * least)
 
 

@@ -7,7 +7,7 @@ from ude.fitting.objective import Objective, Quadratic
 from ude.fitting.penalty import Setting
 from ude.fitting.posterior import laplace
 
-_BY_COLUMN = ("gaussian", "lognormal", "robust")
+_BY_COLUMN = ("gaussian", "lognormal", "robust", "transitions")
 _CLIPPED_SQUARE = 0.7102  # The mean of min(r^2, HUBER^2) for standard normal r.
 
 

@@ -9,7 +9,7 @@ import optax
 
 from ude.core.errors import InputError
 
-LOSSES = ("scaled", "squares", "log", "gaussian", "lognormal", "poisson", "robust")
+LOSSES = ("scaled", "squares", "log", "gaussian", "lognormal", "poisson", "robust", "transitions")
 FINISHES = ("auto", "lm", "lbfgs", "none")
 
 
@@ -35,6 +35,7 @@ class Options:
     atol: Any = None
     dt: float | None = None
     max_steps: int | None = None
+    max_events: int | None = None
     engine: str = "auto"
     precision: str = "float64"
     device: str = "auto"
@@ -52,8 +53,12 @@ class Options:
             raise InputError(
                 'finish "lm" needs one of the named losses. Use "lbfgs" with your own.'
             )
+        if self.loss == "transitions" and (self.warmup or (self.shooting or 1) > 1):
+            raise InputError(
+                'The loss "transitions" starts anew at every row. Leave out warmup and shooting.'
+            )
         least = dict(seed=0, starts=1, steps=0, shooting=1, batch=1, warmup=0, max_steps=1)
-        for name, low in least.items():
+        for name, low in (least | {"max_events": 1}).items():
             value = getattr(self, name)
             if value is not None and not (isinstance(value, int | np.integer) and value >= low):
                 raise InputError(f"{name} must be a whole number, {low} or more, not {value!r}.")

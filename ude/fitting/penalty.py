@@ -21,6 +21,8 @@ class Setting(NamedTuple):
     horizon: Any = 1.0
     link: Any = 0.0
     """The weight of a gap between shooting segments."""
+    share: Any = 1.0
+    """The part of all the data that is at hand. It bears as much of the penalties."""
 
 
 def first_setting(task: Task) -> Setting:
@@ -65,7 +67,8 @@ class Penalty:
     def cost(self, z: Any, setting: Setting) -> Any:
         cost = (setting.precision * (z[: self.size] - setting.centre) ** 2).sum()
         cost += (setting.pool * self._deviations(z) ** 2).sum()
-        return 0.5 * (cost + (self._priors(z)[0] ** 2).sum() if self.has_priors else cost)
+        cost += (self._priors(z)[0] ** 2).sum() if self.has_priors else 0.0
+        return 0.5 * setting.share * cost
 
     def quadratic(self, z: np.ndarray, setting: Setting) -> tuple[np.ndarray, list[tuple]]:
         """The gradient, and the curvature as (rows, columns, values)."""
@@ -84,4 +87,4 @@ class Penalty:
             typical = np.tile(np.arange(self.shared, self.head), self.task.count)
             entries += [(own, own, pool), (typical, typical, pool)]
             entries += [(own, typical, -pool), (typical, own, -pool)]
-        return gradient, entries
+        return setting.share * gradient, [(i, j, setting.share * x) for i, j, x in entries]

@@ -52,6 +52,7 @@ def make_system(
     observe: Any,
     states: Sequence[str] | None,
     breaks: Any,
+    events: Any = None,
 ) -> System:
     if not callable(model):
         raise InputError("The model must be callable as model(t, y, args).")
@@ -61,7 +62,7 @@ def make_system(
     third, t = (plain, signals) if signals else plain, jnp.asarray(data.t0[0])
 
     def system(plan: Plan) -> System:
-        return System(model, y0, observe, breaks, plan)
+        return System(model, y0, observe, breaks, plan, events)
 
     def probe(plan: Plan) -> System:
         return jax.tree.map(

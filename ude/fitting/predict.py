@@ -94,21 +94,24 @@ def predict(
     warmup: int = 0,
     bands: bool = False,
     monitor: Monitor | None = None,
+    scored: bool = False,
 ) -> Prediction:
     """Trajectories that were fitted keep their own values, and others take the typical ones.
 
     Args:
         warmup: How many first rows set each trajectory's estimated initial and own values anew.
+        scored: Gives what the loss compares with the data: under "transitions", no free run.
     """
     with working_on("auto" if fit.device == "gpu" else "cpu", len(data)):
         context, z, rows = place(fit, data, args, monitor)
         z = _warmed_up(fit, context, z, warmup) if warmup else z
-        runs = context.trace(z)
+        run = Context.run if scored and fit.loss == "transitions" else Context.trace
+        runs = run(context, z)
         if any(np.any(run.solution.status == Status.STEP_LIMIT.value) for run in runs):
             method, limit = fit.chosen_solver
             solver = dataclasses.replace(fit.task.solver, method=method, max_steps=limit)
             context = context.with_task(solver=solver)
-            runs = context.trace(z)
+            runs = run(context, z)
         columns = context.unpad([np.asarray(run.columns, float) for run in runs])
         states = context.unpad([np.asarray(run.solution.ys, float) for run in runs])
         status = np.array(context.unpad([run.solution.status for run in runs]))
@@ -162,7 +165,7 @@ def _deviations(fit: Fit, context: Context, z: np.ndarray, rows: np.ndarray) -> 
         size = int(np.clip(4_000_000 // (batch.seen[0].size * layout.head), 1, total))
         for start in range(0, total, size):
             chunk = batch.take(np.minimum(np.arange(start, start + size), total - 1))
-            chunk, k = chunk.showing(np.ones_like(chunk.seen)), chunk.trajectory
+            chunk, k = chunk.everywhere(), chunk.trajectory
             starts = tuple(
                 np.asarray(a)[None] for a in (*split(task, chunk, z, np), fit.weight, 1.0)
             )

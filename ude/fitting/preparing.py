@@ -1,7 +1,6 @@
 """Builds a task, and sets its scales and its solver from the data."""
 
 import dataclasses
-from collections.abc import Sequence
 from typing import Any
 
 import equinox as eqx
@@ -20,24 +19,17 @@ from ude.fitting.penalty import first_setting
 from ude.fitting.planning import make_system, trajectory_args
 from ude.fitting.system import ravel
 from ude.fitting.task import Solver, Task
-from ude.fitting.unknowns import knee, make_layout
+from ude.fitting.transitions import check_paths
+from ude.fitting.unknowns import Layout, knee, make_layout
 from ude.solving.tolerances import default_tolerances
 
 _MOST_STEPS = 4**10
 
 
 def prepare(
-    model: Any,
-    data: Dataset,
-    options: Options,
-    monitor: Monitor,
-    *,
-    y0: PyTree,
-    args: PyTree,
-    observe: Any,
-    states: Sequence[str] | None,
-    breaks: Any,
+    model: Any, data: Dataset, options: Options, monitor: Monitor, *, args: PyTree, **parts: Any
 ) -> Context:
+    """`parts` are `y0`, `observe`, `states`, `breaks` and `events`, as `fit` takes them."""
     if not isinstance(data, Dataset):
         raise InputError(
             f"data must be a ude.Dataset, not a {type(data).__name__}. Use ude.read_data(...) for "
@@ -46,15 +38,25 @@ def prepare(
     if not data.points:
         raise InputError("The data holds no observation to fit.")
     args = trajectory_args(args, data)
-    system = make_system(model, data, args, y0=y0, observe=observe, states=states, breaks=breaks)
-    layout, loss = make_layout(system), make_loss(options.loss, data)
+    layout = make_layout(make_system(model, data, args, **parts))
     if not layout.head:
         raise InputError(
             "The model has nothing to estimate. Python numbers stay fixed: write an unknown as "
             "ude.Parameter(guess) or a floating array in an Equinox module, or give it a guess in "
             "a config."
         )
-    n = len(system.plan.states)
+    return beside(layout, data, args, options, monitor)
+
+
+def beside(
+    layout: Layout, data: Dataset, args: PyTree, options: Options, monitor: Monitor
+) -> Context:
+    """With a first loss and solver, in this data's units."""
+    loss = make_loss(options.loss, data)
+    if loss.kind == "transitions":
+        check_paths(layout, data)
+        options = dataclasses.replace(options, horizon=False, shooting=1)
+    n = len(layout.system.plan.states)
     sizes = [spread_of(y[np.isfinite(y)]) for y in np.concatenate(data.ys).T]
     spread = np.full(n, min(sizes))
     rtol, atol = default_tolerances(np.dtype(options.precision))
@@ -63,11 +65,12 @@ def prepare(
     solver = Solver(
         method=options.method or "tsit5",
         rtol=np.array(rtol if options.rtol is None else options.rtol, float),
-        atol=atol * np.minimum(spread, 1) if options.atol is None else _per_state(options.atol, n),
+        atol=atol * spread if options.atol is None else _per_state(options.atol, n),
         dt=options.dt,
         max_steps=options.max_steps or (None if options.dt else limit),
         engine=options.engine,
         precision=options.precision,
+        max_events=options.max_events,
     )
     task = Task(layout, (), loss, solver, spread, len(data))
     return Context(task, data, args, options, monitor).on(data, args)
@@ -93,17 +96,22 @@ def guess_of(task: Task) -> np.ndarray:
 
 
 def scale_states(context: Context, z: np.ndarray) -> Context:
-    """Measures each state's spread, and shrinks the default `atol` for the small ones."""
-    task, states = context.task, np.concatenate(context.states(z))
-    states = np.nan_to_num(states, posinf=0.0, neginf=0.0)
+    """Measures each state's spread, and sets the default `atol` in proportion to its size.
+
+    So a change of units changes none of the solver's steps.
+    """
+    task, paths = context.task, context.states(z)
+    states = np.nan_to_num(np.concatenate(paths), posinf=0.0, neginf=0.0)
     spread = np.array([spread_of(x, old) for x, old in zip(states.T, task.spread, strict=True)])
     if context.options.atol is not None:
         return context.with_task(spread=spread)
-    size = spread.copy()
+    # One case among millions may start an epidemic, so a small start counts too.
+    start = np.nan_to_num(np.median([np.abs(path[0]) for path in paths], axis=0))
+    size = np.where(start > 1e-9 * spread, np.clip(start, 1e-4 * spread, spread), spread)
     for column, state in enumerate(task.layout.system.plan.direct):
         if state is not None and task.loss.kind in LOGARITHMIC:
             size[state] = min(size[state], 1e6 * task.loss.floor[column])
-    atol = default_tolerances(np.dtype(task.solver.precision))[1] * np.minimum(size, 1)
+    atol = default_tolerances(np.dtype(task.solver.precision))[1] * size
     return context.with_task(spread=spread, solver=dataclasses.replace(task.solver, atol=atol))
 
 

@@ -46,6 +46,7 @@ class Problem(eqx.Module):
         observe: Callable[..., Any] | None = None,
         states: Sequence[str] | None = None,
         breaks: Any = None,
+        events: Any = None,
         loss: str | Callable[..., Any] = "scaled",
         weight_decay: float = 0.0,
         method: Any = None,
@@ -53,6 +54,7 @@ class Problem(eqx.Module):
         atol: Any = None,
         dt: float | None = None,
         max_steps: int | None = None,
+        max_events: int | None = None,
         engine: str = "auto",
     ) -> None:
         options = Options(
@@ -63,6 +65,7 @@ class Problem(eqx.Module):
             atol=atol,
             dt=dt,
             max_steps=max_steps or 100_000,
+            max_events=max_events,
             engine=engine,
             precision=jnp.result_type(float).name,
         )
@@ -77,6 +80,7 @@ class Problem(eqx.Module):
                 observe=observe,
                 states=states,
                 breaks=breaks,
+                events=events,
             )
             context = scale_zero_guesses(scale_states(context, guess_of(context.task)))
             layout = scale_networks(context, guess_of(context.task))
@@ -116,7 +120,7 @@ class Problem(eqx.Module):
         if (batch is None) != (key is None):
             raise InputError("A minibatch needs both batch= and key=.")
         setting = self._setting._replace(horizon=horizon)
-        z, state, cost, _ = descent.step(
+        z, state, cost = descent.step(
             self._task, optimizer, z, state, setting, self._bounds, key, batch
         )
         return z, state, cost.charged

@@ -5,13 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from ude.fitting.first_order import batch_size
-from ude.fitting.marquardt import minimise, race
-from ude.fitting.optimum import Optimum
-from ude.fitting.penalty import first_setting
 from ude.fitting.search import GOOD
-from ude.fitting.shooting import LINKS, make_shooting
 from ude.fitting.starts import scatter
-from ude.fitting.trainer import LEAST_DECAY, Candidate, Error, Trainer
+from ude.fitting.trainer import Candidate, Error, Trainer
 from ude.fitting.unknowns import Layout
 from ude.fitting.weights import draw_weights
 
@@ -67,26 +63,3 @@ def unstuck(
         gentler = [candidate._replace(decay=candidate.decay / 10) for candidate in candidates]
         ends = zip(trainer.descend(gentler), candidates, strict=True)
         candidates = [candidate._replace(z=end.z) for end, candidate in ends]
-
-
-def shoot(whole: Trainer, candidate: Candidate) -> tuple[Candidate, Optimum | None] | None:
-    """Multiple shooting from a candidate's start. A chaotic fit comes with its segments."""
-    context = whole.context
-    if context.monitor.should_stop() or (shooting := make_shooting(context)) is None:
-        return None
-    whole = Trainer(context, first_setting(context.task), whole.anchored, whole.work)
-    objective, start = shooting.objective, shooting.with_nodes(context, candidate.start)
-    point = race(objective, [shooting.tighten(start, whole.penalised(candidate))])[0].point
-    context.monitor.report("shooting", 1, 1, point.cost / objective.points)
-    if shooting.chaos(point) <= 3:
-        return candidate._replace(z=point.z[: context.task.size], finished=False), None
-    # No part of a chaotic record can be forecast, so the decay follows the residual variance.
-    setting = whole.penalised(candidate)._replace(link=LINKS[-1])
-    while context.options.weight_decay is None:
-        natural = point.squares.sum() / 100 / objective.points**2
-        if candidate.decay / 10 < max(natural, LEAST_DECAY):
-            break
-        candidate = candidate._replace(decay=candidate.decay / 10)
-        setting = whole.penalised(candidate)._replace(link=LINKS[-1])
-        point = minimise(objective, point.z, setting, "shooting", 25, 1e-3).point
-    return candidate, Optimum(context, objective, point.z, setting)

@@ -9,6 +9,7 @@ from ude.fitting.losses import LOGARITHMIC, check_domain
 from ude.fitting.monitor import finite
 from ude.fitting.predict import Prediction
 from ude.fitting.record import Score
+from ude.fitting.transitions import forecast_rows, last_complete
 
 
 def score(prediction: Prediction, data: Dataset, loss: str, warmup: int = 0) -> Score:
@@ -21,6 +22,7 @@ def score_columns(
 ) -> Score:
     """A trajectory has failed if it lacks a usable prediction for any of its observations."""
     check_domain(loss, data)
+    data = forecast_rows(data) if loss == "transitions" else data
     predicted = np.concatenate([part[warmup:] for part in columns])
     observed = np.concatenate([y[warmup:] for y in data.ys])
     owner = np.repeat(np.arange(len(data)), [len(y[warmup:]) for y in data.ys])
@@ -37,6 +39,8 @@ def score_columns(
 
 def naive(train: Dataset, test: Dataset, loss: str, warmup: int = 0) -> Score:
     """The better of the training mean and each trajectory's last known value."""
+    if loss == "transitions":
+        return score_columns([last_complete(y) for y in test.ys], test, loss)
     values = np.concatenate(train.ys)
     values = np.log(values) if loss in LOGARITHMIC else values
     mean = np.nansum(values, axis=0) / np.maximum(np.isfinite(values).sum(axis=0), 1)

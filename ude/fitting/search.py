@@ -87,6 +87,7 @@ def _search_few(context: Context, tied: np.ndarray, final: bool) -> Found:
     task, options, monitor, rng = context.task, context.options, context.monitor, context.rng(1)
     guess, informed, shares = guess_of(task), informed_guess(context), horizons(context)
     work = sum(int(run.solution.steps.sum()) for run in context.run(informed))
+    work = max(work, context.data.points if task.loss.kind == "transitions" else 0)
     work *= task.layout.physical + task.layout.own
     objective = Objective(task, monitor, weights=False, tied=tied)
     contest = _Contest(context, objective)

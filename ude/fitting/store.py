@@ -33,6 +33,7 @@ _PLAIN = (
     "seconds",
     "stopped",
 )
+_SOLVER = ("dt", "max_steps", "max_events", "engine", "precision")
 _SCALES = ("centre", "gain", "output", "active")
 
 
@@ -68,13 +69,14 @@ def dump(fit: Fit) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
         "unknowns": _unknowns(task.layout),
         "observe": task.layout.system.observer is not None,
         "breaks": task.layout.system.breaker is not None,
+        "events": bool(jax.tree.leaves(task.layout.system.triggers)),
         "ids": fit.ids,
         "inputs": fit.inputs,
         "args": None if fit.args is None else _dump_args(fit.args, arrays),
         "solver": {
             "method": _method_name(solver.method),
             "rtol": float(solver.rtol),
-            **{name: getattr(solver, name) for name in ("dt", "max_steps", "engine", "precision")},
+            **{name: getattr(solver, name) for name in _SOLVER},
         },
         "chosen_solver": [_method_name(fit.chosen_solver[0]), fit.chosen_solver[1]],
         "train": fit.train._asdict(),
@@ -121,12 +123,13 @@ def restore(
     y0: PyTree = None,
     observe: Any = None,
     breaks: Any = None,
+    events: Any = None,
 ) -> Fit:
-    """Give the model, `y0`, `observe` and `breaks` as they were given to `fit`."""
+    """Give the model, `y0`, `observe`, `breaks` and `events` as they were given to `fit`."""
     if facts.get("format") != FORMAT:
         raise InputError(f"This fit has format {facts.get('format')}. Upgrade ude to open it.")
     plan = Plan(**{name: _tuples(value) for name, value in facts["plan"].items()})
-    system = System(model, default_y0(y0), observe, breaks, plan)
+    system = System(model, default_y0(y0), observe, breaks, plan, events)
     with warnings.catch_warnings(action="ignore", category=UdeWarning):
         layout = make_layout(system)
     if _unknowns(layout) != facts["unknowns"] or len(system.y0) != len(plan.shapes):
@@ -137,7 +140,7 @@ def restore(
             f"This is not the model that was fitted. Its unknowns are {given}, and the fitted "
             f"ones were {stored}. Give the same model and y0 as to fit."
         )
-    for name, given in (("observe", observe), ("breaks", breaks)):
+    for name, given in (("observe", observe), ("breaks", breaks), ("events", events or None)):
         if facts[name] != (given is not None):
             raise InputError(
                 f"This fit was made with{'' if facts[name] else 'out'} {name}=. Do the same here."

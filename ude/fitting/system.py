@@ -1,6 +1,7 @@
-"""A model with its initial values, observables and breaks, acting on one flat state vector."""
+"""A model with its initial values, observables, breaks and events, on one flat state vector."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +13,7 @@ import numpy as np
 from jaxtyping import Array, Float, PyTree
 
 from ude.core.errors import InputError
+from ude.core.forcing import Event
 from ude.models.parameters import is_parameter
 
 
@@ -48,10 +50,13 @@ class System(eqx.Module):
     y0: tuple[Any, ...]
     observer: Any
     breaker: Any
+    triggers: Any
     plan: Plan = eqx.field(static=True)
     structure: Any = eqx.field(static=True)
 
-    def __init__(self, model: Any, y0: PyTree, observe: Any, breaks: Any, plan: Plan) -> None:
+    def __init__(
+        self, model: Any, y0: PyTree, observe: Any, breaks: Any, plan: Plan, events: Any = None
+    ) -> None:
         def bind(function: Any) -> Any:
             own = getattr(function, "__self__", None) is model
             return Method(function.__func__) if own else function
@@ -64,6 +69,7 @@ class System(eqx.Module):
         self.model, self.observer, self.plan = model, bind(observe), plan
         fixed = breaks is not None and not callable(breaks)
         self.breaker = np.asarray(breaks, np.float64) if fixed else bind(breaks)
+        self.triggers = jax.tree.map(bind, events, is_leaf=callable)
 
     def unravel(self, y: Float[Array, " n"]) -> PyTree:
         if self.plan.stacked:
@@ -91,9 +97,7 @@ class System(eqx.Module):
         columns = self.plan.columns
         if self.observer is None:
             return y[np.array(self.plan.direct, int)]
-        bound = (self.model,) if isinstance(self.observer, Method) else ()
-        function: Any = self.observer.function if bound else self.observer
-        values = function(*bound, t, self.unravel(y), args)
+        values = self._call(self.observer, t, y, args)
         if isinstance(values, dict):
             if missing := [name for name in columns if name not in values]:
                 raise InputError(f'observe returns no "{missing[0]}", a column of the data.')
@@ -122,6 +126,30 @@ class System(eqx.Module):
 
     def breaks(self, args: PyTree) -> Float[Array, " b"] | None:
         return None if self.breaker is None else ravel(self.evaluate(self.breaker, args))
+
+    def events(self) -> list[Event]:
+        given = self.triggers.function if isinstance(self.triggers, Method) else self.triggers
+        given = given(self.model) if callable(given) else given
+        given = [] if given is None else given if isinstance(given, list | tuple) else [given]
+        if not all(isinstance(event, Event) for event in given):
+            raise InputError(
+                "events must be a ude.Event, a list of them, or a function of the model that "
+                "returns them."
+            )
+
+        def flat(event: Event) -> Event:
+            return dataclasses.replace(
+                event,
+                condition=functools.partial(self._call, event.condition),
+                reset=event.reset and (lambda *point: ravel(self._call(event.reset, *point))),
+            )
+
+        return [flat(event) for event in given]
+
+    def _call(self, function: Any, t: Array, y: Float[Array, " n"], args: PyTree) -> Any:
+        if isinstance(function, Method):
+            return function.function(self.model, t, self.unravel(y), args)
+        return function(t, self.unravel(y), args)
 
     def evaluate(self, entry: Any, args: PyTree) -> Any:
         entry = entry.function if isinstance(entry, Method) else entry

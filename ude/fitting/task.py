@@ -1,6 +1,7 @@
 """A system beside its data: the pure functions that every optimiser is built on."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -9,9 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from ude.core.forcing import Input
 from ude.core.solution import Solution
 from ude.fitting.batches import Batch
 from ude.fitting.losses import Loss
+from ude.fitting.system import System
 from ude.fitting.unknowns import Layout
 from ude.solving.solve import solve_ensemble
 
@@ -24,6 +27,7 @@ class Solver(eqx.Module):
     max_steps: int | None
     engine: Any
     precision: str
+    max_events: int | None = None
 
 
 class Task(eqx.Module):
@@ -84,9 +88,21 @@ def simulate(
     def clock(t: Array, origin: Array | None) -> Array:
         return t if origin is None else t + origin
 
-    def rate(t: Array, y: Array, given: Any) -> Array:
-        (own, args, origin), inputs = given if batch.inputs else (given, None)
-        return system(own).rate(clock(t, origin), y, (args, inputs) if inputs else args)
+    def bound(part: Callable[[System], Any]) -> Callable[..., Array]:
+        def call(t: Array, y: Array, given: Any) -> Array:
+            (own, args, origin), inputs = given if batch.inputs else (given, None)
+            return part(system(own))(clock(t, origin), y, (args, inputs) if inputs else args)
+
+        return call
+
+    events = [
+        dataclasses.replace(
+            event,
+            condition=bound(lambda system, k=k: system.events()[k].condition),
+            reset=event.reset and bound(lambda system, k=k: system.events()[k].reset),
+        )
+        for k, event in enumerate(system(jax.tree.map(lambda a: a[0], own)).events())
+    ]
 
     def columns(own: Any, args: Any, origin: Any, ts: Array, ys: Array, signals: Any) -> Array:
         def one(t: Array, y: Array, inputs: Any) -> Array:
@@ -107,22 +123,32 @@ def simulate(
     used &= rank - 1 < horizon * rank[:, -1:]
     last = jnp.max(jnp.where(used, batch.ts, batch.t0[:, None]), axis=1)
     ts = jnp.minimum(batch.ts, jnp.where(batch.linked, jnp.inf, last)[:, None])
-    solution = solve_ensemble(
-        rate,
-        y0,
-        ts,
-        (own, args, origin),
-        t0=batch.t0,
-        inputs=batch.inputs or None,
-        doses=batch.doses,
-        breaks=breaks,
-        method=solver.method,
-        rtol=solver.rtol,
-        atol=solver.atol,
-        dt=solver.dt,
-        max_steps=solver.max_steps,
-        engine=solver.engine,
-    )
+
+    def solve(y0: Array, t0: Array, ts: Array, inputs: dict[str, Input]) -> Solution:
+        return solve_ensemble(
+            bound(lambda system: system.rate),
+            y0,
+            ts,
+            (own, args, origin),
+            t0=t0,
+            inputs=inputs or None,
+            doses=batch.doses,
+            breaks=breaks,
+            events=events,
+            max_events=solver.max_events,
+            method=solver.method,
+            rtol=solver.rtol,
+            atol=solver.atol,
+            dt=solver.dt,
+            max_steps=solver.max_steps,
+            engine=solver.engine,
+        )
+
+    if (each := batch.transitions) is None:
+        solution = solve(y0, batch.t0, ts, batch.inputs)
+    else:
+        ends = jnp.where(used, batch.ts, each.t0)[..., None]
+        solution = _joined(jax.vmap(solve, 1, 1)(each.y0.astype(dtype), each.t0, ends, each.inputs))
     # Rows that do not count are swapped for a harmless state, or their NaN would reach the sum.
     solved = used & jnp.isfinite(solution.ys).all(axis=-1)
     safe = jnp.where(solved[..., None], solution.ys, jnp.asarray(task.spread, dtype))
@@ -132,9 +158,27 @@ def simulate(
     return Paths(values, solved, seen, ok, y0, solution)
 
 
+def _joined(rows: Solution) -> Solution:
+    """One solve for each row, as one for each piece. It has the most steps and the worst status."""
+    worst = jnp.argmin(rows.ok, axis=1, keepdims=True)
+    return dataclasses.replace(
+        rows,
+        ts=rows.ts[..., 0],
+        ys=rows.ys[:, :, 0],
+        steps=rows.steps.max(axis=1),
+        stiff=rows.stiff.any(axis=1),
+        _status=jnp.take_along_axis(jnp.asarray(rows.status), worst, axis=1)[:, 0],
+        events=None,
+    )
+
+
 def residuals(task: Task, batch: Batch, paths: Paths, weight: Any) -> Float[Array, "k t c"]:
     """Zero where a cell is missing or its piece failed. The caller charges for the failures."""
     counted = paths.seen & paths.ok[:, None, None]
+    if batch.transitions is not None:
+        # The variance of a diffusion grows with the time that it has had.
+        gaps = (batch.ts - batch.transitions.t0)[..., None]
+        weight = weight / jnp.sqrt(jnp.where(counted, gaps, 1.0))
     r = task.loss.residuals(jnp.where(counted, paths.columns, batch.ys), batch.ys, weight)
     return jnp.where(counted, r, 0.0)
 

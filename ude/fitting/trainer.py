@@ -14,6 +14,7 @@ from ude.fitting.objective import Objective
 from ude.fitting.penalty import Setting
 from ude.fitting.programs import misfit
 from ude.fitting.starts import horizons
+from ude.fitting.unknowns import Layout
 from ude.fitting.weights import MOST_FOR_JACOBIAN, decayed
 
 Error = tuple[int, float]
@@ -22,6 +23,16 @@ Error = tuple[int, float]
 LEAST_DECAY = 1e-10
 _AFFORDABLE = 1e8  # Solver steps times weights squared: a Jacobian of about two seconds.
 _SAMPLED = 3e6  # Solver steps times weights: a gradient of a few hundredths of a second.
+
+
+def is_affordable(layout: Layout, work: float) -> bool:
+    """Whether Levenberg-Marquardt is. `work` is solver steps times weights."""
+    return work * layout.shared <= _AFFORDABLE and layout.shared <= MOST_FOR_JACOBIAN
+
+
+def usual_steps(count: int, minibatches: bool) -> int:
+    """More for minibatches, which see little of the data each."""
+    return int(np.clip(0.8 * count, 2 * STEPS, 8 * STEPS)) if minibatches else STEPS
 
 
 class Candidate(NamedTuple):
@@ -40,10 +51,9 @@ class Trainer:
         self.context, self.setting, self.anchored, self.work = context, setting, anchored, work
         self.objective = Objective(context.task, context.monitor)
         layout, how = context.task.layout, context.options.finish
-        self.affordable = work * layout.shared <= _AFFORDABLE and layout.shared <= MOST_FOR_JACOBIAN
         self.price = work * layout.shared * context.slowness
         """Of one Jacobian."""
-        self.how = ("lm" if self.affordable else "lbfgs") if how == "auto" else how
+        self.how = ("lm" if is_affordable(layout, work) else "lbfgs") if how == "auto" else how
 
     def on(self, context: Context) -> "Trainer":
         return Trainer(context, self.setting, self.anchored, self.work)
@@ -61,18 +71,17 @@ class Trainer:
         part = context.subset(context.sample(most))
         return Trainer(part, self.setting, self.anchored, self.work * most / context.task.count)
 
-    def penalised(self, candidate: Candidate) -> Setting:
-        return decayed(self.context, self.setting, candidate.start, candidate.decay, self.anchored)
+    def penalised(self, candidate: Candidate, setting: Setting | None = None) -> Setting:
+        setting = setting or self.setting
+        return decayed(self.context, setting, candidate.start, candidate.decay, self.anchored)
 
     def error(self, candidate: Candidate) -> Error:
         return misfit(self.context.run(candidate.z))
 
     @property
     def steps(self) -> int:
-        """More for minibatches, which see little of the data each."""
-        wanted = self.context.options.steps
-        many = int(np.clip(0.8 * self.context.task.count, 2 * STEPS, 8 * STEPS))
-        return wanted if wanted is not None else many if batch_size(self.context) else STEPS
+        wanted, count = self.context.options.steps, self.context.task.count
+        return usual_steps(count, bool(batch_size(self.context))) if wanted is None else wanted
 
     def descend(
         self,

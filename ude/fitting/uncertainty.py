@@ -27,7 +27,7 @@ def add_uncertainty(
     """Sets the fit's noise, posterior and limits, and notes what they show."""
     task, layout = context.task, context.task.layout
     measured = np.array([column is not None for column in layout.system.plan.from_data])
-    noisy_start = measured.any() and not objective.nodes
+    noisy_start = measured.any() and not objective.nodes and task.loss.kind != "transitions"
     if noisy_start:
         free = objective.free
         objective = Objective(
@@ -56,6 +56,7 @@ def add_uncertainty(
     if noisy_start:
         meat = meat + _start_meat(context, objective, point, fit.weight)
     posterior = laplace(objective, point, meat)
+    posterior = posterior._replace(head=posterior.head * setting.share)
     if (repeats := _correlation(context, z[: task.size], fit)) > 1 and not setting.link:
         posterior = posterior._replace(head=posterior.head * repeats, own=posterior.own * repeats)
         fit.notes.append(
@@ -80,6 +81,7 @@ def _freedom(objective: Objective, point: Quadratic, setting: Setting) -> float:
     task = objective.task
     free = objective.free[: task.size]
     pull = setting.precision + np.r_[np.zeros(task.layout.head), np.tile(setting.pool, task.count)]
+    pull = setting.share * pull
     held = np.nan_to_num(pull * laplace(objective, point).variances()) if pull.any() else pull
     return float(np.clip(1 - held, 0, 1)[free].sum())
 

@@ -34,7 +34,7 @@ def add_scores(
     test_args: PyTree,
 ) -> None:
     data, monitor, warmup = best.context.data, best.context.monitor, best.context.options.warmup
-    trained = predict(fit, data, monitor=monitor)
+    trained = predict(fit, data, monitor=monitor, scored=True)
     fit.train = score(trained, data, fit.loss)
     if fit.train.failed:
         fit.notes.append(
@@ -46,6 +46,11 @@ def add_scores(
             "The system magnifies small errors so fast that no single run can follow the data. It "
             "was fitted in linked segments; the scores are those of a free run, which departs."
         )
+    if fit.loss == "transitions":
+        fit.notes.append(
+            "The scores are those of forecasts from each row to the next. Predictions follow the "
+            "drift alone, from the first row."
+        )
     if learned is not None:
         fit.weight_decay, fit.held_out = learned.decay, learned.scores
     if test is None:
@@ -53,10 +58,10 @@ def add_scores(
         fit.notes += _compare(fit.held_out.get("model"), others, "the held-out training data")
         return
     test = aligned(test, fit.columns)
-    forecast = predict(fit, test, args=test_args, warmup=warmup, monitor=monitor)
+    forecast = predict(fit, test, args=test_args, warmup=warmup, monitor=monitor, scored=True)
     fit.test = score(forecast, test, fit.loss, warmup)
     if physics is not None:
-        alone = predict(physics, test, args=test_args, warmup=warmup, monitor=monitor)
+        alone = predict(physics, test, args=test_args, warmup=warmup, monitor=monitor, scored=True)
         fit.baselines["physics"] = score(alone, test, fit.loss, warmup)
     fit.baselines["naive"] = naive(data, test, fit.loss, warmup)
     fit.notes += _compare(fit.test, fit.baselines, "the test data") + _diverged(

@@ -68,4 +68,6 @@ def decayed(
     scale = counts @ (setting.weight * task.loss.spread) ** 2
     precision = decay * scale * layout.expand(firmness, task.count)
     precision[layout.head :] /= task.count
+    # A typical value follows the trajectories' own values, which are held already.
+    precision[layout.shared : layout.head] = 0.0
     return setting._replace(centre=np.where(last, 0.0, start), precision=precision)
