@@ -17,3 +17,11 @@ only if the explicit one needs this many more steps..."""
 
 TIMES_SPENT = 2
 """...and this many times the attempts that it has made."""
+
+
+def steps_left(states: int) -> float:
+    """`STEPS_LEFT` for a large state, whose dense Jacobian makes a stiff step dearer still.
+
+    The fused engine hands over only up to 64 states, where this is `STEPS_LEFT` itself.
+    """
+    return STEPS_LEFT * max(1.0, (states / 64) ** 2)

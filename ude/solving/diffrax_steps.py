@@ -92,7 +92,7 @@ class Crossing(diffrax.AbstractWrappedSolver):
         if self.watch:
             pinned = _is_pinned(dense["k"], self.atol + self.rtol * jnp.abs(y1))
             evidence = jnp.clip(evidence + jnp.where(pinned, 1, -1), 0, stiffness.EVIDENCE)
-            worth = jnp.maximum(stiffness.STEPS_LEFT, stiffness.TIMES_SPENT * state.steps)
+            worth = jnp.maximum(stiffness.steps_left(len(y0)), stiffness.TIMES_SPENT * state.steps)
             stiff = (evidence == stiffness.EVIDENCE) & (self.end - t1 > worth * (t1 - t0))
             result = RESULTS.where(stiff, FOUND_STIFF, result)
         state = CrossingState(inner, crossed, evidence.astype(jnp.int32), state.steps + 1)
