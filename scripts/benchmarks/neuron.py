@@ -19,7 +19,7 @@ _V_RANGE = np.array([-33.1365, 25.0645])
 
 
 def sweep(sample: int) -> Iterator[Row]:
-    """Both run at ude's default tolerances. The error is that of the least and greatest voltage.
+    """Both run at the sweep's own tolerances. The error is that of the least and greatest voltage.
 
     ude's time is that of the whole analysis, and diffrax's that of the solve alone.
     """
@@ -28,26 +28,30 @@ def sweep(sample: int) -> Iterator[Row]:
     every = np.stack(np.meshgrid(*grid.values(), indexing="ij"), -1).reshape(-1, len(grid))
     some = np.random.default_rng(0).permutation(every)[:sample]
 
-    def ours(starts: np.ndarray) -> Row:
-        found = []
-        row = timed(lambda: found.append(ude.attractors(model, starts=starts, **times)), 0.5)
+    def ours(starts: np.ndarray, precision: str = "float64") -> Row:
+        found, given = [], {"window": window, "until": end, "precision": precision}
+        row = timed(lambda: found.append(ude.attractors(model, starts=starts, **given)), 0.5)
         table = found[-1].to_frame()
         assert list(table["starts"]) == [len(starts)], found[-1]
         error = np.abs(table[["y[0]_min", "y[0]_max"]].to_numpy() / _V_RANGE - 1).max()
-        return {"case": "neuron", "n": len(starts), "route": "ude", "error": error} | row
+        return {
+            "case": "neuron",
+            "n": len(starts),
+            "route": f"ude, {precision}",
+            "error": error,
+        } | row
 
     def one(y0: Any) -> Any:
         return diffrax.diffeqsolve(
             *(diffrax.ODETerm(model), diffrax.Tsit5(), 0.0, end, None, y0),
             saveat=diffrax.SaveAt(ts=window, fn=lambda t, y, _: y[0]),
-            stepsize_controller=diffrax.PIDController(1e-6, 1e-8),
+            stepsize_controller=diffrax.PIDController(1e-5, 1e-8),
             max_steps=None,
             throw=False,
         ).ys
 
-    times = {"window": window, "until": end}
     if jax.default_backend() == "gpu":
-        yield ours(every)
+        yield from (ours(every, precision) for precision in ("float64", "float32"))
     if not sample:
         return
     with jax.enable_x64():

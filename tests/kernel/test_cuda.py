@@ -54,6 +54,29 @@ def test_the_generated_cuda_compiles(width, depth, method, architecture, lorenz_
 
 
 @pytest.mark.gpu
+def test_the_gpus_own_float64_functions(x64):
+    rng, big = np.random.default_rng(0), np.finfo(float).max
+    special = [0, 1, -1, 49, np.inf, -np.inf, np.nan, big, big / 3, 1e-300]
+    sizes = np.exp(rng.uniform(-300, 300, (2**14, 2))) * rng.choice([-1, 1], (2**14, 2))
+    ps = np.vstack([[[a, b] for a in special for b in special], sizes, rng.normal(0, 9, (999, 2))])
+
+    def values(p, xp=jnp):
+        a, b = p[..., 0], p[..., 1]
+        return xp.stack([a / b, xp.exp(a), xp.tanh(a)], axis=-1)
+
+    def errors(t, y, args):
+        found, exact = values(args[0]), args[1]
+        same = (found == exact) | (jnp.isnan(found) & jnp.isnan(exact))
+        return jnp.where(same | (abs(found - exact) < 1e-306), 0, abs(found / exact - 1))
+
+    with np.errstate(all="ignore"):
+        given = (np.zeros((len(ps), 3)), [0, 1], (ps, values(ps, np)))
+    sol = ude.solve_ensemble(errors, *given, dt=1, engine="fused")
+    assert sol.ok.all(), ps[~np.asarray(sol.ok)]
+    np.testing.assert_array_less(sol.ys[:, 1].max(axis=0), np.array([1.1, 3.1, 6.1]) * 2.0**-52)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("width", "depth", "n", "method"),
     [

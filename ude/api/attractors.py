@@ -65,7 +65,7 @@ def attractors(
         tolerance: Values that differ by less than this share of their size count as the same.
         progress: Whether to print the progress and the machine's use to stderr.
 
-    The other options are those of `fit`.
+    The other options are those of `fit`, but `rtol` is by default a hundredth of `tolerance`.
     """
     model, own_states = _model_of(model, args, grid)
     states = own_states if states is None else states

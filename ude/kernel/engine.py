@@ -14,7 +14,7 @@ from ude.core.errors import UdeError
 from ude.core.problem import Operand, Plan, Problem, Trail
 from ude.kernel import geometry, runtime
 from ude.kernel.emit import Target
-from ude.kernel.layout import Layout
+from ude.kernel.layout import Layout, join
 from ude.kernel.program import Fold, Role, Variant
 from ude.kernel.source import kernel_source
 from ude.kernel.survey import survey
@@ -24,6 +24,15 @@ from ude.kernel.survey import survey
 def _kernel(variant: Variant, method: str, target: Target, lazy: bool) -> int:
     write = functools.partial(kernel_source, variant, method, target)
     return runtime.register(write, target.cuda, lazy=lazy)
+
+
+def _values(problem: Problem[Operand]) -> Problem[Array]:
+    return Problem.of([x.value for x in problem.flat()])
+
+
+def _tables(problem: Problem[Array]) -> list[Array]:
+    """Joined, the tolerances fold into one constant. A uniform `atol` alone would cost a launch."""
+    return [*problem.tables()[:-2], join([problem.control, problem.atol], problem.y0.dtype)]
 
 
 class FusedEngine:
@@ -48,7 +57,7 @@ class FusedEngine:
             results.append(self._like_ys(problem))
         else:
             results.append(jax.ShapeDtypeStruct((*self.lead, fold.size), self.dtype))
-        operands = [*(x.value for x in problem.tables()), *packed]
+        operands = [*_tables(_values(problem)), *packed]
         *trail, ys = self._call(dataclasses.replace(variant, fold=fold), operands, results)
         return ys, Trail(*trail)
 
@@ -62,12 +71,12 @@ class FusedEngine:
         given = [t for t in tangents.params if t is not None]
         moving = [t is not None for t in (tangents.rows, *tangents.params)]
         variant, packed = self._pack("tangent", problem, given, moving)
-        values = Problem.of([x.value for x in problem.flat()])._replace(
+        values = _values(problem)._replace(
             y0=paired(problem.y0, tangents.y0),
             jumps=paired(problem.jumps, tangents.jumps),
             rows=paired(problem.rows, tangents.rows) if moving[0] else problem.rows.value,
         )
-        operands = [*values.tables(), *packed, *(x.value for x in trail)]
+        operands = [*_tables(values), *packed, *(x.value for x in trail)]
         return self._call(variant, operands, [self._like_ys(problem)])[0]
 
     def cotangent(
@@ -94,7 +103,7 @@ class FusedEngine:
             (*self.lead, layout.size("own")),
             (shape.workers, 1, scratch + scratch % 2 if self.target.cuda else 0),
         ]
-        operands = [*(x.value for x in problem.tables()), *packed]
+        operands = [*_tables(_values(problem)), *packed]
         operands += [x.value for x in (*trail, cotangent)]
         results = [jax.ShapeDtypeStruct(s, self.dtype) for s in shapes]
         y0, jumps, rows, shared, own, _ = self._call(variant, operands, results)

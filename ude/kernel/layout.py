@@ -67,11 +67,11 @@ class Layout:
         items = list(zip(self.places, values, strict=True))
         items += [(place, values[i].swapaxes(2, 3)) for i, place in self.mirrors]
         return [
-            _join([x for place, x in items if place.buffer == buffer], dtype) for buffer in BUFFERS
+            join([x for place, x in items if place.buffer == buffer], dtype) for buffer in BUFFERS
         ]
 
 
-def _join(values: Sequence[Array], dtype: np.dtype) -> Array:
+def join(values: Sequence[Array], dtype: np.dtype) -> Array:
     """Flatten all but the first two axes, broadcast those, and concatenate."""
     if not values:
         return jnp.zeros((1, 1, 0), dtype)

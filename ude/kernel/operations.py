@@ -29,7 +29,7 @@ OPERATIONS = {
     "add": Operation("{0} + {1}", fold=operator.add),
     "sub": Operation("{0} - {1}", fold=operator.sub),
     "mul": Operation("{0} * {1}", fold=operator.mul),
-    "div": Operation("{0} / {1}", 6, np.divide),
+    "div": Operation("m_div({0}, {1})", 6, np.divide),
     "neg": Operation("-{0}", fold=operator.neg),
     "fma": Operation("m_fma({0}, {1}, {2})"),
     "abs": Operation("m_abs({0})", fold=abs),

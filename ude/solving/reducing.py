@@ -54,7 +54,14 @@ def reduce_ensemble(
     control = options.read_control(given.get("rtol"), dt, layout.dtype)
     atol = options.read_atol(given.get("atol"), layout)
     saves = (ts[1:] - ts[0]).astype(layout.dtype)
-    operands = (y0s, summaries, saves, control, atol and atol[0], params)
+    operands = (
+        y0s,
+        summaries,
+        saves,
+        control,
+        atol and atol[0],
+        jax.device_put(params, y0s.device),
+    )
     return _fused(*operands, plan, Fold(update, summaries.shape[1]), tuple(axes), platform_of(y0s))
 
 

@@ -6,8 +6,8 @@ first sample. So a burst of several spikes, or a doubled cycle, counts once.
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float
 
 _NEAR = 0.01  # a return comes within this share of each state's range
@@ -16,15 +16,15 @@ _FAR = 2.0  # in units of what is near
 
 
 class Features(NamedTuple):
-    low: Float[np.ndarray, "n d"]
-    high: Float[np.ndarray, "n d"]
-    mean: Float[np.ndarray, "n d"]
+    low: Float[Array, "n d"]
+    high: Float[Array, "n d"]
+    mean: Float[Array, "n d"]
     """Over whole periods, where there is a period."""
-    period: Float[np.ndarray, " n"]
+    period: Float[Array, " n"]
     """NaN where the state does not return regularly."""
-    when: Float[np.ndarray, "2 n d"]
+    when: Float[Array, "2 n d"]
     """When `low` and `high` were reached, as shares of the window."""
-    last: Float[np.ndarray, "n d"]
+    last: Float[Array, "n d"]
 
 
 class _Summary(NamedTuple):
@@ -69,6 +69,7 @@ def _pack(summary: _Summary) -> Array:
     return jnp.concatenate([jnp.stack(summary[:_SCALARS], -1), *summary[_SCALARS:]], -1)
 
 
+@jax.jit
 def begin(ys: Float[Array, "n d"], floor: Float[Array, "n d"]) -> Float[Array, "n s"]:
     zero = jnp.zeros_like(ys[:, 0])
     blank = _Summary(*[zero] * _SCALARS, *[jnp.zeros_like(ys)] * _VECTORS)
@@ -114,14 +115,13 @@ def update(t: Array, y: Float[Array, " d"], flat: Float[Array, " s"]) -> Float[A
     return _pack(new)
 
 
+@jax.jit
 def finish(flat: Float[Array, "n s"]) -> Features:
-    s = _Summary(*(np.asarray(x, np.float64) for x in _unpack(np.asarray(flat))))  # pyright: ignore[reportArgumentType]
-    with np.errstate(all="ignore"):
-        period = s.return_time / s.returns
-        regular = (s.returns >= 2) & (s.longest - s.shortest <= _REGULAR * period)
-        regular &= s.time - s.return_time < 2 * period
-        span = np.where(regular, s.return_time, s.time)[:, None]
-        mean = np.where(regular[:, None], s.return_area, s.area) / span
-        when = np.stack([s.low_time, s.high_time]) / s.time[:, None]
-    period = np.where(regular, period, np.nan)
-    return Features(np.asarray(s.low), np.asarray(s.high), mean, period, when, np.asarray(s.last))
+    s = _unpack(flat)
+    period = s.return_time / s.returns
+    regular = (s.returns >= 2) & (s.longest - s.shortest <= _REGULAR * period)
+    regular &= s.time - s.return_time < 2 * period
+    span = jnp.where(regular, s.return_time, s.time)[:, None]
+    mean = jnp.where(regular[:, None], s.return_area, s.area) / span
+    when = jnp.stack([s.low_time, s.high_time]) / s.time[None, :, None]
+    return Features(s.low, s.high, mean, jnp.where(regular, period, jnp.nan), when, s.last)

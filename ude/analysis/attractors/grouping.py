@@ -2,8 +2,10 @@
 
 from typing import NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 from scipy.spatial import KDTree
 
 from ude.analysis.attractors.features import Features
@@ -13,7 +15,7 @@ POINT, CYCLE, IRREGULAR = range(len(KINDS))
 UNSETTLED, FAILED = -1, -2
 
 # Sampling, or chance, moves each kind's features by this share of its range.
-_PLAY = np.array([0, 0.02, 0.25])
+_PLAY = (0, 0.02, 0.25)
 _SAME_PERIOD = 0.01
 
 
@@ -34,35 +36,36 @@ class Marks(NamedTuple):
         return close & (others.kind[which] == self.kind[i])
 
 
+@jax.jit
 def mark(
-    first: Features, second: Features, resolution: Float[np.ndarray, "n d"], leverage: float
-) -> Marks:
-    """`leverage` is the time from the start to the second window, over that between the two."""
-    values, later = (np.stack([f.low, f.high, f.mean], axis=1) for f in (first, second))
+    first: Features, second: Features, resolution: Float[Array, "n d"], leverage: float
+) -> tuple[Array, ...]:
+    """The fields of `Marks`. `leverage` is the whole time, over that between the two windows."""
+    values, later = (jnp.stack([f.low, f.high, f.mean], axis=1) for f in (first, second))
     extent, later_extent = first.high - first.low, second.high - second.low
-    change = np.abs(later - values)
+    change = jnp.abs(later - values)
 
-    def within(kind: int) -> np.ndarray:
+    def within(kind: int) -> Array:
         return (change.max(axis=1) <= _PLAY[kind] * extent + resolution).all(axis=1)
 
     # A slow drift looks like rest in any short window, so it is extrapolated.
-    still = np.maximum(np.maximum(extent, later_extent), change[:, 2] * leverage) <= resolution
-    periodic = np.abs(second.period / first.period - 1) <= _SAME_PERIOD
-    aperiodic = np.isnan(first.period) & np.isnan(second.period)
+    still = jnp.maximum(jnp.maximum(extent, later_extent), change[:, 2] * leverage) <= resolution
+    periodic = jnp.abs(second.period / first.period - 1) <= _SAME_PERIOD
+    aperiodic = jnp.isnan(first.period) & jnp.isnan(second.period)
 
     # An oscillation that dies away or grows has its extremes at one end of each window.
-    moving, when = extent > resolution, np.concatenate([first.when, second.when])
+    moving, when = extent > resolution, jnp.concatenate([first.when, second.when])
     fades = ~moving | ((when < 1 / 3).all(axis=0) & (later_extent < extent))
     grows = ~moving | ((when > 2 / 3).all(axis=0) & (later_extent > extent))
-    trend = np.abs(later_extent - extent) * leverage > _PLAY[CYCLE] * extent + resolution
+    trend = jnp.abs(later_extent - extent) * leverage > _PLAY[CYCLE] * extent + resolution
     passing = (fades.all(axis=1) | grows.all(axis=1)) & trend.any(axis=1)
     lasts = moving.any(axis=1) & ~passing
 
     tests = [still.all(axis=1), lasts & periodic & within(CYCLE)]
     tests.append(lasts & aperiodic & within(IRREGULAR))
-    kind = np.select(tests, [POINT, CYCLE, IRREGULAR], UNSETTLED)
-    reach = _PLAY[np.maximum(kind, 0), None] * extent + 2 * resolution
-    return Marks(kind, values, np.where(kind == CYCLE, first.period, np.nan), reach)
+    kind = jnp.select(tests, [POINT, CYCLE, IRREGULAR], UNSETTLED)
+    reach = jnp.asarray(_PLAY, extent.dtype)[jnp.maximum(kind, 0), None] * extent + 2 * resolution
+    return kind, values, jnp.where(kind == CYCLE, first.period, jnp.nan), reach
 
 
 def group(marks: Marks) -> tuple[Int[np.ndarray, " n"], list[int]]:

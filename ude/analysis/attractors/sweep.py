@@ -1,9 +1,11 @@
 """Run many starts through the transient and two windows, and find their attractors."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
@@ -30,6 +32,14 @@ class Found(NamedTuple):
     engine: str
 
 
+def _device_for(count: int) -> contextlib.AbstractContextManager:
+    """A CPU core takes one trajectory's steps far faster than a GPU thread does."""
+    with contextlib.suppress(RuntimeError):  # JAX may have been told to use no CPU
+        if count <= _MOST_TRACES:
+            return jax.default_device(jax.local_devices(backend="cpu")[0])
+    return contextlib.nullcontext()
+
+
 @dataclass
 class Sweep:
     model: Callable[[Any, Array, Any], Array]
@@ -46,6 +56,9 @@ class Sweep:
     def __post_init__(self) -> None:
         scale = np.abs(self.starts).max(axis=0)
         self._scale = np.where(scale > 0, scale, np.min(scale[scale > 0], initial=1))
+        if self.options.get("rtol") is None:
+            finest = 100 * float(np.finfo(self.starts.dtype).eps)
+            self.options = self.options | {"rtol": max(self.tolerance / 100, finest)}
         # Left to each solve, it would shrink with a state that has decayed to rounding noise.
         if self.options.get("atol") is None:
             atol = default_tolerances(self.starts.dtype)[1] * np.minimum(self._scale, 1)
@@ -63,7 +76,8 @@ class Sweep:
         kept = np.array(typical, int)[order]
         traces = np.zeros((0, len(self.window), self.starts.shape[1]))
         if len(kept):
-            traces = np.asarray(self._solve(entry[kept[:_MOST_TRACES]], self.window).ys)
+            with _device_for(_MOST_TRACES):
+                traces = np.asarray(self._solve(entry[kept[:_MOST_TRACES]], self.window).ys)
         chosen = Marks(*(x[kept] for x in marks))
         return Found(labels, status, int(counts[~stable].sum()), chosen, traces, self.engine)
 
@@ -72,42 +86,47 @@ class Sweep:
         self.engine = sol.engine
         return sol
 
-    def _resolution(self, size: np.ndarray) -> np.ndarray:
+    def _resolution(self, size: Any) -> Any:
         """The least difference that counts, in states of this size. The starts size one at zero."""
-        return self.tolerance * (np.abs(size) + self._scale / 10)
+        return self.tolerance * (abs(size) + self._scale / 10)
 
     def _follow(
-        self, ys: np.ndarray, report: Callable[[float], None]
+        self, ys: Any, report: Callable[[float], None] | None
     ) -> tuple[Marks, np.ndarray, np.ndarray]:
         """Each trajectory's marks, its state as the first window opens, and its status."""
         shift = max(self.window[-1] - self.window[0], self.until - self.window[-1])
         span = self.window[-1] + shift - self.t0
-        now, seen, entries, status = self.t0, [], [], np.zeros(len(ys), int)
+        now, seen, entries, codes = self.t0, [], [], []
 
-        def note(codes: Any, time: float) -> None:
-            np.copyto(status, np.asarray(codes), where=status == Status.OK.value)
-            report((time - self.t0) / span)
+        def note(status: Array, time: float) -> None:
+            """Wait for the solve before this one, so that the device is never idle."""
+            codes.append((status, time))
+            if report and len(codes) > 1:
+                jax.block_until_ready(codes[-2][0])
+                report((codes[-2][1] - self.t0) / span)
 
         for window in (self.window, self.window + shift):
-            legs = int(np.ceil(_LEGS * (window[0] - now) / span - 1e-9))
-            for end in np.linspace(now, window[0], legs + 1)[1:]:
+            count = int(np.ceil(_LEGS * (window[0] - now) / span - 1e-9))
+            for end in np.linspace(now, window[0], (count if report else min(count, 1)) + 1)[1:]:
                 sol = self._solve(ys, [end], t0=now)
-                ys, now = np.asarray(sol.ys)[:, 0], end
+                ys, now = sol.ys[:, 0], end
                 note(sol.status, now)
             entries.append(ys)
-            first = features.begin(
-                jnp.asarray(ys), jnp.asarray(self._resolution(ys) / 10, ys.dtype)
-            )
-            given = (self.model, jnp.asarray(ys), window, None, features.update, first)
-            summaries, codes = reduce_ensemble(*given, **self.options)
+            first = features.begin(ys, self._resolution(ys) / 10)
+            given = (self.model, ys, window, None, features.update, first)
+            summaries, status = reduce_ensemble(*given, **self.options)
             seen.append(features.finish(summaries))
-            ys, now = seen[-1].last.astype(ys.dtype), window[-1]
-            note(codes, now)
-        size = np.maximum(np.abs(seen[0].low), np.abs(seen[0].high))
-        with np.errstate(invalid="ignore", over="ignore"):
-            marks = mark(seen[0], seen[1], self._resolution(size), span / shift)
+            ys, now = seen[-1].last, window[-1]
+            note(status, now)
+        status = np.zeros(len(ys), int)
+        for code, _ in codes:
+            np.copyto(status, np.asarray(code), where=status == Status.OK.value)
+        if report:
+            report(1.0)
+        size = jnp.maximum(jnp.abs(seen[0].low), jnp.abs(seen[0].high))
+        marks = Marks(*map(np.array, mark(*seen, self._resolution(size), span / shift)))
         marks.kind[status != Status.OK.value] = FAILED
-        return marks, entries[0], status
+        return marks, np.asarray(entries[0]), status
 
     def _is_stable(self, marks: Marks, typical: list[int], ys: np.ndarray) -> np.ndarray:
         """Whether each group is found again after a nudge. A start on a boundary ends on a saddle.
@@ -117,7 +136,8 @@ class Sweep:
         """
         size = np.random.default_rng(0).uniform(0.05, 0.1, ys.shape) * self._resolution(ys)
         way = np.where(ys > self.starts.mean(axis=0), -1, 1) * (self.starts.any(axis=0) | (ys != 0))
-        again, _, _ = self._follow((ys + way * size).astype(ys.dtype), lambda _: None)
+        with _device_for(len(ys)):
+            again, _, _ = self._follow((ys + way * size).astype(ys.dtype), None)
         same = [marks.match(i, again, np.array([k]))[0] for k, i in enumerate(typical)]
         # One chaotic run can differ by chance, and is then still inside the same range.
         low, high = marks.values[typical, 0], marks.values[typical, 1]

@@ -3,7 +3,7 @@
 constexpr int PER_WARP = 32 / G;
 
 extern "C" __global__ void __launch_bounds__(BLOCK) ude_kernel(const Launch launch) {
-  const unsigned warp = blockIdx.x * (BLOCK / 32) + threadIdx.x / 32;
+  const unsigned warp = blockIdx.x * (blockDim.x / 32) + threadIdx.x / 32;
   const int seat = threadIdx.x % 32 / G;
   if (warp >= launch.workers) return;
   Weights w = {};

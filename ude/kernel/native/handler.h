@@ -111,9 +111,10 @@ struct Cuda {
 
   bool run(void* kernel, Launch& launch, Failure& failure) {
     void* params[] = {&launch};
-    const unsigned blocks = (launch.workers * 32 + BLOCK - 1) / BLOCK;
-    return DRIVER(cuLaunchKernel, kernel, blocks, 1u, 1u, unsigned(BLOCK), 1u, 1u, 0u, stream, params,
-                  (void**)nullptr);
+    // Small blocks spread a small ensemble evenly, and large ones are quicker to start.
+    const unsigned size = launch.workers < 16384 ? BLOCK / 2 : BLOCK;
+    const unsigned blocks = (launch.workers * 32 + size - 1) / size;
+    return DRIVER(cuLaunchKernel, kernel, blocks, 1u, 1u, size, 1u, 1u, 0u, stream, params, (void**)nullptr);
   }
 };
 

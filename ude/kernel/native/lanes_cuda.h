@@ -32,7 +32,8 @@ FN V keep(M m, V x) { return m ? x : real(0); }
 FN V to_real(I x) { return x; }
 
 // The vote keeps the whole warp in step, which the shuffles inside a right-hand side rely on.
-FN bool any_thread(M m) { return __any_sync(WARP, m); }
+// A forward solve by single threads has none.
+FN bool any_thread(M m) { return G == 1 && !BACKWARD ? m : __any_sync(WARP, m); }
 #define any any_thread
 
 #define EACH(l, mask) if (constexpr int l = 0; mask)

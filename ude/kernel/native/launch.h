@@ -2,7 +2,7 @@
 
 typedef long long i64;
 
-constexpr int BLOCK = 64;  // threads in a CUDA block; small, so that a small ensemble spreads out
+constexpr int BLOCK = 128;  // the most threads in a CUDA block
 
 // An array with an axis of groups and one of members. A stride is 0 where its axis is broadcast.
 struct Table {
@@ -12,7 +12,7 @@ struct Table {
 
 // In the order of the call's operands, then of its results.
 enum TableName {
-  Y0, SAVES, STOPS, JUMPS, ROWS, CONTROL, ATOL, SHARED, OWN,
+  Y0, SAVES, STOPS, JUMPS, ROWS, CONTROL /* rtol, dt, atol */, SHARED, OWN,
   STATUS, STEPS, ATTEMPTS, WAS_STIFF,
   YS,  // the saved states, their tangent, or their cotangent
   D_Y0, D_JUMPS, D_ROWS, D_SHARED, D_OWN, SCRATCH,

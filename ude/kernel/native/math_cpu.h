@@ -2,10 +2,6 @@
 
 constexpr int FRACTION = DOUBLE ? 52 : 23, BIAS = DOUBLE ? 1023 : 127;
 constexpr integer SIGN_BIT = DOUBLE ? -0x7fffffffffffffffLL - 1 : -0x7fffffff - 1;
-// Adding this rounds to a whole number, and leaves that number in the low bits.
-constexpr real ROUNDER = DOUBLE ? 6755399441055744.0 : 12582912.0;
-constexpr real LN2_HIGH = DOUBLE ? 0.6931471803691238 : 0.693359375;
-constexpr real LN2_LOW = DOUBLE ? 1.9082149292705877e-10 : -2.1219444005469057e-4;
 
 #define BY_LANE(expression) ({ V r_; UNROLL for (int l = 0; l < WIDTH; ++l) r_[l] = expression; r_; })
 
@@ -55,6 +51,9 @@ FN V m_fma(V a, V b, V c) {
 #endif
 }
 
+FN V clamp(V x, real low, real high) { return at_most(at_least(x, all(low)), all(high)); }
+FN V m_div(V a, V b) { return a / b; }
+
 // These give NaN if either operand is, as JAX's do.
 FN V m_max(V a, V b) { return select(b != b, b, at_least(a, b)); }
 FN V m_min(V a, V b) { return select(b != b, b, at_most(a, b)); }
@@ -94,50 +93,22 @@ typedef unsigned long long U __attribute__((vector_size(BYTES)));
 typedef unsigned U __attribute__((vector_size(BYTES)));
 #endif
 
-// 2^n, from n + ROUNDER.
 FN V power_of_two(V rounded) { return (V)(((U)rounded + BIAS) << FRACTION); }
 
-// Splits exp(x) into 2^n (1 + p). Returns p, and sets `rounded` to n + ROUNDER.
-FN V exp_parts(V x, V& rounded) {
-  rounded = m_fma(x, all(real(1.4426950408889634)), all(ROUNDER));
-  const V n = rounded - ROUNDER;
-  const V r = m_fma(n, all(-LN2_LOW), m_fma(n, all(-LN2_HIGH), x)), z = r * r;
-#if DOUBLE
-  const V even = horner(z, 1. / 2, 1. / 24, 1. / 720, 1. / 40320, 1. / 3628800, 1. / 479001600);
-  const V odd = horner(z, 1. / 6, 1. / 120, 1. / 5040, 1. / 362880, 1. / 39916800, 1. / 6227020800);
-#else
-  const V even = horner(z, 1. / 2, 1. / 24, 1. / 720), odd = horner(z, 1. / 6, 1. / 120, 1. / 5040);
-#endif
-  return m_fma(m_fma(odd, r, even), z, r);
-}
-
-FN V m_exp(V x) {
-  constexpr real low = DOUBLE ? -707.5 : -86.5, high = DOUBLE ? 710 : 89;
-  V rounded;
-  const V p = exp_parts(at_most(at_least(x, all(low)), all(high)), rounded);
-  // 2^n itself would overflow a little before the result does.
-  return keep(no(x < low), m_fma(p, all(real(2)), all(real(2))) * power_of_two(rounded - 1));
-}
+FN V m_exp(V x) { return precise_exp(x); }
 
 FN V m_expm1(V x) {
   V rounded;
-  const V p = exp_parts(at_most(at_least(x, all(real(-50))), all(real(DOUBLE ? 710 : 89))), rounded);
+  const V p = exp_parts(clamp(x, -50, DOUBLE ? 710 : 89), rounded);
   const V half = power_of_two(rounded - 1);
   return 2 * m_fma(half, p, half - real(0.5));
 }
 
 FN V m_tanh(V x) {
 #if DOUBLE
-  // With x = h + n log(2) / 2, Lambert's continued fraction gives tanh(h) = p / q. The addition
-  // formula then needs one division, and a shorter chain than a series for exp would.
-  x = at_most(at_least(x, all(real(-20))), all(real(20)));
-  const V rounded = m_fma(x, all(2 * 1.4426950408889634), all(ROUNDER)), n = rounded - ROUNDER;
-  const V h = m_fma(n, all(-LN2_LOW / 2), m_fma(n, all(-LN2_HIGH / 2), x)), z = h * h;
-  const V p = h * horner(z, 10395., 1260., 21.), q = horner(z, 10395., 4725., 210., 1);
-  const V less = power_of_two(rounded) - 1, more = power_of_two(rounded) + 1;
-  return m_fma(less, q, more * p) / m_fma(more, q, less * p);
+  return precise_tanh(x);
 #else
-  x = at_most(at_least(x, all(-TANH_LIMIT)), all(TANH_LIMIT));
+  x = clamp(x, -TANH_LIMIT, TANH_LIMIT);
   const V z = x * x;
   return x * (tanh_above(z) / tanh_below(z) + TANH_SLOPE);
 #endif

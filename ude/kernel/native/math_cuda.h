@@ -1,4 +1,5 @@
-// Elementary functions on the GPU: CUDA's own, but for tanh in float32.
+// Elementary functions on the GPU: CUDA's own, but for tanh, and in float64 for exp and division.
+// CUDA's have branches, which keep a thread from overlapping one evaluation with the next.
 
 #if DOUBLE
 #define LIBM(name) name
@@ -22,7 +23,6 @@ FN double m_mask_bits(double x, double mask) {
 #define m_ceil LIBM(ceil)
 #define m_trunc LIBM(trunc)
 #define m_rint LIBM(rint)
-#define m_exp LIBM(exp)
 #define m_expm1 LIBM(expm1)
 #define m_log LIBM(log)
 #define m_log1p LIBM(log1p)
@@ -41,6 +41,31 @@ FN double m_mask_bits(double x, double mask) {
 #define m_atan2 LIBM(atan2)
 #define m_fmod LIBM(fmod)
 
+FN V clamp(V x, real low, real high) { return x < low ? low : x > high ? high : x; }
+
+#if DOUBLE
+FN V power_of_two(V rounded) { return __hiloint2double((__double2loint(rounded) + 1023) << 20, 0); }
+FN V m_exp(V x) { return precise_exp(x); }
+
+// The reciprocal depends on `b` alone, so for a constant the compiler takes it once.
+FN V m_div(V a, V b) {
+  // The instruction flushes a result that is denormal.
+  const V scale = (__double2hiint(b) & 0x7fffffff) >= 0x7fd00000 ? 0.25 : 1;
+  V rough = b * scale;
+  asm("rcp.approx.ftz.f64 %0, %0;" : "+d"(rough));
+  rough *= scale;
+  const V miss = fma(-b, rough, 1.0), refined = fma(rough, fma(miss, miss, miss), rough);
+  // Zeros and infinities make NaN of each correction, and need none.
+  const V reciprocal = refined == refined ? refined : rough, first = a * reciprocal;
+  const V second = fma(fma(-b, first, a), reciprocal, first);
+  return second == second ? second : first;
+}
+#else
+FN V power_of_two(V rounded) { return __int_as_float((__float_as_int(rounded) + 127) << 23); }
+FN V m_exp(V x) { return expf(x); }
+FN V m_div(V a, V b) { return a / b; }
+#endif
+
 FN float quick_reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
@@ -48,7 +73,7 @@ FN float quick_reciprocal(float x) {
 
 FN V m_tanh(V x) {
 #if DOUBLE
-  return tanh(x);
+  return precise_tanh(x);
 #else
 #if __CUDA_ARCH__ >= 860
   asm("min.NaN.xorsign.abs.f32 %0, %0, %1;" : "+f"(x) : "f"(TANH_LIMIT));
@@ -69,10 +94,16 @@ FN V m_tanh(V x) {
 
 // For step-size control, where a per cent is precise enough.
 FN V rough_log2(V x) {
-  return DOUBLE && !(x > 1e-30 && x < 1e30) ? fmin(fmax(LIBM(log2)(x), real(-2e3)), real(2e3))
-                                            : fminf(fmaxf(__log2f(x), -200.f), 200.f);
+#if DOUBLE
+  const int high = __double2hiint(x);
+  return (high >> 20) - 1023 + __log2f(__int_as_float((high & 0xfffff) << 3 | 0x3f800000));
+#else
+  return __log2f(x);
+#endif
 }
-FN V rough_exp2(V x) { return exp2f(x); }
+FN V rough_exp2(V x) {
+  return DOUBLE ? exp2f(x - (x + ROUNDER - ROUNDER)) * power_of_two(x + ROUNDER) : exp2f(x);
+}
 FN V rough_sqrt(V x) {
 #if DOUBLE
   return sqrt(x);
@@ -81,4 +112,11 @@ FN V rough_sqrt(V x) {
   return x;
 #endif
 }
-FN V rough_ratio(V a, V b) { return DOUBLE ? a / b : a * quick_reciprocal(b); }
+FN V rough_ratio(V a, V b) {
+#if DOUBLE
+  asm("rcp.approx.ftz.f64 %0, %0;" : "+d"(b));
+  return a * b;
+#else
+  return a * quick_reciprocal(b);
+#endif
+}

@@ -110,14 +110,14 @@ struct Stepper : Progress {
   // Starts the lanes in `fresh` on the trajectories that `member` names.
   FN void start(const Launch& launch, Weights& w, M fresh) {
     EACH(l, fresh) {
-      const real *y0 = mine(launch, Y0, l), *floor = mine(launch, ATOL, l);
+      const real *y0 = mine(launch, Y0, l), *control = mine(launch, CONTROL, l);
       STATES(d, D) LANE(y[d], l) = y0[d];
 #if FOLDED
       STATES(i, FOLDED) LANE(summary[i], l) = y0[D + i];
 #endif
-      STATES(d, DC) LANE(atol[d], l) = floor[d];
-      LANE(rtol, l) = mine(launch, CONTROL, l)[0];
-      if (FIXED) LANE(dt, l) = mine(launch, CONTROL, l)[1];
+      STATES(d, DC) LANE(atol[d], l) = control[2 + d];
+      LANE(rtol, l) = control[0];
+      if (FIXED) LANE(dt, l) = control[1];
       save_times[l] = mine(launch, SAVES, l), saved[l] = mine(launch, YS, l);
       LANE(end, l) = save_times[l][launch.saves - 1];
       LANE(next_save, l) = time_of(save_times[l], 0, launch.saves);
@@ -220,11 +220,13 @@ struct Stepper : Progress {
       }
       if (!BACKWARD || !DENSE_ORDER) emit_due(launch, w, step, accepted, to, size);
 #if WATCHES
-      const V worth = at_least(all(real(STEPS_LEFT)), TIMES_SPENT * to_real(attempts));
-      const M slow = accepted & (end - to > worth * size);
-      if (launch.stiff_kernel && any(slow)) {
-        const I change = select(step.pinned(scale), all_int(1), -ones(evidence > 0));
-        evidence += select(slow, change, all_int(0));
+      if (launch.stiff_kernel) {
+        const V worth = at_least(all(real(STEPS_LEFT)), TIMES_SPENT * to_real(attempts));
+        const M slow = accepted & (end - to > worth * size);
+        if (any(slow)) {
+          const I change = select(step.pinned(scale), all_int(1), -ones(evidence > 0));
+          evidence += select(slow, change, all_int(0));
+        }
       }
 #endif
       s = select(accepted, to, s);
