@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from ude.collocation.collocate import collocate
     from ude.core.errors import InputError, UdeError, UdeWarning
     from ude.core.forcing import Doses, Event, Input
-    from ude.core.solution import Solution, Status
+    from ude.core.solution import EventLog, Solution, Status
     from ude.data.dataset import Dataset
     from ude.data.read import read_data
     from ude.fitting.problem import Problem
@@ -37,6 +37,7 @@ _HOMES = {
     "Discovery": "api.discovery",
     "Doses": "core.forcing",
     "Event": "core.forcing",
+    "EventLog": "core.solution",
     "Input": "core.forcing",
     "InputError": "core.errors",
     "Network": "models.network",
@@ -78,6 +79,7 @@ __all__ = [
     "Discovery",
     "Doses",
     "Event",
+    "EventLog",
     "Input",
     "InputError",
     "Network",

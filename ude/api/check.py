@@ -10,7 +10,7 @@ from ude.core.errors import UdeError
 from ude.data import frames
 from ude.data.dataset import Dataset
 from ude.models.source import listing
-from ude.runs import forward, schema
+from ude.runs import forward, petab, schema
 from ude.runs.config import Config
 from ude.runs.setup import prepare
 
@@ -18,6 +18,9 @@ _SOLVED = 64
 
 
 def describe(config: Config) -> Iterator[str]:
+    if config.keys.petab is not None:
+        yield from petab.describe(config)
+        return
     spec, solver, given = config.keys.model, config.keys.solver, config.keys.data
     unknowns = {**spec.parameters, **{f"{k}(0)": v for k, v in spec.states.items()}}
     estimated = [

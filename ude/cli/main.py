@@ -10,6 +10,8 @@ import typer
 from ude.cli.attractors import attractors
 from ude.cli.check import check
 from ude.cli.compare import compare
+from ude.cli.discover import discover
+from ude.cli.export import export
 from ude.cli.predict import predict
 from ude.cli.simulate import simulate
 from ude.cli.train import train
@@ -23,7 +25,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (train, check, simulate, predict, compare, attractors):
+for command in (train, check, simulate, predict, discover, compare, attractors, export):
     app.command()(command)
 
 

@@ -75,9 +75,9 @@ class Landing(diffrax.AbstractAdaptiveStepSizeController):
     ) -> tuple[Array, LandingState]:
         pid, step = None, self.dt
         if not self.fixed:
-            y0, args = jax.lax.stop_gradient((y0, args))
-            step, pid = self.pid.init(terms, t0, t1, y0, None, args, func, error_order)
-            step = jnp.where(step > 0, step, 1e-6 * self.end).astype(self.end.dtype)
+            # diffeqsolve's own first step is 0.01, whatever the unit of time.
+            step = 1e-3 * self.end
+            _, pid = self.pid.init(terms, t0, t1, y0, step, args, func, error_order)
         state = LandingState(pid, step, jnp.zeros_like(step), jnp.int32(0))
         return self.aim(jnp.zeros_like(step), state), state
 
@@ -92,11 +92,11 @@ class Landing(diffrax.AbstractAdaptiveStepSizeController):
             state = state._replace(base=base, taken=taken)
         else:
             error = jnp.where(finite, error, jnp.inf)
-            keep, _, step, _, pid, _ = self.pid.adapt_step_size(
+            keep, begins, ends, _, pid, _ = self.pid.adapt_step_size(
                 jnp.zeros_like(t0), t1 - t0, y0, jnp.where(finite, y1, y0), args, error, order,
                 state.pid,
             )  # fmt: skip
-            step = jnp.where(keep & landed, jnp.maximum(step, state.step), step)
+            step = jnp.where(keep & landed, jnp.maximum(ends - begins, state.step), ends - begins)
             # Rounding can make a step longer than was asked, and a retry must still shrink.
             step = jnp.where(keep, step, jnp.minimum(step, 0.9 * state.step))
             info = jnp.finfo(step.dtype)

@@ -12,9 +12,10 @@ from jaxtyping import Array, PyTree
 from ude.core.jaxprs import intermediate_size
 from ude.core.problem import STIFF, Operand, Plan, Problem, Trail
 from ude.core.solution import succeeded
-from ude.solving import diffrax_parts, event_loop, noise_loop
+from ude.solving import diffrax_parts, event_loop, noise_loop, replay
 
 _CPU_BUDGET = 2**28  # bytes of working memory; larger chunks only fall out of the caches
+_GROUPS = "ude_groups"
 _STAGE_COPIES = 32  # of one evaluation's intermediates, while a step is differentiated
 
 
@@ -91,6 +92,12 @@ class DiffraxEngine:
         kept = list(compress(own, wanted.flat()))
 
         def run(method: Any, chosen: Operand) -> list[Array]:
+            def replayed(
+                real: Array, problem: Problem[Array], cotangent: Array, chosen: Array, steps: Array
+            ) -> list:
+                task = (problem, Problem.of(own), wanted, cotangent, chosen & real, steps * chosen)
+                return replay.replay(self.plan, method, *task, self._most)
+
             def chunk(
                 real: Array, problem: Problem[Array], cotangent: Array, chosen: Array
             ) -> list:
@@ -116,10 +123,19 @@ class DiffraxEngine:
                 ]
 
             operands = (problem, cotangent._replace(own=True), chosen._replace(own=True))
+            if method in replay.METHODS and not (self.plan.events or self.plan.noise):
+                return self._in_chunks(
+                    replayed, (*operands, trail.attempts._replace(own=True)), kept
+                )
             return self._in_chunks(chunk, operands, kept)
 
         gradients = iter(zip(self._for_each_method(run, trail), kept, strict=True))
         return Problem.of([Operand(*next(gradients)) if w else None for w in wanted.flat()])
+
+    def _most(self, values: Array) -> Array:
+        """The largest entry in any group. A loop that all groups end together updates in place."""
+        largest = values.astype(jnp.int32).max()
+        return largest if self.groups == 1 else jax.lax.pmax(largest, _GROUPS)
 
     def _for_each_method(self, run: Callable[[Any, Operand], PyTree], trail: Trail[Operand]) -> Any:
         """Sum a derivative over the methods, each on the trajectories that it solved."""
@@ -178,7 +194,7 @@ class DiffraxEngine:
         if self.groups == 1:
             return jax.tree.map(lambda x: x[None], group(*values))
         axes = [0 if len(x.value) > 1 else None for x in leaves]
-        return jax.vmap(group, axes, axis_size=self.groups)(*values)
+        return jax.vmap(group, axes, axis_name=_GROUPS, axis_size=self.groups)(*values)
 
     def _chunk_size(self, problem: Problem[Operand]) -> int:
         field = self.plan.field

@@ -57,6 +57,27 @@ def status_of(result: Any) -> Array:
     return status
 
 
+def assemble(
+    plan: Plan, method: Any, problem: Problem[Array], *, watch: bool = False, reverse: bool = False
+) -> tuple[diffrax.ODETerm, Crossing, Landing, tuple]:
+    """The term, solver, controller and arguments of one trajectory."""
+    saves, stops = jnp.abs(problem.saves), jnp.abs(problem.stops)
+    end, sign = saves[-1], jnp.where(problem.saves[-1] < 0, -1, 1).astype(saves.dtype)
+    rtol, dt = problem.control
+    solver = make_solver(method, reverse)
+    landings = jnp.sort(jnp.concatenate([stops, saves[-1:] if interpolates(solver) else saves]))
+    # Stops that share a time are crossed at once, so the last of them carries all their jumps.
+    jumps = jnp.zeros_like(problem.jumps)
+    if len(stops):
+        jumps = jumps.at[jnp.searchsorted(stops, stops, side="right") - 1].add(problem.jumps)
+    return (
+        make_term(plan),
+        Crossing(solver, stops, end, rtol, problem.atol, reverse and not plan.fixed, watch),
+        Landing(rtol, problem.atol, dt, landings, end, 2 * end + 1, plan.fixed),
+        (sign, jumps, problem.rows, problem.params),
+    )
+
+
 def solve_trajectory(
     plan: Plan,
     method: Any,
@@ -69,27 +90,18 @@ def solve_trajectory(
 
     With `reverse`, the solve has reverse-mode derivatives in place of forward-mode ones.
     """
-    saves, stops = jnp.abs(problem.saves), jnp.abs(problem.stops)
-    end, sign = saves[-1], jnp.where(problem.saves[-1] < 0, -1, 1).astype(saves.dtype)
-    rtol, dt = problem.control
-    solver = make_solver(method, reverse)
-    landings = jnp.sort(jnp.concatenate([stops, saves[-1:] if interpolates(solver) else saves]))
-    beyond = 2 * end + 1
-    # Stops that share a time are crossed at once, so the last of them carries all their jumps.
-    jumps = jnp.zeros_like(problem.jumps)
-    if len(stops):
-        jumps = jumps.at[jnp.searchsorted(stops, stops, side="right") - 1].add(problem.jumps)
-
+    term, solver, controller, args = assemble(plan, method, problem, watch=watch, reverse=reverse)
+    saves, end = jnp.abs(problem.saves), controller.end
     solution = diffrax.diffeqsolve(
-        make_term(plan),
-        Crossing(solver, stops, end, rtol, problem.atol, reverse and not plan.fixed, watch),
+        term,
+        solver,
         jnp.zeros_like(end),
-        beyond,
+        controller.beyond,
         None,
         problem.y0,
-        (sign, jumps, problem.rows, problem.params),
+        args,
         saveat=diffrax.SaveAt(ts=saves),
-        stepsize_controller=Landing(rtol, problem.atol, dt, landings, end, beyond, plan.fixed),
+        stepsize_controller=controller,
         adjoint=diffrax.RecursiveCheckpointAdjoint(min(CHECKPOINTS, plan.max_steps))
         if reverse
         else diffrax.ForwardMode(),

@@ -133,7 +133,9 @@ def replay(
 
     def undo(pull: _Pull, record: _Record) -> _Pull:
         def is_due(left: Array) -> Array:
-            return (record.end > record.start) & (left > 0) & (saves[lanes, left - 1] > record.start)
+            return (
+                (record.end > record.start) & (left > 0) & (saves[lanes, left - 1] > record.start)
+            )
 
         def take_save(carry: tuple) -> tuple:
             left, at_end, inside = carry
