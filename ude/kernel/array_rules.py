@@ -103,6 +103,7 @@ ARRAY_RULES: dict[str, Rule] = {
     "broadcast_in_dim": _broadcast,
     "concatenate": lambda a, *xs, dimension: np.concatenate(xs, dimension),
     "copy": _unchanged,
+    "pvary": _unchanged,
     "cumprod": _running("mul"),
     "cumsum": _running("add"),
     "dot_general": _dot_general,

@@ -160,7 +160,8 @@ class FusedEngine:
         ids = [_kernel(variant, m, self.target, i > 0) for i, m in enumerate(plan.methods)]
         settings = [  # `Settings` in launch.h
             *[*ids, 0][:2],
-            variant.role != "solve",
+            # Across hosts, a derivative can be dealt a stiff trajectory that another one solved.
+            variant.role != "solve" and jax.process_count() == 1,
             shape.workers,
             *self.lead,
             operands[1].shape[2],

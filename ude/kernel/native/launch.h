@@ -22,7 +22,7 @@ enum TableName {
 // engine.py lists these in the same order.
 struct Settings {
   i64 kernel, stiff_kernel;  // ids; the second is 0 if no method takes over
-  i64 derivative;
+  i64 derivative;           // of a solve that this process ran
   i64 workers;  // CPU threads that are worth waking, or GPU warps
   i64 groups, members, saves, stops, max_steps;
   i64 slices;             // partial sums of the shared gradient, for each group
