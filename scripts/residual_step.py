@@ -50,7 +50,7 @@ def ours(count: int, points: int, batched: bool) -> Steps:
     programs = Programs(terms)
     placed = prepare(programs, points, np.random.default_rng(1))[1]
     z, state = jnp.asarray(start), ADAM.init(start)
-    path = marquardt(programs, start, placed)
+    path = marquardt(programs, start, placed, np.random.default_rng(2))
     return {
         "Adam": lambda: programs.descend(ADAM, z, state, placed),
         "Levenberg-Marquardt": lambda: next(path),

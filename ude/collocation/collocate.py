@@ -15,7 +15,7 @@ from ude.collocation.fields import Fields
 from ude.collocation.optimise import first_order, marquardt
 from ude.collocation.programs import Programs
 from ude.collocation.setup import make_terms
-from ude.collocation.terms import Points
+from ude.collocation.terms import Points, Term
 from ude.collocation.unknowns import Function
 from ude.core.errors import InputError, UdeWarning
 
@@ -74,15 +74,23 @@ def collocate(
         terms = make_terms(
             equations, box, fields, constraints, parameters, data, hidden, activation
         )
-        programs, unknowns, rng = Programs(terms), terms[0].unknowns, np.random.default_rng(seed)
-        z, placed = prepare(programs, points, rng)
         shares = (1.0,) if data is None else (data_weight,) if data_weight else _DATA_WEIGHTS
-        history: list[float] = []
-        for found, loss in _train(programs, z, placed, shares, steps, tolerance, optimizer):
-            z = found
-            history.append(loss)
-            if progress is not None and progress(len(history), loss) is True:
+        rng, history, stopped = np.random.default_rng(seed), [], False
+        for attempts_left in (2, 1, 0):
+            programs, unknowns = Programs(terms), terms[0].unknowns
+            z, placed = prepare(programs, points, rng)
+            for found, loss in _train(
+                programs, z, placed, shares, steps, tolerance, optimizer, rng
+            ):
+                z = found
+                history.append(loss)
+                if stopped := progress is not None and progress(len(history), loss) is True:
+                    break
+            # Fields of a size far from their guesses are trained again, at that size.
+            again = attempts_left and not stopped and unknowns.rescaled(z, placed[0].x[:256, 0])
+            if not again:
                 break
+            terms = [Term(term.name, again, term.where, term.function) for term in terms]
         residuals = _judge(programs, np.asarray(z), placed, rng)
     return Fields(unknowns, np.asarray(z), residuals, np.array(history))
 
@@ -142,12 +150,13 @@ def _train(
     steps: int,
     tolerance: float,
     optimizer: Any,
+    rng: np.random.Generator,
 ) -> Iterator[tuple[np.ndarray, float]]:
     """One stage for each weight of the last term. A stage that ends early passes its steps on."""
     for stage, share in enumerate(shares):
         points = [*placed[:-1], placed[-1]._replace(weight=placed[-1].weight * share)]
         if optimizer is None:
-            path = marquardt(programs, z, points)
+            path = marquardt(programs, z, points, rng)
         else:
             path = first_order(programs, z, points, optimizer)
         losses = []
@@ -155,7 +164,7 @@ def _train(
             z, steps = found, steps - 1
             losses.append(loss)
             yield z, loss
-            stalled = optimizer is None and len(losses) > 20 and loss > 0.999 * losses[-20]
+            stalled = optimizer is None and len(losses) > 20 and 0.999 < loss / losses[-20] <= 1
             if loss < tolerance**2 or stalled:
                 break
 
@@ -164,11 +173,7 @@ def _judge(
     programs: Programs, z: np.ndarray, placed: list[Points], rng: np.random.Generator
 ) -> dict[str, float]:
     """The residuals at new points, where a network that fits only the old ones is found out."""
-    fresh = [
-        term.place(len(placed[0].x), rng)._replace(weight=old.weight)
-        for term, old in zip(programs.terms, placed, strict=True)
-    ]
-    found, plain = jax.device_get(programs.residuals(z, jax.device_put(fresh))), {}
+    (fresh, found), plain = programs.elsewhere(z, placed, rng), {}
     for term, at, r in zip(programs.terms, fresh, found, strict=True):
         plain[term.name] = float(np.sqrt(np.mean((r / np.asarray(at.weight)) ** 2)))
         # Measurements are not expected to be met.

@@ -1,5 +1,6 @@
 """The two ways to lower the residuals. Each yields its point and loss after every step."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from ude.core.errors import UdeError
 
 _PROBE = 0.1  # The share of a step at which the residuals' bend is measured.
 _MOST_BEND = 0.75
+_OVERFIT = 10.0
 
 
 def _squares(residuals: Any) -> float:
@@ -20,12 +22,16 @@ def _squares(residuals: Any) -> float:
 
 
 def marquardt(
-    programs: Programs, z: np.ndarray, points: Sequence[Points]
+    programs: Programs, z: np.ndarray, points: Sequence[Points], rng: np.random.Generator
 ) -> Iterator[tuple[np.ndarray, float]]:
     """Levenberg-Marquardt with geodesic acceleration. It ends when no step lowers the loss."""
     residuals = jax.device_get(programs.residuals(z, points))
     loss, damping, free = _squares(residuals), None, np.ones(len(z))
-    while True:
+    for taken in itertools.count():
+        if taken % 5 == 4:
+            points = _renewed(programs, z, points, residuals, rng)
+            residuals = jax.device_get(programs.residuals(z, points))
+            loss = _squares(residuals)
         curvature = programs.curvature(z, points, free)
         top = max(float(jnp.diagonal(block, 0, 1, 2).max()) for block in curvature)
         if not np.isfinite(top):
@@ -47,6 +53,27 @@ def marquardt(
         pinned = ((z <= programs.lower) & (gradient > 0)) | ((z >= programs.upper) & (gradient < 0))
         free = 1.0 - pinned
         yield z, loss
+
+
+def _renewed(
+    programs: Programs,
+    z: np.ndarray,
+    points: Sequence[Points],
+    residuals: list[np.ndarray],
+    rng: np.random.Generator,
+) -> list[Points]:
+    """Where the fields fit their points far better than new ones, the worst new ones move in.
+
+    That gathers points at a front. The first half stays, to keep the whole domain covered.
+    """
+    renewed, (fresh, found) = list(points), programs.elsewhere(z, points, rng)
+    for i, (old, new, here, there) in enumerate(zip(points, fresh, residuals, found, strict=True)):
+        if (count := len(old.x) // 16) and _squares([there]) > _OVERFIT * _squares([here]):
+            worst, half = np.argsort(-np.sum(there**2, axis=1))[:count], len(old.x) // 2
+            x = np.asarray(old.x)
+            x = np.concatenate([x[:half], x[half + count :], new.x[worst]])
+            renewed[i] = old._replace(x=jnp.asarray(x))
+    return renewed
 
 
 def _bent_step(

@@ -34,6 +34,16 @@ class Programs:
         self.factor, self.solve = jax.jit(self._factor), jax.jit(self._solve)
         self.descend = jax.jit(self._descend, static_argnums=0)
 
+    def elsewhere(
+        self, z: np.ndarray, points: Sequence[Points], rng: np.random.Generator
+    ) -> tuple[list[Points], list[np.ndarray]]:
+        """As many new points, for the terms that draw theirs, and the residuals there."""
+        fresh = [
+            term.place(len(points[0].x), rng)._replace(weight=old.weight)
+            for term, old in zip(self.terms, points, strict=True)
+        ]
+        return fresh, jax.device_get(self.residuals(z, jax.device_put(fresh)))
+
     def _residuals(self, z: Array, points: Sequence[Points]) -> list[Float[Array, "n e"]]:
         return [
             term.residuals(z, at.x, at.columns) * at.weight

@@ -24,7 +24,7 @@ class Term:
     def __init__(self, name: str, unknowns: Unknowns, where: Any, function: Function) -> None:
         if not callable(function):
             raise InputError(f"{name} must be a function of (v, d), not {function!r}.")
-        self.name, self.unknowns, self.where = name, unknowns, where
+        self.name, self.unknowns, self.where, self.function = name, unknowns, where, function
         self.columns: dict[str, np.ndarray] = {}
         if hasattr(where, "keys"):
             self.where = read_table(where, unknowns.domain, name)

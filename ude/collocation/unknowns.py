@@ -58,6 +58,24 @@ class Unknowns:
         free = np.full(sum(map(math.prod, self.blocks[:-1])), np.inf)
         return np.r_[-free, self.parameters.lower], np.r_[free, self.parameters.upper]
 
+    def rescaled(self, z: np.ndarray, x: Float[np.ndarray, "n d"]) -> "Unknowns | None":
+        """With scales that suit the trained fields, if those are far from the present ones."""
+
+        def outputs(z: Array) -> dict[str, Array]:
+            pairs = zip(self.stacks, split(z, self.blocks), strict=False)
+            tables = (s.evaluate(w, self.domain.features, jnp.asarray(x), [()]) for s, w in pairs)
+            return {name: value for table in tables for (name, _), value in table.items()}
+
+        sizes = {n: np.abs(a).max(axis=-1) for n, a in jax.device_get(jax.jit(outputs)(z)).items()}
+        most = max(size.max() for size in sizes.values())
+        if 1e-3 < most < 100:
+            return None
+        scales = {n: self.scales[n] * np.maximum(size, min(most, 1)) for n, size in sizes.items()}
+        # Below this, a field's variation would be lost in the rounding of its centre.
+        if not most or any((scales[n] < 1e-6 * np.abs(c)).any() for n, c in self.centres.items()):
+            return None
+        return dataclasses.replace(self, scales=scales)
+
     def bind(self, function: Function, columns: Mapping[str, np.ndarray]) -> Callable[..., Any]:
         """`function` as one of the vector's blocks, points, and their rows of `columns`."""
         guesses = self.parameters.values(self.parameters.start)
