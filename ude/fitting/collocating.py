@@ -14,38 +14,70 @@ import numpy as np
 import scipy.sparse
 from jaxtyping import Array
 
+from ude.core.errors import InputError
 from ude.fitting.context import Context
 from ude.fitting.marquardt import minimise
 from ude.fitting.mesh import Mesh, make_mesh
 from ude.fitting.objective import Quadratic, on_device
 from ude.fitting.penalty import Setting, first_setting
+from ude.fitting.starts import observed_rows
 from ude.fitting.task import Task, cast
 
-LINKS = (3.0, 30.0, 300.0)
-"""Weights of a defect of one spread between two samples. That of an observation is 10."""
+_LINKS = (3.0, 30.0, 300.0)  # Weights of a defect of one spread. That of an observation is 10.
+_CLOSE = 10.0  # Per cent of the variance.
+_FEWEST_ROWS = 12
 
 
 class Collocated(NamedTuple):
     z: np.ndarray
     states: list[np.ndarray]
     """For each trajectory, at its rows."""
-    cost: float
+    close: bool
+    """Whether the states both follow the data and obey the equations."""
 
 
-def collocated(context: Context, z: np.ndarray, setting: Setting | None = None) -> Collocated:
-    """`z` with the shared values that suit the equations along the data, and their initial values.
+def collocated(
+    context: Context, starts: Sequence[np.ndarray], setting: Setting | None = None
+) -> Collocated | None:
+    """The best of `starts`, each moved to suit the equations along the data. A close one ends it.
 
-    The networks' weights move too if there is a `setting`, which holds their decay.
+    The networks' weights move too if there is a `setting`, which holds their decay. The result is
+    None if the stage is switched off, or does not suit the fit.
     """
-    task, layout = context.task, context.task.layout
-    defects = _Defects(context, make_mesh(context), weights=setting is not None)
+    if not _suits(context):
+        return None
+    task, layout, mesh = context.task, context.task.layout, make_mesh(context)
+    defects: Any = _Defects(context, mesh, weights=setting is not None)
     setting = first_setting(task) if setting is None else setting
-    found, cost = np.r_[z[: layout.head], defects.first_nodes(z).ravel()], np.inf
-    for step, link in enumerate(LINKS, 1):
-        point = minimise(defects, found, setting._replace(link=link), None, 40, 1e-4).point  # pyright: ignore[reportArgumentType]
-        found, cost = point.z, point.cost / context.data.points
-        context.monitor.report("collocation", step, len(LINKS), cost)
-    nodes, mesh = found[layout.head :].reshape(-1, len(task.spread)) * task.spread, defects.mesh
+    least, found = np.inf, None
+    for number, z in enumerate(starts, 1):
+        z, misfit = np.r_[z[: layout.head], defects.first_nodes(z).ravel()], np.inf
+        for link in _LINKS:
+            point = minimise(defects, z, setting._replace(link=link), None, 40, 1e-4).point
+            z, misfit = point.z, 2 * point.cost / max(np.isfinite(mesh.ys).sum(), 1)
+            if not misfit < least:  # A firmer link can only raise it.
+                break
+        least, found = (misfit, z) if misfit < least else (least, found)
+        context.monitor.report("collocation", number, None, least / 2)
+        if least < _CLOSE or context.monitor.should_stop():
+            break
+    return None if found is None else Collocated(*_unpack(context, mesh, found), least < _CLOSE)
+
+
+def _suits(context: Context) -> bool:
+    wanted, task = context.options.collocation, context.task
+    if task.layout.system.triggers or task.loss.kind == "transitions":
+        if wanted:
+            raise InputError(
+                'collocation needs smooth paths, which events and the loss "transitions" rule out.'
+            )
+        return False
+    return observed_rows(context) >= _FEWEST_ROWS if wanted is None else wanted
+
+
+def _unpack(context: Context, mesh: Mesh, found: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
+    task, layout = context.task, context.task.layout
+    nodes = found[layout.head :].reshape(-1, len(task.spread)) * task.spread
     # An estimated initial value is what the states begin with.
     values = np.tile(layout.to_values(found[: layout.head]), (task.count, 1))
     states = layout.initial_states()
@@ -55,7 +87,7 @@ def collocated(context: Context, z: np.ndarray, setting: Setting | None = None) 
     for i, t in enumerate(context.data.ts):
         own = mesh.trajectory == i
         paths.append(np.stack([np.interp(t, mesh.t[own], y) for y in nodes[own].T], axis=1))
-    return Collocated(np.clip(z, *layout.bounds(task.count)), paths, cost)
+    return np.clip(z, *layout.bounds(task.count)), paths
 
 
 def _system(task: Task, head: Array) -> Any:
