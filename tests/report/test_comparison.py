@@ -132,7 +132,7 @@ def test_weak_evidence_is_called_weak(make_view):
         (make_view((Y, TRUTH), size=(90, 88, None)), "too few for 91 unknowns"),
         (make_view((Y, TRUTH), size=(20, 18, None)), "count every value in full"),
         (make_view((Y, TRUTH + drift)), "residuals are correlated"),
-        (leaky, "trained on most of its test data"),
+        (leaky, "trained on 100 % of its test rows"),
     ]:
         assert words in notes(ude.Comparison({"a": view}))
         assert words not in notes(ude.Comparison({"a": make_view((Y, TRUTH), (Y_LATER, LATER))}))

@@ -20,6 +20,7 @@ from ude.runs import folder
 
 Run = Result | str | os.PathLike[str]
 Runs = Run | Iterable[Run] | Mapping[str, Run]
+_SEARCHED = "Its form came from a search, which its criteria and its time do not allow for."
 
 
 class Comparison:
@@ -128,7 +129,9 @@ def _view(run: Any) -> View:
     if isinstance(run, Result):
         return view_of(run)
     if isinstance(result := getattr(run, "result", None), Result):
-        return dataclasses.replace(view_of(result), name="discovered")
+        view = view_of(result)
+        summary = view.summary | {"notes": [*view.summary["notes"], _SEARCHED]}
+        return dataclasses.replace(view, name="discovered", summary=summary)
     raise InputError(
         f"A {type(run).__name__} is not a fit.\nGive what ude.fit, ude.train or ude.load returned, "
         "or the path of a run folder."

@@ -37,16 +37,16 @@ _STYLE = {
 }
 
 
-def plots(drawings: Iterable[Drawing]) -> str:
+def plots(drawings: Iterable[Drawing], height: float = 2.9) -> str:
     images, key = [], {}
     # The browser draws the text, so a glyph that matplotlib's own font lacks does no harm.
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")
         for draw in drawings:
             # A fixed frame lines the plots up, and halves the time that a layout engine takes.
-            figure, file = Figure(figsize=(4.2, 2.9)), io.BytesIO()
+            figure, file = Figure(figsize=(4.2, height)), io.BytesIO()
             ax = figure.add_subplot()
-            figure.subplots_adjust(0.17, 0.17, 0.96, 0.89)
+            figure.subplots_adjust(0.17, 0.49 / height, 0.96, 1 - 0.32 / height)
             draw(ax)
             _fit_labels(figure, ax)
             for handle, label in zip(*ax.get_legend_handles_labels(), strict=True):
@@ -83,6 +83,9 @@ def _fit_labels(figure: Figure, ax: Axes) -> None:
         ticks = each.get_yticks()
         distinct = len({short(tick) for tick in ticks}) == len(ticks)
         each.yaxis.set_major_formatter(short if distinct else ScalarFormatter())
+    low, high = sorted(ax.get_ylim())
+    widest = max((len(short(y)) for y in ax.get_yticks() if low <= y <= high), default=0)
+    figure.subplots_adjust(left=max(0.17, 0.04 + 0.02 * widest + 0.06 * bool(ax.get_ylabel())))
     if ax.get_xscale() == "log":
         ax.xaxis.set_major_formatter(short)
         ax.xaxis.set_minor_formatter("")

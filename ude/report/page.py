@@ -46,7 +46,9 @@ def tables(*each: Rows) -> str:
 def side_by_side(table: Table, colours: Sequence[str] = ()) -> str:
     def cell(cell: Cell) -> str:
         text = f"<strong>{escape(cell.text)}</strong>" if cell.best else escape(cell.text)
-        return text + f"<br><small>{escape(cell.detail)}</small>" * bool(cell.detail)
+        # A line may break between words, but not inside a number such as 1e-10.
+        words = " ".join(f"<span>{escape(word)}</span>" for word in cell.detail.split())
+        return text + f"<br><small>{words}</small>" * bool(words)
 
     body = []
     for title, rows in table.parts.items():

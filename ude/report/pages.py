@@ -35,7 +35,8 @@ def fit_page(view: View) -> str:
 def comparison_page(standings: Standings) -> str:
     views = {entry.name: entry.view for entry in standings.entries}
     cells = page.side_by_side(table(standings), [style.colour(i) for i in range(len(views))])
-    errors = figures.plots([partial(plots.errors, standings=standings)])
+    height = max(2.9, 1 + 0.38 * len(views))
+    errors = figures.plots([partial(plots.errors, standings=standings)], height)
     about = page.paragraph(f"Bold: {LEGEND}", "aside") + page.paragraph(_TERMS, "aside")
     return page.page(
         f"Comparison of {len(views)} fit{'s' * (len(views) > 1)}",

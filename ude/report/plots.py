@@ -52,7 +52,8 @@ def forecast(ax: Axes, views: Views, split: str, id: str, column: str) -> None:
     style.stay_near(ax, np.concatenate([observed, *tame]))
     view = shown[0][2]
     title = column + " (hidden)" * (column in view.hidden) + f", {view.id} {id}" * (not view.single)
-    style.label(ax, title + " (test)" * (split == "test" and not view.continued), view.time)
+    apart = split == "test" and not all(each.continued for *_, each in shown)
+    style.label(ax, title + " (test)" * apart, view.time)
 
 
 def _observations(view: View, split: str, id: str, c: int) -> dict[str, tuple[np.ndarray, ...]]:
@@ -113,11 +114,11 @@ def errors(ax: Axes, standings: Standings) -> None:
         for value, split in zip(own, entry.errors, strict=True):
             mark = {"marker": "o"} if split == "train" else {"marker": "s", "mfc": "white"}
             ax.plot(value, i, color=style.colour(i), ms=6, mew=1.3, **mark)  # pyright: ignore[reportArgumentType]
-        notes = [f"{e.failed} failed in {_WORDS[k]}" for k, e in entry.errors.items() if e.failed]
-        for split in entry.errors:
-            if len(standings.groups(split)) > 1:
-                notes.append(f"{_WORDS[split]} set {entry.samples[split].group + 1}")
-        text = style.literal(entry.name, 32) + f" ({', '.join(notes)})" * bool(notes)
+        notes = ["failures"] * any(each.failed for each in entry.errors.values())
+        if any(len(standings.groups(split)) > 1 for split in ("train", "test")):
+            notes.append("data " + "/".join(str(s.group + 1) for s in entry.samples.values()))
+        text = style.literal(entry.name, 26 if notes else 40)
+        text += f" ({', '.join(notes)})" * bool(notes)
         ax.text(0.02, i - 0.17, text, transform=ax.get_yaxis_transform(), va="bottom")
     ax.plot([], [], "o", color=style.DATA, label="training")
     if standings.groups("test"):

@@ -8,6 +8,7 @@ from matplotlib.ticker import MaxNLocator
 
 # Okabe and Ito's colours, which readers with any common colour blindness can tell apart.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
+_COLOURS += ("#882255", "#999933", "#332288", "#8c564b")  # Only for many fits.
 _LINES = ("-", "-.", ":")
 DATA, FAINT, SHADE = "#2b2b2b", "#8c8c8c", "#80808020"
 _MOST_POINTS = 3000

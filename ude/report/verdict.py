@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from ude.models.source import listing
 from ude.report.chance import lead_is_clear, persistence
 from ude.report.standings import Entry, Standings, rms
 from ude.report.view import View
@@ -13,13 +14,10 @@ _TIE = 2.0  # In AICc.
 _OUTSIDE = 0.05
 
 
-def listed(names: Iterable[str]) -> str:
-    *others, last = [f'"{name}"' for name in names]
-    return f"{', '.join(others)} and {last}" if others else last
-
-
 def _names(entries: Iterable[Entry]) -> str:
-    return listed(entry.name for entry in entries)
+    names = [f'"{entry.name}"' for entry in entries]
+    *others, last = names if len(names) <= 4 else [*names[:2], f"{len(names) - 2} more"]
+    return f"{', '.join(others)} and {last}" if others else last
 
 
 def measure(standings: Standings) -> str:
@@ -61,15 +59,8 @@ def _by_forecast(standings: Standings, group: list[Entry]) -> Iterator[str]:
         yield "Both are about as close as the solver's own error, so the order means little."
     elif not lead_is_clear(first, second, standings.scaled):
         yield f"On these {ours.points:,} points, that lead could be chance."
-    for place, column in enumerate(first.samples["test"].cells):
-        errors = {
-            e: rms(e.errors["test"].residuals[:, list(e.samples["test"].cells)[place]])
-            for e in group
-            if e.errors["test"].failed == ours.failed
-        }
-        best = min(errors, key=lambda e: errors[e])
-        if errors[best] < 0.9 * errors[first] and theirs.scaled >= _EXACT:
-            yield f'For {first.view.columns[column]} alone, "{best.name}" does better.'
+    if theirs.scaled >= _EXACT:
+        yield from _by_column([e for e in group if e.errors["test"].failed == ours.failed])
     summary = first.view.summary
     naive, own = (
         (score or {}).get("rmse") for score in (summary["baselines"].get("naive"), summary["test"])
@@ -78,11 +69,25 @@ def _by_forecast(standings: Standings, group: list[Entry]) -> Iterator[str]:
         yield f'Even "{first.name}" does not beat a naive forecast.'
 
 
+def _by_column(group: list[Entry]) -> Iterator[str]:
+    """Where another fit is clearly better than the first."""
+    first, wins = group[0], {}
+    errors = [
+        [rms(entry.errors["test"].residuals[:, c]) for c in entry.samples["test"].cells]
+        for entry in group
+    ]
+    for c, each in zip(first.samples["test"].cells, np.transpose(errors), strict=True):
+        if each.min() < 0.9 * each[0]:
+            wins.setdefault(group[each.argmin()].name, []).append(first.view.columns[c])
+    for name, columns in wins.items():
+        yield f'For {listing(columns)} alone, "{name}" does better.'
+
+
 def _by_criteria(group: list[Entry], tested: list[list[Entry]]) -> Iterator[str]:
     first, second = group[:2]
     gap = second.criteria.aicc - first.criteria.aicc
     close = ": too little to choose between them." if gap < _TIE else "."
-    yield f'"{first.name}" has the lowest AICc, {gap:.1f} below that of "{second.name}"{close}'
+    yield f'"{first.name}" has the lowest AICc, {gap:,.1f} below that of "{second.name}"{close}'
     strict = min(group, key=lambda entry: entry.criteria.bic)
     if strict is not first:
         lax = (strict.view.size.effective or 0) > strict.errors["train"].points / 4
@@ -158,8 +163,8 @@ def _about_each(standings: Standings) -> Iterator[str]:
         if "test" in entry.errors and (failed := entry.errors["test"].failed):
             count = len(view.splits["test"].ids)
             yield f"{name} fails on {failed} of {count} test trajectories. Its error omits them."
-        if _repeats_training(view):
-            yield f"{name} was trained on most of its test data, so its test error is no forecast."
+        if (share := _repeated(view)) > 0.3:
+            yield f"{name} was trained on {share * 100:.0f} % of its test rows: those are no test."
         # Its own verdict against the baselines is on another footing, and stays in its report.
         notes = (note for note in view.summary["notes"] if not is_baseline(note))
         yield from (f"{name}: {note}" for note in notes)
@@ -170,18 +175,21 @@ def is_baseline(note: str) -> bool:
     return note.startswith("On the ")
 
 
-def _repeats_training(view: View) -> bool:
+def _repeated(view: View) -> float:
+    """The share of the test rows that are training rows too. A common start does not count."""
     if "test" not in view.splits:
-        return False
+        return 0.0
 
     def rows(name: str) -> np.ndarray:
         split = view.splits[name]
         table = np.column_stack([split.ts, np.where(split.scored, split.observed, np.inf)])
-        return np.ascontiguousarray(table[split.scored.any(axis=1)]).view(f"V{8 * table.shape[1]}")
+        later = split.scored.any(axis=1) & (np.diff(split.owner, prepend=-1) == 0)
+        return np.ascontiguousarray(table[later]).view(f"V{8 * table.shape[1]}")
 
     train, test = rows("train"), rows("test")
     # Small counts recur by chance among many trajectories.
-    return len(np.unique(train)) > 0.9 * len(train) and bool(np.isin(test, train).mean() > 0.8)
+    telling = len(test) and len(np.unique(train)) > 0.9 * len(train)
+    return float(np.isin(test, train).mean()) if telling else 0.0
 
 
 def extrapolation(view: View) -> str:
