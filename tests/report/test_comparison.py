@@ -52,6 +52,18 @@ def test_criteria_follow_the_likelihood_and_the_effective_size(make_view, loss, 
     assert row[["aic", "aicc", "bic"]].tolist() == pytest.approx(expected, abs=1e-2)
 
 
+def test_transitions_have_the_likelihood_of_their_steps_and_stand_apart(make_view):
+    views = {loss: make_view((Y, TRUTH), loss=loss) for loss in ("transitions", "gaussian")}
+    ts = np.cumsum(np.random.default_rng(2).uniform(0.1, 2, len(Y)))
+    for view in views.values():
+        view.splits["train"] = view.splits["train"]._replace(ts=ts, warmup=ts == ts[0])
+    gaps, r = np.diff(ts)[:, None], (Y - TRUTH)[1:]
+    expected = scipy.stats.norm.logpdf(r, 0, np.sqrt(gaps * np.mean(r**2 / gaps, axis=0))).sum()
+    comparison = ude.Comparison(views)
+    assert comparison.to_frame().loc["transitions", "log_likelihood"] == pytest.approx(expected)
+    assert comparison.best is None and "from each row to the next" in notes(comparison)
+
+
 def test_the_forecast_decides_and_a_disagreement_is_said(make_view):
     plain = make_view((Y, TRUTH), (Y_LATER, LATER))
     overfit = make_view((Y, 0.9 * Y + 0.1 * TRUTH), (Y_LATER, 2 * LATER), size=(90, 88, 15.0))

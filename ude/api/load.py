@@ -35,19 +35,21 @@ def load(
     y0: PyTree = None,
     observe: Callable[..., Any] | None = None,
     breaks: Any = None,
+    events: Any = None,
 ) -> Result:
     """Open a run folder. None of its contents is run as code.
 
     Args:
         model: For a run whose model is Python code: that model, or "file.py:make_model".
-        y0, observe, breaks: For a run that `fit` made: as they were given to it.
+        y0, observe, breaks, events: For a run that `fit` made: as they were given to it.
     """
     path = Path(path)
     if folder.read_summary(path).get("loss") == "petab":
-        return open_petab(path, model, y0, observe, breaks)
+        return open_petab(path, model, y0, observe, breaks, events)
     state = folder.read_json(path / saving.STATE)
+    problem = {"y0": y0, "observe": observe, "breaks": breaks, "events": events}
     try:
-        outcome = _open(path, state, model, {"y0": y0, "observe": observe, "breaks": breaks})
+        outcome = _open(path, state, model, problem)
     except (KeyError, IndexError, safetensors.SafetensorError) as error:
         raise InputError(
             f"{path}: the run is damaged ({type(error).__name__}: {error})."

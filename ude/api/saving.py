@@ -72,7 +72,7 @@ def _shown(outcome: Outcome, title: str) -> dict[str, folder.Content]:
     view, tables = dataclasses.replace(viewer.view(), name=title), []
     for split, data in viewer.data.items():
         table = outcome.frame(data, viewer.predictions[split])
-        role = np.where(view.splits[split].warmup, "warmup", split)
+        role = np.where(view.splits[split].warmup & (not view.stepwise), "warmup", split)
         tables.append(table.assign(**{"split_" if "split" in table else "split": role}))
     return {
         "predictions.csv": lambda file: frames.write_csv(pd.concat(tables), file),

@@ -13,6 +13,7 @@ from ude.api.outcome import Outcome
 from ude.data.dataset import Dataset
 from ude.fitting.predict import Prediction, aligned
 from ude.fitting.terms import Calls, calls_along, networks_of, term_at
+from ude.fitting.transitions import forecast_rows
 from ude.report.learned import Learned, survey
 from ude.report.view import MOST_CURVES, Curve, Size, Split, View, most_shown, spaced
 from ude.runs.resolved import to_yaml
@@ -90,6 +91,9 @@ class Viewer:
         data, predicted = self.data[split], self.predictions[split].columns
         owner = np.repeat(np.arange(len(data)), [len(t) for t in data.ts])
         early = np.arange(len(owner)) - np.searchsorted(owner, owner) < self.warmup[split]
+        if self.outcome.record.loss == "transitions":
+            predicted = self.outcome.predict(data, args=self.args[split], scored=True).columns
+            early = np.isnan(np.concatenate(forecast_rows(data).ys)).all(axis=1)
         arrays = (np.concatenate(each) for each in (data.ts, data.ys, predicted))
         return Split(list(data.ids), owner, next(arrays), next(arrays), next(arrays), early)
 
@@ -100,6 +104,7 @@ class Viewer:
         columns = sorted({c for c in layout.system.plan.from_data if c is not None})
         seen = [y[np.isfinite(y).argmax(axis=0), np.arange(y.shape[1])] for y in data.ys]
         copied = int((data.first == np.array(seen))[:, columns].sum())
+        copied *= record.loss != "transitions"  # There the first row is not scored.
         total = layout.shared + layout.own * len(data) + int(np.count_nonzero(record.pool))
         weights = layout.shared - layout.physical
         effective = record.freedom

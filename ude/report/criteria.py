@@ -8,6 +8,7 @@ import scipy.optimize
 import scipy.special
 
 from ude.fitting.losses import HUBER, spread_of
+from ude.fitting.transitions import last_complete
 from ude.report.view import View
 
 _LEAST_NOISE = 1e-9  # Of a column's spread. An exact fit would have no finite likelihood.
@@ -34,6 +35,12 @@ def criteria(view: View) -> Criteria:
     # A PEtab problem brings its own likelihood, and its noise is among its parameters.
     own = view.summary["train"].get("nll") if loss == "petab" else None
     found = _likelihood(loss, errors, ys) if own is None else (-own, 0)
+    if view.stepwise:
+        # The noise of a step grows with the root of its length.
+        gaps = split.ts - last_complete(np.column_stack([split.observed, split.ts]))[:, -1]
+        roots = [np.sqrt(gaps[rows]) for _, rows in seen]
+        each = zip(errors, roots, map(spread_of, ys), strict=True)
+        found = sum(_gaussian(r / s, size) - np.log(s).sum() for r, s, size in each), len(errors)
     if found is None:
         return Criteria(lacking="its loss is not a known likelihood")
     best, noises = found
@@ -62,7 +69,7 @@ def _likelihood(
         return _gaussian(np.concatenate(errors), max(spreads)) + jacobian, 1
     if loss == "scaled":
         scaled = np.concatenate([r / spread for r, spread in zip(errors, spreads, strict=True)])
-        return _gaussian(scaled, 1.0) - np.log(spreads) @ [len(r) for r in errors], 1
+        return _gaussian(scaled, 1.0) - float(np.log(spreads) @ [len(r) for r in errors]), 1
     if loss in ("gaussian", "lognormal", "robust"):
         each = map(_huber if loss == "robust" else _gaussian, errors, spreads)
         return sum(each) + jacobian, len(errors)

@@ -103,7 +103,7 @@ def _swatch(handle: Artist) -> str:
             fill = to_hex(handle.get_facecolor()[0])  # pyright: ignore[reportAttributeAccessIssue]
             shape = f'<rect width="24" height="12" fill="{fill}" opacity=".2"/>'
     elif handle.get_linestyle() != "None":
-        dashes = {"-": "none", ":": "2 3", "-.": "9 3 2 3"}.get(handle.get_linestyle(), "4 3")
+        dashes = {"-": "none", ":": "2 3", "-.": "9 3 2 3"}.get(str(handle.get_linestyle()), "4 3")
         stroke = f'stroke="{to_hex(handle.get_color())}" stroke-dasharray="{dashes}"'
         shape = f'<path d="M0 6H24" {stroke} stroke-width="{1.5 * handle.get_linewidth():g}"/>'
     elif handle.get_marker() == "s":

@@ -53,7 +53,7 @@ class Region:
         self.span = np.where(span > 1e-9 * size, span, np.where(size > 0, size, 1.0))
         self._points = np.unique(self._scaled(visited), axis=0)
         self._tree = scipy.spatial.KDTree(self._points)
-        gaps = self._tree.query(self._points, [2])[0]
+        gaps = np.asarray(self._tree.query(self._points, 2)[0])[:, 1]
         self._reach = max(0.1, 2 * np.quantile(gaps, 0.9)) if len(gaps) > 1 else 0.1
 
     def _scaled(self, points: np.ndarray) -> np.ndarray:
@@ -96,10 +96,10 @@ def survey(
     limits, shown = region.limits(test), min(d, _MOST_INPUTS)
     lines = np.tile(region.centre, (shown, _SWEEP, 1))
     for i in range(shown):
-        lines[i, :, i] = np.linspace(*limits[i], _SWEEP)
+        lines[i, :, i] = np.linspace(*limits[i], num=_SWEEP)
     grid = np.zeros((0, 0, d))
     if d == 2:
-        grid = np.stack(np.meshgrid(*(np.linspace(*ends, _PLANE) for ends in limits)), axis=-1)
+        grid = np.stack(np.meshgrid(*(np.linspace(*ends, num=_PLANE) for ends in limits)), axis=-1)
     parts = [train, test, lines.reshape(-1, d), grid.reshape(-1, d)]
     term, cuts = evaluate(np.concatenate(parts)), np.cumsum([len(part) for part in parts[:-1]])
     swept, depth = np.einsum("igi->ig", lines[..., :shown]), [region.depth(p) for p in parts[1:]]

@@ -123,7 +123,7 @@ def errors(ax: Axes, standings: Standings) -> None:
     ax.plot([], [], "o", color=style.DATA, label="training")
     if standings.groups("test"):
         ax.plot([], [], "s", color=style.DATA, mfc="white", label="test")
-    style.label(ax, "error of a free run", measure(standings))
+    style.label(ax, "error", measure(standings))
     if values and 0 < 30 * min(values) < max(values):
         ax.set_xscale("log")
     else:

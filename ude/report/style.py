@@ -50,8 +50,9 @@ def dots(
         return
     keep = np.sort(np.random.default_rng(0).permutation(seen)[:_MOST_POINTS])
     many = max(len(seen), crowd) > 200
+    size: dict[str, Any]
     size = {"ms": 1.8, "alpha": 0.55, "rasterized": True} if many else {"ms": 3.8}
-    face = {"mfc": "none", "mew": 0.5 if many else 1.0} if hollow else {"mew": 0}
+    face: dict[str, Any] = {"mfc": "none", "mew": 0.5 if many else 1.0} if hollow else {"mew": 0}
     size["ms"] *= 1.15 if hollow else 1
     ax.plot(x[keep], y[keep], "s" if hollow else "o", color=color, **(size | face | style))
 

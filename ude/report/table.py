@@ -97,7 +97,7 @@ def frame(standings: Standings) -> pd.DataFrame:
     entries = standings.entries
     table = pd.DataFrame([_record(standings, entry) for entry in entries])
     counts = [c for c in table if c == "rank" or c.endswith(("_set", "_points", "_failed"))]
-    columns: dict[str, Any] = dict(table.astype(dict.fromkeys(counts, "Int64")).items())
+    columns: dict[Any, Any] = dict(table.astype(dict.fromkeys(counts, "Int64")).items())
     values = [_shared_estimates(entry) for entry in entries]
     for name in dict.fromkeys(name for each in values for name in each):
         for i, suffix in enumerate(("", "_lower", "_upper")):

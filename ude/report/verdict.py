@@ -122,6 +122,11 @@ def _about_data(standings: Standings) -> Iterator[str]:
         )
     elif untested := [entry for entry in entries if "test" not in entry.errors]:
         yield f"There is no test data for {_names(untested)}."
+    if 0 < len(steps := [entry for entry in entries if entry.view.stepwise]) < len(entries):
+        yield (
+            f"The scores of {_names(steps)} are those of forecasts from each row to the next. They "
+            "count as other data, since they do not compare with those of a free run."
+        )
     if len({entry.loss for entry in entries}) > 1:
         losses = ", ".join(f'"{entry.name}": {entry.loss}' for entry in entries)
         unit = "logs" if standings.log else "the data's units"

@@ -24,7 +24,7 @@ class Split(NamedTuple):
     observed: np.ndarray
     predicted: np.ndarray
     warmup: np.ndarray
-    """Which rows set the initial state, and so are not scored."""
+    """Which rows only set the initial state, and so are not scored."""
 
     @property
     def scored(self) -> np.ndarray:
@@ -65,7 +65,8 @@ def most_shown(splits: int, columns: int) -> int:
 
 
 def spaced(ids: Sequence[str], most: int) -> list[str]:
-    return [ids[i] for i in np.unique(np.linspace(0, len(ids) - 1, min(most, len(ids)), dtype=int))]
+    places = np.linspace(0, len(ids) - 1, min(most, len(ids)))
+    return [ids[int(place)] for place in places]
 
 
 @dataclasses.dataclass(kw_only=True, eq=False)
@@ -93,6 +94,11 @@ class View:
     @property
     def log(self) -> bool:
         return self.summary["loss"] in LOGARITHMIC
+
+    @property
+    def stepwise(self) -> bool:
+        """Whether each row is predicted from the one before, in place of a free run."""
+        return self.summary["loss"] == "transitions"
 
     @functools.cached_property
     def terms(self) -> list[Learned]:
