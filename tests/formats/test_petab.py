@@ -107,7 +107,7 @@ def test_version_1_matches_the_closed_form(conversion, petab):
 
 V2 = {
     "parameter": """
-        parameterId | lowerBound | upperBound | nominalValue | estimate | priorDistribution | priorParameters
+        parameterId|lowerBound|upperBound|nominalValue|estimate|priorDistribution|priorParameters
         k2    | 0.1 | 2 | 0.5 | true | normal | 1;0.5
         bolus | 0   | 4 | 3   | true""",
     "condition": """
@@ -282,6 +282,9 @@ def test_events_come_after_a_change_and_before_a_measurement(sbml, petab):
     assert problem.gradient()["limit"] == pytest.approx(-2 * (8.5 + 110), rel=1e-6)
 
 
+EXTENSION = "extensions: {x: {version: '1', required: true}}\n"
+
+
 @pytest.mark.parametrize(
     ("version", "file", "old", "new", "message"),
     [
@@ -303,7 +306,7 @@ def test_events_come_after_a_change_and_before_a_measurement(sbml, petab):
         (2, "problem.yaml", "language: sbml", "language: pysb", '"pysb" is not supported'),
         (2, "problem.yaml", "2.0.0", "3.0.0", "only PEtab 1 and 2"),
         (2, "problem.yaml", "condition_files", "conditions", "'conditions' was unexpected"),
-        (2, "problem.yaml", "format_v", "extensions: {x: {version: '1', required: true}}\nformat_v", '"x" is not'),
+        (2, "problem.yaml", "format_v", EXTENSION + "format_v", 'extension "x" is not'),
         (2, "experiment.tsv", "faster", "swap", "two conditions set A"),
         (2, "measurement.tsv", "rested\t6", "rested\t4", "before its experiment starts"),
         (2, "condition.tsv", "bolus/2", "a0 + 1", "depends on itself"),
@@ -312,7 +315,8 @@ def test_events_come_after_a_change_and_before_a_measurement(sbml, petab):
 def test_a_fault_is_named(conversion, petab, tmp_path, version, file, old, new, message):
     conversion()
     path = petab(version, **(V1, V2)[version - 1])
-    assert old in (text := (tmp_path / file).read_text())
+    text = (tmp_path / file).read_text()
+    assert old in text
     (tmp_path / file).write_text(text.replace(old, new))
     with pytest.raises(ude.InputError, match=message):
         ude.read_petab(path)

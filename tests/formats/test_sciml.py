@@ -33,19 +33,34 @@ X = np.arange(1.0, 8)[None] * [1, -1, 1, 1, -1, 1, 1]
     ("kind", "args", "expected"),
     [
         ("MaxPool1d", {"kernel_size": 2, "ceil_mode": True}, [1, 4, 6, 7]),
-        ("MaxPool1d", {"kernel_size": 2, "dilation": 3, "stride": 1, "padding": 1}, [3, 4, -2, 6, 7, -5]),
+        (
+            "MaxPool1d",
+            {"kernel_size": 2, "dilation": 3, "stride": 1, "padding": 1},
+            [3, 4, -2, 6, 7, -5],
+        ),
         ("AvgPool1d", {"kernel_size": 3, "padding": 1}, [-1 / 3, 2 / 3, 13 / 3]),
-        ("AvgPool1d", {"kernel_size": 3, "padding": 1, "count_include_pad": False}, [-0.5, 2 / 3, 6.5]),
+        (
+            "AvgPool1d",
+            {"kernel_size": 3, "padding": 1, "count_include_pad": False},
+            [-0.5, 2 / 3, 6.5],
+        ),
         ("LPPool1d", {"norm_type": 2, "kernel_size": 2, "stride": 4}, [5**0.5, 61**0.5]),
         ("AdaptiveAvgPool1d", {"output_size": 3}, [2 / 3, 2 / 3, 8 / 3]),
         ("AdaptiveMaxPool1d", {"output_size": [2]}, [4, 7]),
         ("InstanceNorm1d", {"num_features": 1, "eps": "0e0"}, (X[0] - 2) / 4),
         ("Hardtanh", {"min_val": -3, "max_val": 2}, [1, -2, 2, 2, -3, 2, 2]),
     ],
-)  # fmt: skip
+)
 def test_a_layer_without_weights(tmp_path, kind, args, expected):
     network = layer(tmp_path, kind, **args)
     np.testing.assert_allclose(jax.jit(lambda x: network(x))(X), [expected], rtol=1e-6)
+
+
+def test_functions_take_their_arguments_by_place_or_by_name(tmp_path):
+    steps = [("max_pool1d", ["x", 2], {"stride": 3}), ("leaky_relu", ["x", 0.5])]
+    steps += [("cat", [["n0", "n1"]], {"dim": 1})]
+    network = ude.read_network(write_network(tmp_path / "n.yaml", {}, steps))
+    np.testing.assert_allclose(jax.jit(lambda x: network(x))(X), [[1, 4, 1, -1, 3, 4, -2.5, 6, 7]])
 
 
 def test_a_convolution_correlates_and_its_transpose_is_its_adjoint(tmp_path, x64):
@@ -209,7 +224,8 @@ def test_training_leaves_frozen_weights_alone(hybrid, tmp_path):
     ],
 )
 def test_a_fault_in_the_wiring_is_named(hybrid, tmp_path, file, old, new, message):
-    assert old in (text := (tmp_path / file).read_text())
+    text = (tmp_path / file).read_text()
+    assert old in text
     (tmp_path / file).write_text(text.replace(old, new))
     with pytest.raises(ude.InputError, match=message):
         ude.read_petab(hybrid)

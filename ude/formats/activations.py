@@ -1,12 +1,13 @@
 """PyTorch's functions, with its names for their arguments."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from ude.formats.layers import flatten
+from ude.formats.layers import LAYERS, flatten
 
 
 def _softplus(x: Array, beta: float = 1.0, threshold: float = 20.0) -> Array:
@@ -26,6 +27,18 @@ def _along(function: Callable[..., Array]) -> Callable[..., Array]:
 
 def _cat(tensors: Sequence[Array], dim: int = 0) -> Array:
     return jnp.concatenate(tensors, axis=dim)
+
+
+def _pooling(layer: str, *order: str) -> Callable[..., Array]:
+    """`order` names the arguments that follow `kernel_size`, `stride` and `padding`."""
+    kind, names = LAYERS[layer], ("kernel_size", "stride", "padding", *order)
+
+    def apply(x: Array, *args: Any, **options: Any) -> Array:
+        if len(args) > len(names) or options.keys() - kind.defaults.keys():
+            raise TypeError(f"it takes {', '.join(kind.defaults)}")
+        return kind.apply(x, {}, kind.defaults | dict(zip(names, args, strict=False)) | options)
+
+    return apply
 
 
 FUNCTIONS: dict[str, Callable[..., Array]] = {
@@ -51,6 +64,8 @@ FUNCTIONS: dict[str, Callable[..., Array]] = {
     "softplus": _softplus,
     "softmax": _along(jax.nn.softmax),
     "log_softmax": _along(jax.nn.log_softmax),
+    **{f"max_pool{n}d": _pooling(f"MaxPool{n}d", "dilation", "ceil_mode") for n in "123"},
+    **{f"avg_pool{n}d": _pooling(f"AvgPool{n}d", "ceil_mode", "count_include_pad") for n in "123"},
     "flatten": flatten,
     "cat": _cat,
     "add": lambda a, b: a + b,

@@ -1,38 +1,18 @@
 """PyTorch's layers, as functions of `(input, arrays, options)` in PyTorch's own layout."""
 
 import math
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-Arrays = Mapping[str, Array]
-Options = dict[str, Any]
+from ude.formats.kinds import Arrays, Kind, Options, batched, each_axis
+from ude.formats.pooling import pool
+
 _PADDINGS = {"reflect": "reflect", "replicate": "edge", "circular": "wrap", "zeros": "constant"}
 _SELU_FLOOR = -1.7580993408473766
-
-
-class Kind(NamedTuple):
-    apply: Callable[..., Array]
-    defaults: Options
-    """Every option that the layer takes; `...` marks one that is required."""
-    shapes: Callable[[Options], dict[str, tuple[int, ...]]] = lambda _: {}
-
-
-def _each(value: Any, rank: int) -> tuple:
-    values = tuple(value) if isinstance(value, tuple) else (value,)
-    if len(values) not in (1, rank):
-        raise ValueError(f"{list(values)} does not have {rank} entries")
-    return values * (rank // len(values))
-
-
-def _batched(x: Array, rank: int, function: Callable[[Array], Array]) -> Array:
-    if x.ndim not in (rank + 1, rank + 2):
-        raise ValueError(f"its input must have {rank + 1} or {rank + 2} axes")
-    return function(x) if x.ndim == rank + 2 else function(x[None])[0]
 
 
 def _biased(shape: tuple[int, ...], count: int, o: Options) -> dict[str, tuple[int, ...]]:
@@ -55,15 +35,19 @@ def flatten(x: Array, start_dim: int = 0, end_dim: int = -1) -> Array:
 
 def _convolution(rank: int, transposed: bool) -> Kind:
     def apply(x: Array, w: Arrays, o: Options) -> Array:
-        stride, dilation, groups = _each(o["stride"], rank), _each(o["dilation"], rank), o["groups"]
+        stride, dilation, groups = (
+            each_axis(o["stride"], rank),
+            each_axis(o["dilation"], rank),
+            o["groups"],
+        )
         kernel = w["weight"]
         spans = [d * (k - 1) for d, k in zip(dilation, kernel.shape[2:], strict=True)]
         if o["padding"] == "same":
             pads = [(span // 2, span - span // 2) for span in spans]
         else:
-            pads = [(p, p) for p in _each(0 if o["padding"] == "valid" else o["padding"], rank)]
+            pads = [(p, p) for p in each_axis(0 if o["padding"] == "valid" else o["padding"], rank)]
         if transposed:
-            extra = zip(spans, pads, _each(o["output_padding"], rank), strict=True)
+            extra = zip(spans, pads, each_axis(o["output_padding"], rank), strict=True)
             pads = [(span - p, span - p + more) for span, (p, _), more in extra]
             kernel = kernel.reshape(groups, -1, *kernel.shape[1:]).swapaxes(1, 2)
             kernel = jnp.flip(kernel.reshape(-1, *kernel.shape[2:]), range(2, rank + 2))
@@ -75,57 +59,16 @@ def _convolution(rank: int, transposed: bool) -> Kind:
             out = jax.lax.conv_general_dilated(x, kernel, *steps, dilation, None, groups)
             return out + w["bias"].reshape(-1, *(1,) * rank) if "bias" in w else out
 
-        return _batched(x, rank, run)
+        return batched(x, rank, run)
 
     def shapes(o: Options) -> dict[str, tuple[int, ...]]:
         whole, split = (o["out_channels"], o["in_channels"])[:: -1 if transposed else 1]
-        kernel = (whole, split // o["groups"], *_each(o["kernel_size"], rank))
+        kernel = (whole, split // o["groups"], *each_axis(o["kernel_size"], rank))
         return _biased(kernel, o["out_channels"], o)
 
     defaults = dict.fromkeys(("in_channels", "out_channels", "kernel_size"), ...)
     defaults |= {"stride": 1, "padding": 0, "dilation": 1, "groups": 1, "bias": True}
     return Kind(apply, defaults | {"padding_mode": "zeros", "output_padding": 0}, shapes)
-
-
-def _windows(size: int, axis: int, rank: int, o: Options) -> tuple[np.ndarray, ...]:
-    """Along one axis: each window's positions, which are real, and how many are within the pad."""
-    if "output_size" in o:
-        count = _each(o["output_size"], rank)[axis] or size
-        low, high = np.arange(count) * size // count, -(-np.arange(1, count + 1) * size // count)
-        at = low[:, None] + np.arange((high - low).max())
-        return at, at < high[:, None], high - low
-    width, stride = (_each(o[key] or o["kernel_size"], rank)[axis] for key in _STEPS)
-    pad, gap = _each(o.get("padding", 0), rank)[axis], _each(o.get("dilation", 1), rank)[axis]
-    room = (size + 2 * pad - gap * (width - 1) - 1) / stride
-    count = (math.ceil(room) if o["ceil_mode"] else math.floor(room)) + 1
-    count -= (count - 1) * stride >= size + pad  # a window cannot start in the padding
-    if count < 1:
-        raise ValueError("its window is larger than its input")
-    at = np.arange(count)[:, None] * stride - pad + gap * np.arange(width)
-    return at, (at >= 0) & (at < size), (at < size + pad).sum(axis=1)
-
-
-_STEPS = ("kernel_size", "stride")
-
-
-def _pool(how: str, rank: int, defaults: Options) -> Kind:
-    def apply(x: Array, _: Arrays, o: Options) -> Array:
-        if o.get("return_indices"):
-            raise ValueError("return_indices is not supported")
-        power = o.get("norm_type", 1)
-        x = x**power
-        for axis in range(rank):
-            x = jnp.moveaxis(x, axis - rank, -1)
-            at, real, padded = _windows(x.shape[-1], axis, rank, o)
-            cells = jnp.where(real, x[..., np.where(real, at, 0)], -jnp.inf if how == "max" else 0)
-            x = cells.max(axis=-1) if how == "max" else cells.sum(axis=-1)
-            if how != "max" and not o.get("divisor_override"):
-                x /= padded if o.get("count_include_pad", True) else real.sum(axis=1)
-                x *= at.shape[1] if how == "power" else 1
-            x = jnp.moveaxis(x, -1, axis - rank)
-        return x ** (1 / power) if how == "power" else x / (o.get("divisor_override") or 1)
-
-    return Kind(lambda x, w, o: _batched(x, rank, lambda x: apply(x, w, o)), defaults)
 
 
 def _dropout(rank: int | None, alpha: bool = False) -> Kind:
@@ -134,7 +77,7 @@ def _dropout(rank: int | None, alpha: bool = False) -> Kind:
     def apply(x: Array, _: Arrays, o: Options) -> Array:
         if o["key"] is None or not (p := o["p"]):
             return x
-        # PyTorch reads three axes as (N, C, L) in Dropout2d, and as (C, H, W) nowhere.
+        # PyTorch reads three axes as (N, C, L) in Dropout2d.
         kept = x.ndim if rank is None else 2 if rank == 2 else max(x.ndim - rank, 1)
         keep = jax.random.bernoulli(o["key"], 1 - p, x.shape[:kept] + (1,) * (x.ndim - kept))
         if not alpha or p == 1:
@@ -162,7 +105,7 @@ def _channel_norm(rank: int, batch: bool) -> Kind:
                 raise ValueError("it needs several values a channel, or running statistics")
             return x * each.get("weight", 1) + each.get("bias", 0)
 
-        return run(x) if batch and rank == 1 and x.ndim == 2 else _batched(x, rank, run)
+        return run(x) if batch and rank == 1 and x.ndim == 2 else batched(x, rank, run)
 
     def shapes(o: Options) -> dict[str, tuple[int, ...]]:
         return _biased((o["num_features"],), o["num_features"], o) if o["affine"] else {}
@@ -197,11 +140,11 @@ def _of_rank(n: int) -> dict[str, Kind]:
     return {
         f"Conv{n}d": _convolution(n, False),
         f"ConvTranspose{n}d": _convolution(n, True),
-        f"MaxPool{n}d": _pool("max", n, window | most),
-        f"AvgPool{n}d": _pool("mean", n, window | mean),
-        f"LPPool{n}d": _pool("power", n, window | {"norm_type": ...}),
-        f"AdaptiveMaxPool{n}d": _pool("max", n, {"output_size": ..., "return_indices": False}),
-        f"AdaptiveAvgPool{n}d": _pool("mean", n, {"output_size": ...}),
+        f"MaxPool{n}d": pool("max", n, window | most),
+        f"AvgPool{n}d": pool("mean", n, window | mean),
+        f"LPPool{n}d": pool("power", n, window | {"norm_type": ...}),
+        f"AdaptiveMaxPool{n}d": pool("max", n, {"output_size": ..., "return_indices": False}),
+        f"AdaptiveAvgPool{n}d": pool("mean", n, {"output_size": ...}),
         f"Dropout{n}d": _dropout(n),
         f"BatchNorm{n}d": _channel_norm(n, True),
         f"InstanceNorm{n}d": _channel_norm(n, False),

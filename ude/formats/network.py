@@ -71,7 +71,9 @@ class ImportedNetwork(eqx.Module):
 
     def _apply(self, step: Step, args: tuple, fetch: Any, dtype: Any, key: Any) -> Array:
         if step.layer is None:
-            return FUNCTIONS[step.kind](*args, **{k: fetch(v) for k, v in step.options})
+            # gelu's "tanh" is a word, even where a node has that name.
+            options = {k: v if k == "approximate" else fetch(v) for k, v in step.options}
+            return FUNCTIONS[step.kind](*args, **options)
         fixed = jax.lax.stop_gradient(self.statistics.get(step.layer, {}))
         arrays = self.weights.get(step.layer, {}) | fixed
         arrays = {name: jnp.asarray(a, dtype) for name, a in arrays.items()}
@@ -182,6 +184,7 @@ def _network(spec: dict[str, Any], name: str, place: Place) -> ImportedNetwork:
             if isinstance(arg, str) and arg not in known:
                 raise place.error(f'{id} uses "{arg}", which is not computed before it.')
         known.add(id)
+        hash((args, *options.values()))  # they become static fields
         if op == "output":
             return ImportedNetwork(weights, {}, tuple(inputs), tuple(steps), args[0], name)
         if op == "placeholder":

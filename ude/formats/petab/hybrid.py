@@ -55,6 +55,7 @@ class Wired(eqx.Module):
 class Wiring:
     aliases: dict[str, str] = field(default_factory=dict)
     weights: dict[str, tuple[str, str, Row]] = field(default_factory=dict)
+    """For each id that stands for weights: its network, and the text after "parameters"."""
     networks: dict[str, Wired] = field(default_factory=dict)
     inputs: dict[str, list[str]] = field(default_factory=dict)
     """The ids of each network's scalar inputs, in order."""
@@ -108,11 +109,16 @@ def read_wiring(files: Files) -> Wiring:
             fix = suggestion(target, [*files.networks, *files.model.places], "Networks and ids")
             raise row.error(f'"{target}" is not in the model, and is no part of a network.', fix)
     for id in [id for id, row in wiring.assigned.items() if row.text("targetValue") == "array"]:
-        _read_bank(wiring, files, id, kinds.get(id) == "inputs")
+        _read_bank(wiring, files, id, wiring.assigned.pop(id), kinds.get(id) == "inputs")
+    for row in files.tables["parameter"]:
+        if (
+            kinds.get(id := row.id("parameterId")) == "inputs"
+            and row.text("nominalValue") == "array"
+        ):
+            _read_bank(wiring, files, id, row, is_input=True)
     for at in files.arrays:
         if at[1] not in (wiring.banks if at[0] == "inputs" else files.networks):
-            fix = "An input needs the targetValue `array` in the hybridization table."
-            raise files.place.error(f"nothing uses the array {'/'.join(at)}.", fix)
+            files.notes.append(f"{files.place}: nothing uses the array {'/'.join(at)}.")
     for name, network in files.networks.items():
         network = with_weights(network, weights_in(files.arrays, name), files.place)
         given = (ports.get((name, kind), []) for kind in ("inputs", "outputs"))
@@ -120,8 +126,7 @@ def read_wiring(files: Files) -> Wiring:
     return wiring
 
 
-def _read_bank(wiring: Wiring, files: Files, id: str, is_input: bool) -> None:
-    row = wiring.assigned.pop(id)
+def _read_bank(wiring: Wiring, files: Files, id: str, row: Row, is_input: bool) -> None:
     found = {at[2]: a for at, a in files.arrays.items() if at[:2] == ("inputs", id)}
     if not (is_input and found):
         raise row.error(f"{id} must be a network's input, with values in an array file.")

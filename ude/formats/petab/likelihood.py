@@ -23,7 +23,7 @@ from ude.formats.petab.tables import Row
 from ude.models.faults import blind_spots
 from ude.models.source import Place
 
-_RTOL, _ATOL = 1e-8, 1e-12
+_RTOL, _ATOL = 1e-9, 1e-12
 
 
 class Terms(NamedTuple):
@@ -39,9 +39,8 @@ class Likelihood:
     def __init__(self, files: Files, options: Options) -> None:
         self.files = files
         wiring, experiments = read_wiring(files), read_experiments(files)
-        self.networks = {name: wired.network for name, wired in wiring.networks.items()}
-        self.table = Parameters(files, self.networks, wiring.weights)
-        self.space = Space(self.table, self.networks)
+        self.table = Parameters(files, wiring)
+        self.space = Space(self.table)
         symbols = Symbols(files, wiring, self.table, experiments)
         self.program = Program(files, symbols, Observables(files, symbols), experiments)
         self.noise = self.program.observables.noise
@@ -61,6 +60,11 @@ class Likelihood:
         self.simulator.plan(values, starts)
         model = self.simulator.model(values, jax.tree.map(lambda a: a[0], starts))
         self.notes = [*files.notes, *blind_spots(model, None)]
+        unused = symbols.listed.keys() - self.program.constants - symbols.rates.keys()
+        self.notes += [
+            f"{symbols.places[name]}: {name} is not in the model, and nothing uses it."
+            for name in sorted(unused - files.model.places.keys())
+        ]
 
     def at(self, times: Mapping[str, np.ndarray]) -> "Likelihood":
         """For the experiments named in `times`: each of their observables, at those times.
@@ -106,7 +110,9 @@ class Likelihood:
                 return f"{who} reaches no steady state."
             if not np.isfinite(run.begun.y[i]).all():
                 return f"{who} has an initial value that is not finite."
-            return f"{who} cannot be solved: {Status(codes[i][~run.solution.ok[i]][0])}."
+            status = Status(codes[i][~run.solution.ok[i]][0])
+            fix = " Raise max_steps, or name a stiff method." * (status == Status.STEP_LIMIT)
+            return f"{who} cannot be solved: {status}.{fix}"
         for i in np.flatnonzero(~np.isfinite(terms.costs)):
             values = f"the simulation is {run.simulated[i]:.6g} and its noise {run.sigma[i]:.6g}"
             return (

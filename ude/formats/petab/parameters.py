@@ -11,8 +11,8 @@ import numpy as np
 from jaxtyping import Array
 
 from ude.core.errors import InputError
-from ude.formats.network import ImportedNetwork
 from ude.formats.petab.files import Files
+from ude.formats.petab.hybrid import Wiring
 from ude.formats.petab.priors import SCALES, Prior, flat_prior, read_prior
 from ude.formats.petab.tables import Row, by_id
 from ude.models.source import suggestion
@@ -41,23 +41,21 @@ class Entry:
 
 
 class Parameters:
-    """`weights` maps each id that stands for weights to its network and the text that follows."""
-
-    def __init__(
-        self,
-        files: Files,
-        networks: Mapping[str, ImportedNetwork],
-        weights: Mapping[str, tuple[str, str, Row]],
-    ) -> None:
+    def __init__(self, files: Files, wiring: Wiring) -> None:
+        weights, arrays = wiring.weights, wiring.banks
+        self.networks = {name: wired.network for name, wired in wiring.networks.items()}
         self.rows = rows = by_id(files.tables["parameter"], "parameterId")
-        self.scalars = [id for id in rows if id not in weights]
+        for id in (id for id in arrays if id in rows):
+            if _TRUTH[rows[id].choice("estimate", _TRUTH)]:
+                raise rows[id].error(f"estimating an array input ({id}) is not supported.")
+        self.scalars = [id for id in rows if id not in weights and id not in arrays]
         self.slots: dict[tuple[str, ...], np.ndarray] = {
             (id,): np.array(i) for i, id in enumerate(self.scalars)
         }
         filed, size = [np.full(len(self.scalars), np.nan)], len(self.scalars)
-        for name, network in networks.items():
-            for layer, arrays in network.weights.items():
-                for key, array in arrays.items():
+        for name, network in self.networks.items():
+            for layer, each in network.weights.items():
+                for key, array in each.items():
                     self.slots[name, layer, key] = size + np.arange(array.size).reshape(array.shape)
                     filed, size = [*filed, array.ravel()], size + array.size
         from_files = np.concatenate(filed)

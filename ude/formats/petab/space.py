@@ -1,12 +1,10 @@
 """The coordinates in which a fit searches: natural logs, or linear values in their own unit."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
-from ude.formats.network import ImportedNetwork
 from ude.formats.petab.parameters import Parameters
 from ude.formats.petab.priors import scaled
 
@@ -14,8 +12,8 @@ from ude.formats.petab.priors import scaled
 class Space:
     """Each array has one entry for each estimated value."""
 
-    def __init__(self, table: Parameters, networks: Mapping[str, ImportedNetwork]) -> None:
-        self.table, self.networks, free = table, networks, table.free
+    def __init__(self, table: Parameters) -> None:
+        self.table, free = table, table.free
         low, high, logs = (np.zeros(len(table.nominal), kind) for kind in (float, float, bool))
         for entry in table.entries:
             ends = np.clip(entry.prior.support, *entry.bounds) if entry.prior else entry.bounds
@@ -72,7 +70,7 @@ class Space:
         near = np.where(near < self.lower, centre + np.abs(near - centre), near)
         z = np.where(bounded, even, np.where(near > self.upper, 2 * centre - near, near))
         for row in z if self.is_weight.any() else ():
-            drawn = {name: network.drawn(rng) for name, network in self.networks.items()}
+            drawn = {name: network.drawn(rng) for name, network in table.networks.items()}
             weights = np.asarray(table.vector(drawn, np.zeros(len(table.nominal))))[table.free]
             weights = self.point(np.where(self.logs, np.abs(weights), weights))
             row[self.is_weight] = weights[self.is_weight]
