@@ -26,6 +26,28 @@ def test_a_ball_bounces_and_is_stopped_at_the_top(config):
 
 
 @pytest.mark.slow
+def test_a_restitution_is_fitted_and_its_run_reopens(config, tmp_path):
+    text = BALL.replace("e: 0.5", "e: {guess: 0.6, min: 0.1, max: 1}").replace("    caught", "#")
+    table = "t,h\n0,5\n0.5,3.75\n1.25,0.9375\n1.5,1.25\n"
+    path = config(text + "data: {path: d.csv}\nfit: {starts: 1}", d=table).document.file
+    assert ude.train(path, out=tmp_path / "run").summary["parameters"]["e"] == pytest.approx(0.5)
+    assert ude.load(tmp_path / "run").predict(times=[1.75])["h"][0] == pytest.approx(0.9375)
+
+
+@pytest.mark.slow
+def test_a_drift_is_fitted_to_generated_noisy_paths(config):
+    keys = config(
+        "model: {parameters: {k: {guess: 3}}, states: {x: data}, equations: {x: -k*x}}\n"
+        "data:\n  generate:\n    model: {parameters: {k: 1}, states: {x: 2}, noise: {x: 0.2}}\n"
+        "    times: {from: 0, to: 2, step: 0.1}\n    trajectories: 100\n"
+        "fit: {loss: transitions}\nsolver: {dt: 0.02}"
+    )
+    summary = ude.train(keys.document.file).summary
+    assert summary["parameters"]["k"] == pytest.approx(1, rel=0.05)
+    assert summary["noise"]["x"] == pytest.approx(0.2, rel=0.1)
+
+
+@pytest.mark.slow
 def test_noise_gives_the_variance_of_an_ornstein_uhlenbeck_process(config):
     keys = config(
         "model: {states: {x: 0, y: 1}, equations: {x: -x, y: 0}, noise: {x: 0.5}}\n"

@@ -36,6 +36,7 @@ class Assembled:
     """For each state, a number, a `Parameter`, an `InitialValue` or "data"."""
     sources: dict[str, int]
     """For each state that a column observes directly, that column."""
+    max_events: int | None = None
 
     @property
     def observe(self) -> Callable | None:
@@ -148,7 +149,8 @@ def assemble(declared: Declarations, dataset: Dataset, *, python: Any = None) ->
         except InputError as error:
             raise config.blame(at, error) from None
     equations = Equations(parameters | shared, networks, dict.fromkeys(states, 0.0), system)
-    return Assembled(equations if python is None else python, equations, states, y0, sources)
+    model = equations if python is None else python
+    return Assembled(model, equations, states, y0, sources, spec.max_events if triggers else None)
 
 
 def _parameter(declared: Declarations, section: str, name: str, spec: Any, label: str = "") -> Any:

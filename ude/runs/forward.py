@@ -128,6 +128,7 @@ def simulate(parts: Assembled, data: Dataset, solver: schema.Solver, seed: int =
                 doses=batch.doses,
                 breaks=times,
                 events=parts.equations.events() or None,
+                max_events=parts.max_events,
                 **options,
             )
             ys = np.asarray(solution.ys)
@@ -166,7 +167,7 @@ def explain_failure(parts: Assembled, data: Dataset, solver: schema.Solver, run:
     status = Status(run.status[i])
     message = f"{'The solve stopped' if len(data) == 1 else who} by t = {end:g}: {status}."
     if status == Status.EVENT_LIMIT:
-        return f"{message} Events may be coming ever faster there, as when a ball comes to rest."
+        return f"{message} Raise model.max_events, unless the events come ever faster there."
     if not (parts.is_python or parts.equations.system.noise) and end >= data.t0[i]:
         with on_device(solver):
             one = data.take([i]).at(np.linspace(data.t0[i], end, 2001))

@@ -53,6 +53,7 @@ class Model(Section):
     define: dict[str, Text] = {}
     equations: dict[str, Text] = {}
     events: dict[str, Event] = {}
+    max_events: Count | None = None
     noise: dict[str, Text] = {}
     python: str | None = None
     sbml: str | None = None

@@ -14,6 +14,7 @@ from ude.data.dataset import Dataset
 from ude.fitting.folds import make_folds
 from ude.fitting.losses import check_domain
 from ude.fitting.options import FINISHES, LOSSES
+from ude.models.equations import Equations
 from ude.models.faults import blind_spots
 from ude.models.source import suggestion
 from ude.runs import forward, schema, tables
@@ -53,18 +54,18 @@ class Setup:
         parts = self.parts
         with jax.enable_x64():
             breaks = forward.breaks_for(parts, self.data, self.test)
-        return {"y0": parts.y0 or None, "observe": parts.observe, "breaks": breaks}
+        problem = {"y0": parts.y0 or None, "observe": parts.observe, "breaks": breaks}
+        return problem | ({"events": Equations.events} if self.declared.events else {})
 
     def options(self) -> dict[str, Any]:
         """The arguments of `ude.fit` that the `fit` and `solver` sections set."""
         keys = self.config.keys
         if keys.model.noise:
             cause = "a fit estimates a model's drift, not its `noise`."
-            fix = "Remove it, or move it under data.generate.model."
+            fix = "Remove it, and set fit.loss to transitions. To make data, see data.generate."
             raise self.config.document.key_error(("model", "noise"), cause, fix)
-        if keys.model.events:
-            raise self.config.document.key_error(("model", "events"), "a fit cannot take events.")
         options = keys.fit.model_dump(exclude_none=True) | keys.solver.model_dump()
+        options |= keys.model.model_dump(include={"max_events"}, exclude_none=True)
         if folds := options.pop("cross_validate", None):
             try:
                 list(make_folds(self.data, **folds, seed=keys.fit.seed))
