@@ -48,7 +48,7 @@ def train(y0s, targets, place=lambda x: x):
     compiled, losses = jax.jit(step).lower(weights, state, y0s, targets).compile(), []
     for _ in range(40):
         weights, state, value, gradient = compiled(weights, state, y0s, targets)
-        losses.append(value)
+        losses.append(float(value))
     assert losses[-1] < losses[0] / 2
     return (np.array(losses), gradient, weights), compiled
 

@@ -14,7 +14,9 @@ pytestmark = pytest.mark.usefixtures("x64")
 def test_a_learnable_stencil_is_fused_and_matches_the_heat_equation():
     n, end = 24, 0.5
     wave = np.sin(2 * np.pi * np.arange(n) / n)
-    layer = eqx.nn.Conv1d(1, 1, 3, padding=1, padding_mode="CIRCULAR", use_bias=False, key=jax.random.key(0))
+    layer = eqx.nn.Conv1d(
+        1, 1, 3, padding=1, padding_mode="CIRCULAR", use_bias=False, key=jax.random.key(0)
+    )
 
     def amplitude(stencil):
         conv = eqx.tree_at(lambda c: c.weight, layer, stencil[None, None])
@@ -25,7 +27,9 @@ def test_a_learnable_stencil_is_fused_and_matches_the_heat_equation():
         return jnp.exp(end * stencil @ np.exp(2j * np.pi / n * np.arange(-1, 2))).real
 
     stencil = jnp.array([3.0, -7, 4])
-    for found, wanted in zip(*(jax.value_and_grad(f)(stencil) for f in (amplitude, exact)), strict=True):
+    for found, wanted in zip(
+        *(jax.value_and_grad(f)(stencil) for f in (amplitude, exact)), strict=True
+    ):
         np.testing.assert_allclose(found, wanted, rtol=1e-6)
 
 
