@@ -125,6 +125,8 @@ def _model_of(model: Any, args: PyTree, grid: Any) -> tuple[Any, Sequence[str] |
             f"{missing[0]} differs between the model's trajectories. Choose one value for the "
             f'sweep, as in args={{"{missing[0]}": 1.0}}.'
         )
+    if model.system.triggers or model.system.noise:
+        raise InputError("A sweep cannot follow a model with events or noise. Use `ude simulate`.")
     if inputs := model.uses("input"):
         raise InputError(
             f"The model is driven by the measured input {inputs[0]}, so it has no attractors of "

@@ -12,7 +12,7 @@ from ude.api.basins import Basins
 from ude.core.errors import InputError
 from ude.data import frames
 from ude.models.source import suggestion
-from ude.report import page
+from ude.report import figures, page
 from ude.runs import design, folder, schema
 from ude.runs.assemble import Assembled
 from ude.runs.config import Config
@@ -94,8 +94,8 @@ def _page(name: str, basins: Basins, swept: list[str], states: list[str]) -> str
     mixed = "Starts that differ only in the other states share a cell, and their colours are mixed."
     parts = [page.code(repr(basins))]
     if slices:
-        parts.append(page.section("Basins", page.paragraph(mixed), page.plots(slices)))  # pyright: ignore[reportArgumentType]
+        parts.append(page.section("Basins", page.paragraph(mixed), figures.plots(slices)))  # pyright: ignore[reportArgumentType]
     if len(basins):
-        parts.append(page.section("Attractors", page.plots(traces)))  # pyright: ignore[reportArgumentType]
-    parts.append(page.section("Machine", page.plots([lambda ax: basins.plot_usage(ax=ax)])))  # pyright: ignore[reportArgumentType]
+        parts.append(page.section("Attractors", figures.plots(traces)))  # pyright: ignore[reportArgumentType]
+    parts.append(page.section("Machine", figures.plots([lambda ax: basins.plot_usage(ax=ax)])))  # pyright: ignore[reportArgumentType]
     return page.page(f"Attractors of {name}", parts)

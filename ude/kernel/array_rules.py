@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ude.kernel import indexing
+from ude.kernel import convolution, indexing
 from ude.kernel.arrays import Arrays, Cells
 
 Rule = Callable[..., Cells | list[Cells]]
@@ -102,8 +102,8 @@ ARRAY_RULES: dict[str, Rule] = {
     "argmin": _best_index("lt"),
     "broadcast_in_dim": _broadcast,
     "concatenate": lambda a, *xs, dimension: np.concatenate(xs, dimension),
+    "conv_general_dilated": convolution.convolve,
     "copy": _unchanged,
-    "pvary": _unchanged,
     "cumprod": _running("mul"),
     "cumsum": _running("add"),
     "dot_general": _dot_general,
@@ -113,6 +113,7 @@ ARRAY_RULES: dict[str, Rule] = {
     "iota": _iota,
     "name": _unchanged,
     "pad": _pad,
+    "pvary": _unchanged,
     "real": _unchanged,
     "reduce_and": _reduction("and", 1),
     "reduce_max": _reduction("max", -math.inf),

@@ -67,7 +67,7 @@ FN unsigned lanes_of(M m) { return bits(m) & ((1u << W) - 1); }
 
 // Runs the statement for each lane `l` of a mask.
 #define EACH(l, mask) \
-  for (int rest_ = lanes_of(mask), l = 0; rest_ && (l = __builtin_ctz(rest_), true); rest_ &= rest_ - 1)
+  for (i64 rest_ = lanes_of(mask), l = 0; rest_ && (l = __builtin_ctzll(rest_), true); rest_ &= rest_ - 1)
 
 #if SPREAD
 template <class T> struct EveryLane {
