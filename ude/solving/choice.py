@@ -15,8 +15,9 @@ from ude.solving.options import choose
 
 _METHODS = (*tableaus.METHODS, "kvaerno5")
 
-# Above this many multiply-adds in wide matrices, each thread's gradient sums take too much memory.
-_MOST_MATRIX_WORK = {"cpu": 1_200_000, "gpu": 100_000}
+# Above this many multiply-adds in wide matrices, one matrix product for a whole ensemble is faster
+# than a kernel's threads. These are the crossings that `benchmark.py F` shows.
+_MOST_MATRIX_WORK = {"cpu": 300_000, "gpu": 20_000}
 
 
 def method_name(method: Any) -> str:
@@ -76,7 +77,7 @@ def _choose_engine(field: Field, engine: str, method: Any, platform: str) -> tup
     if engine == "fused":
         return engine, "it was asked for"
     if survey(field).matrix_work > _MOST_MATRIX_WORK[platform]:
-        return "diffrax", "the network is too wide for each thread of a kernel to hold its gradient"
+        return "diffrax", "the network is so wide that matrix products over the ensemble are faster"
     return "fused", "every operation of the model has a fused form"
 
 
