@@ -1,6 +1,7 @@
 """The Python examples of each page run, in order."""
 
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -25,3 +26,10 @@ def test_examples_run(page, tmp_path, monkeypatch):
 def test_links_lead_somewhere(page):
     for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")):
         assert (page.parent / target).exists(), target
+
+
+def test_the_list_of_fused_operations_is_current():
+    script = runpy.run_path(str(ROOT / "scripts/list_operations.py"))
+    text = script["PAGE"].read_text(encoding="utf-8")
+    assert "`tanh`, `xor`" in text
+    assert text == script["updated"](), "run scripts/list_operations.py"
