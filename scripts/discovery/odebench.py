@@ -2,13 +2,14 @@
 
 import json
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import sympy
 import yaml
 from scipy.integrate import solve_ivp
+from scipy.optimize import least_squares
 
 TIMES = np.linspace(0, 10, 512)
 
@@ -61,3 +62,22 @@ def write_config(case: Case, ys: np.ndarray, folder: Path) -> Path:
         yaml.safe_dump({"model": model, "data": {"path": f"{case.id}.csv", "id": "run"}})
     )
     return path
+
+
+def is_recovered(case: Case, candidate: Any, ys: np.ndarray) -> bool:
+    """Whether it is one term that, for some constants, is the hidden one off the paths too."""
+    names = sympy.symbols(list(candidate.constants))
+    form = sympy.sympify(candidate.form["U"])
+    if not names or len(form.as_ordered_terms()) > 1:
+        return False
+    x = np.random.default_rng(0).uniform(*np.quantile(ys, [0.02, 1], (0, 1)), (200, ys.shape[2])).T
+    true, found = (
+        sympy.lambdify(case.states, case.term)(*x),
+        sympy.lambdify([*case.states, *names], form),
+    )
+
+    def errors(constants: np.ndarray) -> np.ndarray:
+        return np.nan_to_num((found(*x, *constants) - true) / np.abs(true).mean(), nan=1e3)
+
+    start = list(candidate.constants.values())
+    return bool(np.abs(least_squares(errors, start, gtol=1e-14, x_scale="jac").fun).max() < 1e-5)

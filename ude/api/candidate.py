@@ -2,32 +2,26 @@
 
 import functools
 import tempfile
-import types
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import equinox as eqx
-import jax
 import numpy as np
-from sympy import Expr, latex
+from sympy import Expr, Symbol, latex
 
 from ude.analysis.discovery import symbolic, wording
 from ude.analysis.discovery.findings import Findings
 from ude.analysis.discovery.law import Law
 from ude.analysis.discovery.library import Library
-from ude.analysis.discovery.sites import Site, replaced
-from ude.api.discovered_config import discovered_config
-from ude.api.fit import fit
+from ude.analysis.discovery.sites import Site
+from ude.api.discovered_config import finished, original_keys, put_formulas
+from ude.api.discovered_module import Written, fit_module, model_keys, written
 from ude.api.outcome import Outcome
 from ude.api.result import Result
 from ude.api.train import train
-from ude.core.errors import InputError
-from ude.fitting.slots import flatten
-from ude.fitting.system import Method, System
-from ude.models.parameters import Parameter, is_parameter
+from ude.runs.setup import Setup
 
-CONFIG = "discovered.yaml"
+CONFIG, TABLE = "discovered.yaml", "data.csv"
 
 
 class Source(NamedTuple):
@@ -43,9 +37,10 @@ class Source(NamedTuple):
     findings: Findings
 
     @property
-    def has_config(self) -> bool:
+    def expressions(self) -> Setup | None:
+        """The config, if the model is written in one."""
         origin = self.outcome.origin
-        return origin is not None and not origin.setup.parts.is_python
+        return None if origin is None or origin.setup.parts.is_python else origin.setup
 
 
 class Candidate:
@@ -72,11 +67,11 @@ class Candidate:
     @property
     def sympy(self) -> dict[str, Expr]:
         """With the constants in full."""
-        return self._symbolic(self.form, self.constants)
+        return _symbolic(self.form, self.constants)
 
     @property
     def latex(self) -> dict[str, str]:
-        return {name: latex(each) for name, each in self._symbolic(self.text, {}).items()}
+        return {name: latex(each) for name, each in _symbolic(self.text, {}).items()}
 
     @property
     def constants(self) -> dict[str, float]:
@@ -106,122 +101,77 @@ class Candidate:
     @property
     def equations(self) -> dict[str, Expr]:
         """Each state's whole right-hand side, with numbers for all that trajectories share."""
-        model, source = self._from_config("equations").setup.parts.equations, self._source
-        values = {
-            k: v for k, v in (model.parameters | self.parameters).items() if isinstance(v, float)
-        }
-        values = {name: symbolic.number(value) for name, value in values.items()}
-
-        def network(k: int, inputs: list[Any]) -> list[Any]:
-            names, texts = self._generic(k)
-            known = {name: symbolic.number(value) for name, value in self.constants.items()}
-            return symbolic.expressions(
-                *symbolic.graph_of(texts), known | dict(zip(names, inputs, strict=True))
+        source, known = self._source, _numbers(self.constants)
+        if (setup := source.expressions) is None:
+            known |= _numbers(
+                {k: v for k, (slot, v) in self._written.unknowns.items() if not slot.own}
             )
+            values = {Symbol(name): value for name, value in known.items()}
+            return {state: rate.xreplace(values) for state, rate in self._written.rates.items()}
 
-        networks = {site.name: functools.partial(network, k) for k, site in enumerate(source.sites)}
+        def network(law: Law, inputs: list[Any]) -> list[Any]:
+            names = known | dict(zip(law.inputs, inputs, strict=True))
+            return symbolic.expressions(law.graph, law.roots, names)
+
+        model, pairs = setup.parts.equations, zip(source.sites, self._laws, strict=True)
+        networks = {site.name: functools.partial(network, law) for site, law in pairs}
+        values = _numbers(model.parameters | self.parameters)
         rates = symbolic.expressions(model.system.graph, model.system.rates, values, networks)
         return dict(zip(model.system.states, rates, strict=True))
 
     @property
     def config(self) -> str:
         """A config with no network left. Its data's paths are those of the run folder."""
-        origin, source = self._from_config("config"), self._source
-        numbers = {site.name: k for k, site in enumerate(source.sites)}
-        names = [wording.quoted(name) for name in self._names]
+        source, outcome = self._source, self._source.outcome
+        data = {"path": TABLE} | ({} if outcome.data.single else {"id": "id"})
+        keys: dict[str, Any] = original_keys(outcome.origin) if outcome.origin else {"data": data}
+        if (setup := source.expressions) is None:
+            keys["model"], keys["data"]["observe"] = model_keys(outcome, self._written)
+        else:
+            libraries = {library.role.name: library for library in source.libraries}
+            names = [wording.quoted(name) for name in self._names]
 
-        def write(network: str, output: int, inputs: Sequence[str]) -> str:
-            library = source.libraries[numbers[network]]
-            return wording.written(self._found.formula, library, output, inputs, names)
+            def write(network: str, output: int, inputs: Sequence[str]) -> str:
+                return wording.written(
+                    self._found.formula, libraries[network], output, inputs, names
+                )
 
-        initial = {f"{name}(0)": value for name, value in self._found.fit.initial.items()}
-        estimates = self.parameters | initial
-        return discovered_config(
-            origin, write, self.constants, estimates, self._starts(), self._loss()
-        )
+            initial = {f"{name}(0)": value for name, value in self._found.fit.initial.items()}
+            put_formulas(keys, setup.declared, write, self._found.fit.parameters | initial)
+        return finished(keys, self.constants, self._starts(), self._loss())
 
     @functools.cached_property
     def result(self) -> Result:
         """The model with these formulas, fitted like any other to the same data and test data."""
-        outcome, near = self._source.outcome, {}
-        if not outcome.record.task.layout.own and not self._source.findings.segmented:
+        source, outcome, near = self._source, self._source.outcome, {}
+        if not outcome.record.task.layout.own and not source.findings.segmented:
             near = {"starts": 1, "horizon": False, "shooting": 1}  # the guesses are the optimum
-        if not self._source.has_config:
-            return self._fit_module(near)
-        assert outcome.origin is not None
+        if outcome.origin is None or source.expressions is None:
+            options = near | {"loss": self._loss()}
+            return fit_module(
+                outcome, self._found.fit, source.sites, self._laws, self._starts(), options
+            )
         with tempfile.TemporaryDirectory() as folder:
             for name, content in (outcome.origin.tables | {CONFIG: self.config.encode()}).items():
                 Path(folder, name).write_bytes(content)
-            return train(
-                Path(folder, CONFIG), [f"fit.{key}={value}".lower() for key, value in near.items()]
-            )
+            return train(Path(folder, CONFIG), [f"fit.{k}={v}".lower() for k, v in near.items()])
 
-    def _fit_module(self, near: dict[str, Any]) -> Result:
-        source, outcome, record = self._source, self._source.outcome, self._source.outcome.record
+    @functools.cached_property
+    def _laws(self) -> list[Law]:
+        laws, constants = [], [wording.quoted(name) for name in self._names]
+        for library, sizes in zip(self._source.libraries, self._source.sizes, strict=True):
+            slack = {f"input {i}": 1e-6 * size for i, size in enumerate(sizes.tolist())}
+            inputs = [wording.quoted(name) for name in slack]
+            texts = [
+                wording.written(self._found.formula, library, output, inputs, constants)
+                for output in range(library.outputs)
+            ]
+            laws.append(Law(texts, slack, self.constants, library.role.signature.out))
+        return laws
 
-        def law(k: int, _: Any) -> Law:
-            names, texts = self._generic(k)
-            slack = dict(zip(names, (1e-6 * source.sizes[k]).tolist(), strict=True))
-            return Law(texts, slack, self.constants, source.libraries[k].role.shape)
-
-        system = replaced(self._system_at_estimates(), source.sites, law)
-
-        def bound(entry: Any) -> Any:
-            return (
-                types.MethodType(entry.function, system.model)
-                if isinstance(entry, Method)
-                else entry
-            )
-
-        y0 = jax.tree.unflatten(system.structure, list(map(bound, system.y0)))
-        if starts := self._starts():
-            y0 = self._with_starts(system, starts, bound)
-        args = record.args
-        if args is not None and outcome.data.single:
-            args = jax.tree.map(lambda a: a[0], args)
-        solver = record.task.solver
-        return fit(
-            system.model,
-            outcome.data,
-            y0=y0,
-            args=args,
-            observe=bound(system.observer),
-            states=record.states,
-            breaks=bound(system.breaker),
-            test=outcome.test,
-            test_args=outcome.test_args,
-            warmup=outcome.warmup,
-            loss=self._loss(),
-            method=record.chosen_solver[0],
-            max_steps=record.chosen_solver[1],
-            rtol=float(solver.rtol),
-            dt=solver.dt,
-            engine=solver.engine,
-            precision=solver.precision,
-            **near,
-        )
-
-    def _with_starts(self, system: System, starts: dict[str, float], bound: Any) -> Any:
-        values, entries = iter(starts.values()), []
-        for entry, shape in zip(system.y0, system.plan.shapes, strict=True):
-            if isinstance(entry, str):
-                entry = Parameter(np.reshape([next(values) for _ in np.ndindex(shape)], shape))
-            entries.append(bound(entry))
-        if isinstance(system.y0[0], str) and system.plan.shapes[0]:
-            return [Parameter(value) for value in starts.values()]
-        return jax.tree.unflatten(system.structure, entries)
-
-    def _system_at_estimates(self) -> System:
-        record = self._found.fit
-        leaves, tree = flatten(record.task.layout.system)
-        for slot in record.task.layout.slots:
-            value = record.array(slot, record.values)
-            value = np.clip(np.median(value, axis=0) if slot.own else value, *slot.bounds)
-            leaf = leaves[slot.leaf]
-            leaves[slot.leaf] = (
-                eqx.tree_at(lambda p: p.value, leaf, value) if is_parameter(leaf) else value
-            )
-        return jax.tree.unflatten(tree, leaves)
+    @functools.cached_property
+    def _written(self) -> Written:
+        return written(self._source.outcome, self._found.fit, self._source.sites, self._laws)
 
     def _starts(self) -> dict[str, float]:
         """The initial values to estimate in place of first observations, if there is one record."""
@@ -244,14 +194,6 @@ class Candidate:
         loss = self._source.outcome.record.task.loss.kind
         return "gaussian" if loss == "scaled" else loss
 
-    def _from_config(self, what: str) -> Any:
-        if not self._source.has_config:
-            raise InputError(
-                f"The model is Python code, so it has no {what} to write.\nUse .text, .sympy or "
-                ".latex for the formulas, and .result.model for the model with them in place."
-            )
-        return self._source.outcome.origin
-
     def _each(self, constants: Sequence[str]) -> dict[str, str]:
         return {
             library.role.name + f"[{o}]" * (library.outputs > 1): wording.written(
@@ -261,25 +203,11 @@ class Candidate:
             for o in range(library.outputs)
         }
 
-    def _generic(self, k: int) -> tuple[list[str], list[str]]:
-        """Names for one network's inputs that nothing else has, and its formulas in them."""
-        library = self._source.libraries[k]
-        names = [f"input {i}" for i in range(library.inputs)]
-        inputs, constants = (
-            [wording.quoted(name) for name in each] for each in (names, self._names)
-        )
-        each = range(library.outputs)
-        return names, [
-            wording.written(self._found.formula, library, o, inputs, constants) for o in each
-        ]
 
-    @staticmethod
-    def _symbolic(texts: dict[str, str], values: dict[str, float]) -> dict[str, Any]:
-        known = {name: symbolic.number(value) for name, value in values.items()}
-        return dict(
-            zip(
-                texts,
-                symbolic.expressions(*symbolic.graph_of(list(texts.values())), known),
-                strict=True,
-            )
-        )
+def _numbers(values: dict[str, Any]) -> dict[str, Expr]:
+    return {k: symbolic.number(value) for k, value in values.items() if isinstance(value, float)}
+
+
+def _symbolic(texts: dict[str, str], values: dict[str, float]) -> dict[str, Expr]:
+    graph, roots = symbolic.graph_of(list(texts.values()))
+    return dict(zip(texts, symbolic.expressions(graph, roots, _numbers(values)), strict=True))

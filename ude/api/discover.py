@@ -66,6 +66,10 @@ def discover(
         fix = "Put a network where something may be missing, and fit again."
         raise InputError(f"The model has no network to replace.\n{fix}")
 
+    if layout.system.triggers is not None or outcome.record.loss == "transitions":
+        cause = "events" if layout.system.triggers is not None else 'the loss "transitions"'
+        raise InputError(f"Formulas cannot be found for a fit with {cause}.")
+
     with working_on("cpu", 0), np.errstate(all="ignore"):
         found = survey(outcome.record, outcome.data, monitor)
         for role in found.roles:

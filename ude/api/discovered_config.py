@@ -106,27 +106,21 @@ def written_inputs(declared: Declarations, network: str) -> list[str | None]:
     ]
 
 
-def discovered_config(
-    origin: Origin,
-    write: Write,
-    constants: Mapping[str, float],
-    estimates: Mapping[str, Any],
-    starts: Mapping[str, float],
-    loss: str,
-) -> str:
-    """The `estimates` of parameters and initial values, by name, become their guesses.
-
-    `starts` are initial values to estimate where they were read from the data.
-    """
-    keys, declared = yaml.safe_load(origin.text), origin.setup.declared
+def original_keys(origin: Origin) -> dict[str, Any]:
+    """The fit's config, with generated data that no longer depends on the fitted model."""
+    keys = yaml.safe_load(origin.text)
     model, generate = keys["model"], keys["data"].get("generate")
     if generate is not None and not isinstance(own := generate.get("model", {}), str):
-        # The true model takes what it lacks from the fitted one, which is about to change.
         lacking = ("parameters", "states") if "equations" in own else tuple(model)
-        lacking = ("states",) if "python" in own else lacking
-        generate["model"] = {
-            key: copy.deepcopy(model[key]) for key in lacking if key in model
-        } | own
+        lacking = ("states",) if "python" in own else () if "sbml" in own else lacking
+        generate["model"] = {k: copy.deepcopy(model[k]) for k in lacking if k in model} | own
+    return keys
+
+
+def put_formulas(
+    keys: dict[str, Any], declared: Declarations, write: Write, estimates: Mapping[str, Any]
+) -> None:
+    """The `estimates` of parameters and initial values, by name, become their guesses."""
     rewriter = _Rewriter(declared, write)
     for (outer, inner), section in _sections(declared).items():
         for name, expression in section.items():
@@ -135,26 +129,24 @@ def discovered_config(
             else:
                 keys[outer][inner][name] = text
     for section in ("parameters", "states"):
-        for name, spec in model.get(section, {}).items():
+        for name, spec in keys["model"].get(section, {}).items():
             if isinstance(spec, dict):
                 value = estimates.get(f"{name}(0)" if section == "states" else name, spec["guess"])
                 value = np.median(list(value.values())) if isinstance(value, dict) else value
-                spec["guess"] = float(
-                    np.clip(_rounded(value), spec.get("min", -np.inf), spec.get("max"))
-                )
-    model["states"] |= {name: {"guess": _rounded(value)} for name, value in starts.items()}
-    parameters = model.get("parameters", {}) | {
-        k: {"guess": _rounded(v)} for k, v in constants.items()
-    }
-    sections = {"parameters": parameters} | {
-        k: model.get(k) for k in ("states", "define", "equations")
-    }
+                spec["guess"] = float(np.clip(value, spec.get("min", -np.inf), spec.get("max")))
+
+
+def finished(
+    keys: dict[str, Any], constants: Mapping[str, float], starts: Mapping[str, float], loss: str
+) -> str:
+    """`starts` are initial values to estimate where they were read from the data."""
+    model = keys["model"]
+    model["states"] |= {name: {"guess": value} for name, value in starts.items()}
+    own = {name: {"guess": value} for name, value in constants.items()}
+    sections = {"parameters": model.get("parameters", {}) | own}
+    sections |= {name: model.get(name) for name in ("states", "define", "equations")}
     keys["model"] = {name: section for name, section in sections.items() if section}
     keys["fit"] = {"loss": loss} | {
         k: v for k, v in keys.get("fit", {}).items() if k in _KEPT_IN_FIT
     }
     return to_yaml(keys)
-
-
-def _rounded(value: Any) -> float:
-    return float(f"{value:.8g}")

@@ -1,15 +1,18 @@
 """What `discover` returns."""
 
+import io
 import os
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from ude.api.candidate import CONFIG, Candidate, Source
+from ude.api.candidate import CONFIG, TABLE, Candidate, Source
 from ude.api.result import Result
-from ude.core.errors import InputError
+from ude.core.errors import InputError, UdeWarning
+from ude.data import frames
 from ude.data.text import read_bytes
 from ude.fitting.monitor import Monitor
 from ude.runs import folder
@@ -42,8 +45,8 @@ class Discovery:
     def _repr_html_(self) -> str:
         from ude.report import page
 
-        notes = (page.paragraph(note, note=True) for note in self.notes)
-        return "\n".join([page.code(repr(self[0])), page.tables(*self._tables()), *notes])
+        notes = map(page.paragraph, self.notes)
+        return page.in_notebook(page.code(repr(self[0])), page.tables(*self._tables()), *notes)
 
     @property
     def result(self) -> Result:
@@ -65,8 +68,9 @@ class Discovery:
             notes.append("The search was stopped early. This is the best that it had found.")
         if findings.excess is not None:
             notes.append(
-                "No formula fits as well as the network: the best one's error is "
-                f"{findings.excess:.2f} times the network's. Add terms of your own, or allow more."
+                "No formula fits as well as the network. Allowing for the unknowns of each, the "
+                f"best one's error is {findings.excess:.2f} times the network's. Add terms of your "
+                "own, or allow more."
             )
         elif not self[0].constants:
             notes.append(
@@ -78,7 +82,7 @@ class Discovery:
                 f"The data cannot separate the best formula from number {ranks}: "
                 "data from other starts or inputs would help."
             )
-        if findings.repeats > 1:
+        if findings.repeats > 1.5:
             notes.append(
                 "Successive residuals are correlated, so every formula misses some pattern. "
                 f"{findings.repeats:.1f} of them count as one in the criterion and the intervals."
@@ -97,7 +101,10 @@ class Discovery:
     @property
     def summary(self) -> dict[str, Any]:
         """The contents of `discovered.json`."""
-        equations = self[0].equations if self._source.has_config else None
+        try:
+            equations = self[0].equations
+        except InputError:
+            equations = None
         fields = (
             "text",
             "form",
@@ -133,22 +140,33 @@ class Discovery:
 
     def save(self, path: "str | os.PathLike[str]", *, overwrite: bool = False) -> Path:
         """Write `discovered.json` to a folder, and `discovered.yaml` with its data."""
-        path, origin = Path(path), self._source.outcome.origin
+        path = Path(path)
         check_folder(path, overwrite)
         files: dict[str, folder.Content] = {FACTS: folder.to_json(self.summary)}
-        if origin is not None and self._source.has_config:
+        try:
             files[CONFIG] = self[0].config
-            for name, content in origin.tables.items():
-                if not os.path.lexists(path / name):
-                    files[name] = content
-                elif read_bytes(path / name) != content:
-                    raise InputError(f"{path / name} holds other data.\nChoose another folder.")
+        except InputError as error:
+            warnings.warn(f"There is no {CONFIG}. {error}", UdeWarning, stacklevel=2)
+        for name, content in self._data_files().items() if CONFIG in files else ():
+            if not os.path.lexists(path / name):
+                files[name] = content
+            elif read_bytes(path / name) != content:
+                raise InputError(f"{path / name} holds other data.\nChoose another folder.")
         try:
             path.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise InputError(f"{path}: cannot write here: {error.strerror}.") from None
         folder.write_files(path, files)
         return path
+
+    def _data_files(self) -> dict[str, bytes]:
+        outcome, text = self._source.outcome, io.StringIO()
+        if outcome.origin is not None:
+            return outcome.origin.tables
+        data = outcome.data
+        columns = [*frames.named(data.columns, data.ys), *frames.covariate_columns(data)]
+        frames.write_csv(frames.long_frame(data, columns, **outcome.axes), text)
+        return {TABLE: text.getvalue().encode()}
 
     def _tables(self) -> list[Rows]:
         shown = [(i, each) for i, each in enumerate(self, 1) if i <= _SHOWN or not each.constants]

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from ude.analysis.discovery.formulas import Formula
 from ude.analysis.discovery.library import Library, form_length
@@ -19,14 +21,16 @@ class Criterion(NamedTuple):
 
     libraries: Sequence[Library]
     points: int
+    spare: int
+    """The points, less the unknowns that every formula has beside it."""
     repeats: float
     """How many successive residuals count as one."""
     floor: float
     """A sum of squares that the solver's own error could cause."""
     g: float
 
-    def misfit(self, squares: float) -> float:
-        return self.points / self.repeats * math.log((squares + self.floor) / self.points)
+    def misfit(self, squares: Any) -> Any:
+        return self.spare / self.repeats * np.log((squares + self.floor) / self.points)
 
     @property
     def charge(self) -> float:

@@ -8,10 +8,9 @@ import scipy.special
 
 from ude.analysis.discovery.criterion import Criterion
 from ude.analysis.discovery.formulas import Formula
-from ude.analysis.discovery.library import Library, form_length, monomial
+from ude.analysis.discovery.library import form_length, values_of
 from ude.analysis.discovery.refit import Trial
 from ude.analysis.discovery.search import FINALISTS, Search
-from ude.fitting.noise import column_counts
 from ude.fitting.posterior import laplace
 from ude.fitting.record import Fit
 
@@ -49,7 +48,8 @@ def conclude(search: Search) -> Findings:
     rho = search.persistence
     criterion = search.criterion()._replace(repeats=(1 + rho) / (1 - rho))
     criterion = criterion._replace(g=criterion.g / criterion.repeats)
-    search.polish(search.ranked(criterion)[:FINALISTS], 1e-3)
+    search.polish(search.ranked(criterion)[:FINALISTS], criterion)
+    search.polish(search.ranked(criterion)[:1], criterion, 1e-4)
     trials: list[Trial] = []
     for trial in search.ranked(criterion):
         wanted = len(trials) < FINALISTS or not trial.formula.terms
@@ -77,7 +77,7 @@ def conclude(search: Search) -> Findings:
 def _found(search: Search, trial: Trial, criterion: Criterion) -> Found:
     bench, formula, point = search.bench, trial.formula, trial.point
     task, points = bench.context.task, criterion.points
-    places, spare = bench.vector(formula, trial.others)[1], points - search.unknowns(trial)
+    places, spare = bench.vector(formula, trial.others)[1], points - search.unknowns(formula)
     variance = laplace(bench.objective, point).head.diagonal()[places]
     known = (variance > 0) & (variance * point.curvature.diagonal()[places] < _UNDETERMINED)
     variance = variance * 2 * point.cost / max(spare, 1) * criterion.repeats
@@ -116,27 +116,19 @@ def _same(search: Search, first: Formula, second: Formula) -> bool:
     return len(first.constants) == len(second.constants)
 
 
-def values_of(formula: Formula, library: Library, x: np.ndarray) -> np.ndarray:
-    values = np.zeros((library.outputs, x.shape[1]))
-    for term, coefficient in zip(formula.terms, formula.coefficients, strict=True):
-        if term.network == library.network:
-            factors = [library.factor(f, list(formula.inner[f]), x) for f in term.factors]
-            values[term.output] += coefficient * np.prod([monomial(term.powers, x), *factors], 0)
-    return values
-
-
 def _excess(search: Search, best: Trial, criterion: Criterion) -> float | None:
     """Compares the noise levels that the two fits imply, each allowing for its own unknowns."""
     fit, points = search.survey.fit, criterion.points
-    counts = column_counts(search.bench.objective)
-    seen, spare = counts > 0, max(points - search.unknowns(best), 1) / points
-    ours = best.point.squares[seen] / best.setting.weight[seen] ** 2 / counts[seen] / spare
-    theirs = search.network_variances[seen] if fit.posterior is None else fit.weight[seen] ** -2.0
-    floor = criterion.floor / points / search.setting.weight[seen] ** 2
-    gap = counts[seen] @ np.log((ours + floor) / (theirs + floor))
-    freedom = min(fit.freedom or fit.task.layout.shared, points / 2)
-    ratio = float(np.exp(gap / points / 2))
+    freedom = (fit.freedom or fit.task.layout.shared) - fit.task.layout.physical
+    freedom = np.clip(freedom, 1, max(criterion.spare / 2, 1))
+    network = search.about_network()[0]
+    ours = (best.squares(search.setting) + criterion.floor) / max(
+        points - search.unknowns(best.formula), 1
+    )
+    theirs = (network.settled + criterion.floor) / max(criterion.spare - freedom, 1)
     # By chance alone, the gap varies as a chi-square of the network's degrees of freedom does.
-    rho = min(search.network_persistence, search.persistence)
-    clear = gap * (1 - rho) / (1 + rho) > 3 * np.sqrt(2 * freedom / (1 - freedom / points))
-    return ratio if clear and ratio > 1.05 else None
+    rho = min(network.persistence, search.persistence)
+    gap = points * np.log(ours / theirs) * (1 - rho) / (1 + rho)
+    clear = gap > 3 * np.sqrt(2 * freedom / (1 - freedom / points)) + 3
+    ratio = float(np.sqrt(ours / theirs))
+    return ratio if clear and ratio > 1.05 and np.isfinite(network.squares) else None

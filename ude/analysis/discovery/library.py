@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ude.analysis.discovery.formulas import Factor, Form, factors_of, powers_length
+from ude.analysis.discovery.formulas import Factor, Form, Formula, factors_of, powers_length
 from ude.analysis.discovery.shapes import OWN, Shape
 from ude.analysis.discovery.survey import Role
 
@@ -71,7 +71,7 @@ class Library:
         return powers_length(powers) + _COIN + each
 
     def allows(self, powers: Sequence[int], factors: Sequence[Factor]) -> bool:
-        if not self.polynomial and (any(powers) or not factors):
+        if max(powers) > MOST_DEGREE or (not self.polynomial and (any(powers) or not factors)):
             return False
         if self.role.zero_at_zero and not any(powers) and not any(map(self._vanishes, factors)):
             return False
@@ -122,6 +122,23 @@ def _powers(inputs: int, degree: int, most: int) -> Iterator[tuple[int, ...]]:
 def monomial(powers: Sequence[int], x: np.ndarray) -> np.ndarray:
     """`x` has one row for each input."""
     return math.prod((x[i] ** p for i, p in enumerate(powers) if p), start=np.ones(x.shape[1]))
+
+
+def off_zero(x: np.ndarray) -> np.ndarray:
+    """Noise takes a positive input a little below zero, which must not rule out its root."""
+    known = np.nan_to_num(x)
+    top = known.max(axis=1, keepdims=True, initial=0)
+    positive = known.min(axis=1, keepdims=True, initial=0) >= -0.02 * top
+    return np.where(positive & (x <= 0), 1e-30 * top, x)
+
+
+def values_of(formula: Formula, library: Library, x: np.ndarray) -> np.ndarray:
+    x, values = off_zero(x), np.zeros((library.outputs, x.shape[1]))
+    for term, coefficient in zip(formula.terms, formula.coefficients, strict=True):
+        if term.network == library.network:
+            factors = [library.factor(f, list(formula.inner[f]), x) for f in term.factors]
+            values[term.output] += coefficient * np.prod([monomial(term.powers, x), *factors], 0)
+    return values
 
 
 def form_length(terms: Form, libraries: Sequence[Library]) -> float:

@@ -133,7 +133,7 @@ class Bench:
             step[free] = np.nan_to_num(solve_damped(matrix, damping * diagonal, -gradient[free]))
             gain = now - misfit(max(2 * point.cost + gradient @ step, 0.0))
             behind = now + penalty - lead[0] > 30 + (1.5 if turn < 8 else 0.3) * gain
-            if (gain < tolerance and step.any()) or (behind and turn and tolerance > 1e-3):
+            if (gain < tolerance and step.any()) or (behind and turn):
                 break
             step /= max(np.abs(step[self.others[: self.physical]]).max(initial=0) / 2, 1)
             trial = yield np.clip(moved(z, step, additive), lower, upper), setting

@@ -7,16 +7,15 @@ difference from the present function is integrated here, so a coarse rule is eno
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import jax
 import numpy as np
 import scipy.sparse
 
-from ude.analysis.discovery.sites import Site
-from ude.analysis.discovery.slopes import Slopes, refined, slopes_along
+from ude.analysis.discovery.slopes import Function, Slopes, refined, slopes_along
+from ude.analysis.discovery.survey import Survey
 from ude.fitting.batches import Batch
 from ude.fitting.penalty import Penalty, Setting
 from ude.fitting.programs import Run, persistence
-from ude.fitting.task import Task, split
+from ude.fitting.task import Task
 
 _ROWS = 500  # More observations than these are averaged with their neighbours in time,
 _POINTS = 600  # and more calls of a network than these share the inputs of one.
@@ -40,10 +39,20 @@ class Response(NamedTuple):
     """The free unknowns do best to move by `shift - sum(shifts @ g)`."""
     squares: float = np.inf
     """The present sum of squares. Infinite if a piece could not be solved."""
-    variances: np.ndarray = np.zeros(0)
-    """Each column's present mean squared residual, unweighted."""
     persistence: float = 0.0
-    """The correlation of successive residuals, if it is clearly above zero."""
+    """The correlation of successive residuals, less its standard error."""
+
+    def moves(self, outputs: Sequence[np.ndarray]) -> np.ndarray:
+        """How the other unknowns should move to suit these outputs."""
+        pairs = zip(self.shifts, outputs, strict=True)
+        return np.clip(self.shift - sum(np.einsum("oup,op->u", a, g) for a, g in pairs), -1, 1)
+
+    @property
+    def settled(self) -> float:
+        """The present function's sum of squares, once the other unknowns have moved."""
+        pairs = zip(self.gains, self.outputs, strict=True)
+        left = self.target - sum(np.einsum("orp,op->r", a, g) for a, g in pairs)
+        return float(self.rest + left @ left)
 
 
 class _Part(NamedTuple):
@@ -56,24 +65,25 @@ class _Part(NamedTuple):
 
 
 def respond(
+    survey: Survey,
     task: Task,
     z: np.ndarray,
     setting: Setting,
-    sites: tuple[Site, ...],
-    outputs: Sequence[int],
+    laws: Sequence[Function],
     free: np.ndarray,
-    physical: int,
-    parts: int,
 ) -> Response:
     """`z` ends with the pieces' nodes. `free` lists the places of the unknowns that may move."""
-    layout, n = task.layout, len(task.spread)
+    layout, n, sites = task.layout, len(task.spread), survey.sites
+    outputs, physical = [role.outputs for role in survey.roles], survey.context.task.layout.physical
+    data = survey.context.data
+    rows = np.median([len(t) for t in data.ts])
+    parts = int(np.clip(np.ceil((300 if data.doses else 120) / rows), 1, 32))
     pieces, total = sum(len(batch.piece) for batch in task.batches), 0.0
     residuals, unknowns, gains, calls = [], [], [[] for _ in sites], [[] for _ in sites]
     runs = []
     for batch in task.batches:
         fine, steps = refined(batch, parts)
-        at = *split(task, batch, z, np), setting.weight, (sites, physical)
-        slopes = Slopes(*jax.device_get(slopes_along(task.but(batches=()), fine, *at)))
+        slopes = slopes_along(survey, task, fine, z, setting.weight, laws)
         part = _propagate(slopes, fine, steps, outputs, pieces, task.spread)
         at_rows = slopes.residuals[:, parts :: parts + 1]
         runs.append(Run(at_rows, at_rows, batch.seen, slopes.ok, slopes.states[:, 0], None))
@@ -102,12 +112,9 @@ def respond(
     used = (r != 0) | others.any(axis=1)
     found = [_assemble(*each, len(r), used) for each in zip(gains, calls, outputs, strict=True)]
     rho, pairs = persistence(runs)
-    squares = sum((run.residuals**2).sum(axis=(0, 1)) for run in runs) / setting.weight**2
-    counts = sum(run.seen[run.ok].sum(axis=(0, 1)) for run in runs)
     return _project(found, r[used], others[used], max(total - r @ r, 0.0))._replace(
         squares=total if all(run.ok.all() for run in runs) else np.inf,
-        variances=squares / counts,
-        persistence=min(rho, 1 - 10 / pairs) if rho > max(3 / np.sqrt(pairs), 0.3) else 0.0,
+        persistence=max(min(rho - pairs**-0.5, 1 - 10 / pairs), 0.0),
     )
 
 

@@ -8,10 +8,11 @@ import scipy.linalg
 
 from ude.analysis.discovery.criterion import Criterion
 from ude.analysis.discovery.formulas import Factor, Form, Formula, Term, moved
-from ude.analysis.discovery.library import monomial
+from ude.analysis.discovery.library import monomial, off_zero
 from ude.analysis.discovery.response import Response
 
 _STEP = 1e-6
+_FLAT = 1e-3
 
 
 class Scored(NamedTuple):
@@ -27,8 +28,8 @@ class Screen:
     def __init__(self, response: Response, criterion: Criterion) -> None:
         self.response, self.criterion, self.libraries = response, criterion, criterion.libraries
         self.shapes = [library.shapes for library in self.libraries]
-        self.inputs = [_off_zero(x) for x in response.inputs]
-        self.scored: dict[Form, Scored] = {}
+        self.inputs = [off_zero(x) for x in response.inputs]
+        self.scored: dict[Form, Scored | None] = {}
         self._monomials: dict[tuple, np.ndarray] = {}
 
     def monomial(self, network: int, powers: tuple[int, ...]) -> np.ndarray:
@@ -53,11 +54,6 @@ class Screen:
             found[term.network][term.output] += coefficient * self.term(term, formula.inner)
         return found
 
-    def shift(self, formula: Formula) -> np.ndarray:
-        """How the other unknowns should move to suit the formula."""
-        pairs = zip(self.response.shifts, self.outputs(formula), strict=True)
-        return self.response.shift - sum(np.einsum("oup,op->u", a, g) for a, g in pairs)
-
     def fit(self, formula: Formula, bar: float = np.inf) -> Scored | None:
         """The best constants near the formula's. It gives up on a score that will miss `bar`."""
         if formula.terms in self.scored:
@@ -81,8 +77,19 @@ class Screen:
                 point, damping = trial, damping / 30
             else:
                 damping = max(damping * 30, 1e-7)
-        self.scored[formula.terms] = point._replace(score=misfit(point.squares) + penalty)
+        scored = point._replace(score=misfit(point.squares) + penalty)
+        flat = any(self._is_power(*each) for each in point.formula.inner.items())
+        self.scored[formula.terms] = None if flat else scored
         return self.scored[formula.terms]
+
+    def _is_power(self, factor: Factor, constants: np.ndarray) -> bool:
+        """Whether its constants have gone to a limit in which it is a term with none."""
+        if not len(constants):
+            return False
+        values, u = self.factor(factor, constants), self.inputs[factor.network][factor.inputs[0]]
+        powers = np.array([u**0, u, u * u])
+        cosines = (powers @ values) ** 2 / (powers * powers).sum(axis=1) / (values @ values)
+        return bool((cosines > 1 - _FLAT**2).any())
 
     def _point(self, formula: Formula) -> Scored | None:
         """The best coefficients for these inner constants, and the slopes there."""
@@ -131,13 +138,6 @@ def _solve(matrix: np.ndarray, right: np.ndarray) -> np.ndarray:
         return right
     _, x, fault = scipy.linalg.lapack.dposv(matrix + 1e-13 * np.eye(len(right)), right)
     return 0 * right if fault else x
-
-
-def _off_zero(x: np.ndarray) -> np.ndarray:
-    """Noise takes a positive input a little below zero, which must not rule out its root."""
-    top = x.max(axis=1, keepdims=True, initial=0)
-    positive = x.min(axis=1, keepdims=True, initial=0) >= -0.02 * top
-    return np.where(positive & (x < 0), 1e-9 * top, x)
 
 
 def beside(

@@ -1,28 +1,32 @@
 """Screens and refits in turn, each time about the best formula so far."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
 
-from ude.analysis.discovery.beam import MARGIN, Beam, combine, varied
+from ude.analysis.discovery.beam import MARGIN, Beam, combine, simpler, varied
 from ude.analysis.discovery.criterion import Criterion
 from ude.analysis.discovery.formulas import EMPTY, Form, Formula
-from ude.analysis.discovery.library import Library
+from ude.analysis.discovery.library import Library, values_of
 from ude.analysis.discovery.refit import Bench, Trial, with_templates
 from ude.analysis.discovery.response import Response, respond
 from ude.analysis.discovery.screen import Scored, Screen, beside
 from ude.analysis.discovery.survey import Survey
+from ude.analysis.discovery.table import Tabulator
 from ude.analysis.discovery.template import Template
 from ude.core.errors import InputError, UdeError
 from ude.fitting.batches import Piece, segments
 from ude.fitting.context import Context
 from ude.fitting.noise import column_counts, reweighted, variances
+from ude.fitting.objective import Quadratic
 from ude.fitting.penalty import Setting, first_setting
 from ude.fitting.shooting import Shooting
 
 _ROUNDS = 5
 _SHORTLIST = 12
 FINALISTS = 10
+_PATTERN = 0.3  # A correlation of successive residuals that shows a model to be wrong.
 
 
 class Search:
@@ -33,9 +37,7 @@ class Search:
             survey.context.task.layout.physical,
         )
         context = survey.context
-        self.templates = [
-            Template(each, role.shape) for each, role in zip(libraries, survey.roles, strict=True)
-        ]
+        self.templates = [Template(library) for library in libraries]
         layout = with_templates(context.task.layout, survey.sites, self.templates)
         self.whole = self.bench = Bench(
             context.with_task(layout=layout), self.templates, self.physical
@@ -45,15 +47,19 @@ class Search:
         """The segments, for as long as the search works on any."""
         self.trials: dict[Form, Trial] = {}
         self.refits = 0
-        self.setting = self._setting(self.bench.context, survey.fit.weight)
+        loss, weight = context.task.loss, survey.fit.weight
+        self.by_column = loss.kind in ("scaled", "gaussian", "lognormal", "robust")
+        """Whether the loss leaves each column's noise open."""
+        if not self.by_column:
+            weight = np.full_like(weight, np.mean(weight**-2.0) ** -0.5)
+        self.setting = self._setting(self.bench.context, weight)
         self.inputs: list[np.ndarray] = []
         """Each network's inputs along the best path."""
         self.persistence = 1.0
         """The least that any fit has left in its residuals."""
 
     def run(self) -> None:
-        response, others = self._about_network(self.survey.context)
-        self.network_variances, self.network_persistence = response.variances, response.persistence
+        response, others = self.about_network()
         # No path that strays from the data is worth linearising about.
         strays = response.persistence > 0.6 and response.squares > 1e-3 * self._variation()
         rows = np.array([np.isfinite(y).any(axis=1).sum() for y in self.survey.context.data.ys])
@@ -64,7 +70,7 @@ class Search:
                 self.whole.context.packed(self.pieces), self.templates, self.physical
             )
             self.setting = self._setting(self.bench.context, self.setting.weight)
-            response, others = self._about_network(self.survey.context.packed(self.pieces))
+            response, others = self.about_network()
         self._rounds(response, others, None)
         if self.pieces and self._join():
             self._rounds(*self._about(self.best), self.best)
@@ -82,7 +88,7 @@ class Search:
             starts = []
             for scored in self._shortlist(screen, about):
                 start = others.copy()
-                start[self.bench.free] += np.clip(screen.shift(scored.formula), -1, 1)
+                start[self.bench.free] += response.moves(screen.outputs(scored.formula))
                 starts.append((scored.formula, start))
             self._refit(starts, screen.criterion)
             # A linear prediction may overshoot into a start that cannot be solved.
@@ -105,16 +111,22 @@ class Search:
 
     def _shortlist(self, screen: Screen, about: Trial | None) -> list[Scored]:
         found: list[Scored] = []
-        if len(self.targets) > 1 and (about is None or screen.response.persistence):
+        tables = [Tabulator(screen, k) for k in range(len(self.libraries))]
+        if len(self.targets) > 1 and (about is None or screen.response.persistence > _PATTERN):
             # The other outputs are not yet right, so each search leaves them room to change.
             loose = {(k, o): _loose(screen, k, o) for k, o in self.targets}
-            lists = [Beam(beside(screen, each, loose), each).search(EMPTY) for each in self.targets]
+            lists = [
+                Beam(beside(screen, (k, o), loose), tables[k], o, EMPTY).search()
+                for k, o in self.targets
+            ]
             found += combine(screen, lists)
         leader = about.formula if about else found[0].formula if found else EMPTY
-        for target in self.targets if about or not found else ():
-            rest = leader.keeping([term for term in leader.terms if term.target != target])
-            found += Beam(screen, target).search(rest, [leader])
-            leader = min(found, key=lambda scored: scored.score).formula
+        for k, o in self.targets if about or not found else ():
+            rest = leader.keeping([term for term in leader.terms if term.target != (k, o)])
+            found += Beam(screen, tables[k], o, rest).search([leader])
+            leader = min(found, key=lambda scored: scored.score).formula if found else EMPTY
+        for scored in sorted(found, key=lambda s: s.score)[:3]:
+            found += simpler(screen, scored.formula)
         ranked = sorted({s.formula.terms: s for s in found}.values(), key=lambda s: s.score)
         ranked = [s for s in ranked if self._in_bounds(screen, s.formula)]
         close = sum(s.score < ranked[0].score + (MARGIN if about else np.inf) for s in ranked)
@@ -154,21 +166,23 @@ class Search:
 
     def _reweigh(self) -> None:
         """Each column's noise is what the best formula leaves in it."""
-        objective, kind = self.bench.objective, self.bench.context.task.loss.kind
+        objective = self.bench.objective
         for _ in range(4):
             best = self.best
-            by_column = kind in ("scaled", "gaussian", "lognormal", "robust")
-            variance = variances(objective, best.point, self.unknowns(best), by_column)
+            variance = variances(objective, best.point, self.unknowns(best.formula), self.by_column)
             weight = reweighted(objective, best.setting, variance).weight
             change = np.log(weight / self.setting.weight)
             if np.abs(change).max() < 0.03:
                 return
             self.setting = self._setting(self.bench.context, weight)
-            self.polish(self.ranked(self.criterion())[: 4 if np.ptp(change) > 0.03 else 1])
+            criterion = self.criterion()
+            self.polish(self.ranked(criterion)[: 4 if np.ptp(change) > 0.03 else 1], criterion)
 
-    def polish(self, trials: Sequence[Trial], tolerance: float = 0.02) -> None:
+    def polish(
+        self, trials: Sequence[Trial], criterion: Criterion, tolerance: float = 0.02
+    ) -> None:
         starts = [(t.formula, t.others) for t in trials if np.isfinite(t.squares(self.setting))]
-        self._refit(starts, self.criterion(), tolerance)
+        self._refit(starts, criterion, tolerance)
 
     def _join(self) -> bool:
         """Leaves the segments for whole trajectories, unless no single run can follow the data."""
@@ -180,60 +194,60 @@ class Search:
             self.bench.others
         ]
         before = self.bench, self.setting, self.trials, self.pieces
-        leaders = varied(
-            [Scored(0, t.formula, 0, t.others, t.others) for t in self.ranked(self.criterion())],
-            FINALISTS,
-        )
-        starts = [(s.formula, s.residual[kept]) for s in leaders]
+        leaders = varied(self.ranked(self.criterion()), FINALISTS)
+        starts = [(trial.formula, trial.others[kept]) for trial in leaders]
         criterion, squares = self.criterion(), best.squares(self.setting)
         self.bench, self.trials, self.pieces = self.whole, {}, []
         self.setting = self._setting(self.bench.context, self.setting.weight)
         self._refit(starts, criterion)
         self.refits -= len(starts)
         worse = min(trial.squares(self.setting) for trial in self.trials.values()) / squares
-        if not np.isfinite(worse) or (worse > 2 and not self.persistence):
+        if not np.isfinite(worse) or (worse > 2 and self.persistence < _PATTERN):
             self.bench, self.setting, self.trials, self.pieces = before
             return False
         self.persistence = 1.0
         self._reweigh()
         return True
 
-    def _as_searched(self, trial: Trial):  # noqa: ANN202
+    def _as_searched(self, trial: Trial) -> Quadratic:
         """`chaos` reads a cost in which the noise is a tenth of the data's spread."""
         first = first_setting(self.bench.context.task)._replace(link=1.0)
         return trial.point._replace(cost=trial.squares(first) / 2)
 
-    def _about_network(self, context: Context) -> tuple[Response, np.ndarray]:
-        task, z = context.task, self.survey.z
+    def about_network(self) -> tuple[Response, np.ndarray]:
+        """The response about the networks' own path, and the other unknowns there."""
+        survey, z = self.survey, self.survey.z
+        context = survey.context.packed(self.pieces) if self.pieces else survey.context
         if self.pieces:
-            z = Shooting(self.bench.objective, np.array(self.pieces)).with_nodes(
-                self.survey.context, z
-            )
+            z = Shooting(self.bench.objective, np.array(self.pieces)).with_nodes(survey.context, z)
         else:
-            z = np.r_[z, np.zeros(task.count * len(task.spread))]
-        return self._respond(context, z)
+            z = np.r_[z, np.zeros(context.task.count * len(context.task.spread))]
+        others = np.r_[: self.physical, context.task.layout.shared : len(z)]
+        setting, free = self._setting(context, self.setting.weight), others[self.bench.free]
+        laws = [functools.partial(survey.outputs, k) for k in range(len(survey.sites))]
+        response = respond(survey, context.task, z, setting, laws, free)
+        # A start at a noisy observation may have led the whole path astray.
+        for _ in range(4):
+            if not response.settled < 0.7 * response.squares < np.inf:
+                break
+            moved = z.copy()
+            moved[free] += response.moves(response.outputs)
+            closer = respond(survey, context.task, moved, setting, laws, free)
+            if not closer.squares < response.squares:
+                break
+            response, z = closer, moved
+        return response, z[others]
 
     def _about(self, trial: Trial) -> tuple[Response, np.ndarray]:
-        response, others = self._respond(self.bench.context, self.bench.vector(*trial[:2])[0])
-        self.persistence = min(self.persistence, response.persistence)
+        bench = self.bench
+        z, free = bench.vector(trial.formula, trial.others)[0], bench.others[bench.free]
+        laws = [functools.partial(values_of, trial.formula, each) for each in self.libraries]
+        response = respond(self.survey, bench.context.task, z, self.setting, laws, free)
+        # The solver's own error is smooth too, and says nothing against the formula.
+        misfit = 1 / (1 + self.criterion().floor / response.squares)
+        self.persistence = min(self.persistence, response.persistence * misfit)
         self.inputs = response.inputs
-        return response, others
-
-    def _respond(self, context: Context, z: np.ndarray) -> tuple[Response, np.ndarray]:
-        others = np.r_[: self.physical, context.task.layout.shared : len(z)]
-        rows = np.median([len(t) for t in context.data.ts])
-        parts = int(np.clip(np.ceil((300 if context.data.doses else 120) / rows), 1, 32))
-        response = respond(
-            context.task,
-            z,
-            self._setting(context, self.setting.weight),
-            self.survey.sites,
-            [role.outputs for role in self.survey.roles],
-            others[self.bench.free],
-            self.physical,
-            parts,
-        )
-        return response, z[others]
+        return response, trial.others
 
     def _setting(self, context: Context, weight: np.ndarray) -> Setting:
         """A gap between segments costs as much as the same error in an observation."""
@@ -251,7 +265,9 @@ class Search:
         variation, points = self._variation(), self.bench.objective.points
         floor = variation * min(100 * float(self.bench.context.task.solver.rtol), 1e-3) ** 2
         g = points * min(none, variation) / (least + floor)
-        return Criterion(self.libraries, points, 1.0, floor, g)
+        return Criterion(
+            self.libraries, points, max(points - self.unknowns(EMPTY), 1), 1.0, floor, g
+        )
 
     def criterion(self) -> Criterion:
         squares = {form: trial.squares(self.setting) for form, trial in self.trials.items()}
@@ -266,11 +282,11 @@ class Search:
     def best(self) -> Trial:
         return self.ranked(self.criterion())[0]
 
-    def unknowns(self, trial: Trial) -> int:
+    def unknowns(self, formula: Formula) -> int:
         """Linked nodes and pooled values are held by more than the data, and are not counted."""
         task = self.whole.context.task
         pooled = np.count_nonzero(self.setting.pool) * task.count
-        return len(trial.formula.constants) + int(self.whole.free.sum()) - pooled
+        return len(formula.constants) + int(self.whole.free.sum()) - pooled
 
 
 def _loose(screen: Screen, network: int, output: int) -> np.ndarray:

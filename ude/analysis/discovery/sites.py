@@ -1,5 +1,6 @@
 """Finds a system's networks, and watches and nudges their calls."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -7,7 +8,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from ude.core.errors import InputError
 from ude.fitting.probes import tap
@@ -17,6 +18,7 @@ from ude.fitting.unknowns import Layout
 from ude.models.network import Network
 from ude.models.parameters import is_parameter
 
+_CHUNK = 1024
 _WHOLE = (Network, eqx.nn.MLP, eqx.nn.Sequential)
 
 
@@ -77,6 +79,14 @@ def _as_slots_see(system: System) -> Callable[[Any], bool]:
     return lambda node: id(node) in leaves
 
 
+class Signature(NamedTuple):
+    """How a network is called."""
+
+    structure: Any
+    inputs: tuple[tuple[int, ...], ...]
+    out: tuple[int, ...]
+
+
 class _Mark(eqx.Module):
     def __call__(self, x: Array) -> Array:
         return x
@@ -85,47 +95,65 @@ class _Mark(eqx.Module):
 class _Watched(eqx.Module):
     network: Any
     mark: Any
-    shapes: Callable[[tuple[int, ...]], Any] = eqx.field(static=True)
+    note: Callable[[Signature], Any] = eqx.field(static=True)
 
     def __call__(self, *inputs: Any, **options: Any) -> Any:
+        self.mark(ravel(inputs))
         out = self.network(*inputs, **options)
-        self.shapes(jnp.shape(out))
-        self.mark(jnp.concatenate([ravel(inputs), jnp.ravel(out)]))
+        leaves, structure = jax.tree.flatten(inputs)
+        self.note(Signature(structure, tuple(map(jnp.shape, leaves)), jnp.shape(out)))
         return out
 
 
 def calls_at(
     system: System, sites: Sequence[Site], point: Any
-) -> tuple[list[Array], dict[int, tuple[int, ...]]]:
-    """Each network's calls at `(t, y, args, signals)`, a row of inputs and outputs for each.
-
-    With them, the shape that each network returns.
-    """
-    shapes: dict[int, tuple[int, ...]] = {}
+) -> tuple[Array, list[Array], dict[int, Signature]]:
+    """The rates and columns at `(t, y, args, signals)`, and the inputs of each network's calls."""
+    signatures: dict[int, Signature] = {}
 
     def watch(k: int, network: Any) -> _Watched:
-        return _Watched(network, _Mark(), lambda shape: shapes.update({k: shape}))
+        return _Watched(network, _Mark(), lambda signature: signatures.update({k: signature}))
 
     layout = Layout(replaced(system, sites, watch), np.zeros(0), ())
-    calls = tap(layout, jnp.zeros(0), (jnp.zeros(0), *point), [None] * len(sites), _Mark)[1]
+    values, calls = tap(layout, jnp.zeros(0), (jnp.zeros(0), *point), [None] * len(sites), _Mark)
     for k, site in enumerate(sites):
-        if k not in shapes:
+        if k not in signatures:
             raise InputError(
                 f'The network "{site.name}" is not called by the equations or the observables, so '
                 "no formula can be found for it."
             )
-    return calls, shapes
+    return values, calls, signatures
 
 
-class Nudged(eqx.Module):
-    """A network with something added to each call. A call is known by its inputs."""
+class Tangent(eqx.Module):
+    """Stands for any function near some of its calls. A call is known by its inputs."""
 
-    network: Any
-    calls: Array
-    nudges: Array
+    inputs: Float[Array, "calls inputs"]
+    outputs: Float[Array, "calls outputs"]
+    slopes: Float[Array, "calls outputs inputs"]
+    shape: tuple[int, ...] = eqx.field(static=True)
 
-    def __call__(self, *inputs: Any, **options: Any) -> Any:
-        out, x = self.network(*inputs, **options), ravel(inputs)
-        distance = jnp.abs(self.calls[:, : len(x)] - x).sum(axis=1)
-        nearest = jnp.argmin(jnp.where(jnp.isnan(distance), jnp.inf, distance))
-        return out + self.nudges[nearest].reshape(jnp.shape(out))
+    def __call__(self, *inputs: Any, **options: Any) -> Array:
+        away = ravel(inputs) - self.inputs
+        call = jnp.argmin(jnp.abs(away).sum(axis=1)) if len(away) > 1 else 0
+        return (self.outputs[call] + self.slopes[call] @ away[call]).reshape(self.shape)
+
+
+@eqx.filter_jit
+def outputs_of(network: Any, signature: Signature, x: Array) -> Float[Array, "points outputs"]:
+    edges = np.cumsum([math.prod(shape) for shape in signature.inputs])[:-1]
+
+    def one(x: Array) -> Array:
+        parts = map(jnp.reshape, jnp.split(x, edges), signature.inputs)
+        return jnp.ravel(network(*jax.tree.unflatten(signature.structure, parts)))
+
+    return jax.vmap(one)(x)
+
+
+def in_chunks(function: Callable[[Any], Any], rows: Any) -> Any:
+    """Calls it on a fixed number of rows at a time, so that it is compiled once."""
+    count, parts = len(jax.tree.leaves(rows)[0]), []
+    for start in range(0, count, _CHUNK):
+        index = np.minimum(np.arange(start, start + _CHUNK), count - 1)
+        parts.append(function(jax.tree.map(lambda a, index=index: a[index], rows)))
+    return jax.tree.map(lambda *each: np.concatenate(each)[:count], *jax.device_get(parts))

@@ -1,22 +1,29 @@
 """A solve that is saved between the data's rows too, and the model's slopes along it."""
 
 import dataclasses
-import math
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
-from ude.analysis.discovery.sites import Nudged, Site, calls_at, replaced
+from ude.analysis.discovery.sites import Site, Tangent, calls_at, in_chunks, replaced
+from ude.analysis.discovery.survey import Role, Survey
 from ude.fitting.batches import Batch
-from ude.fitting.task import Task, residuals, simulate
+from ude.fitting.task import Task, residuals, simulate, split
+from ude.fitting.unknowns import Layout
+
+Function = Callable[[np.ndarray], np.ndarray]
+"""From `(inputs, points)` to `(outputs, points)`."""
 
 
 class Slopes(NamedTuple):
-    """Of k pieces at p times. A last axis of `v` is the state, the unknowns, then the nudges."""
+    """Of k pieces at p times. A last axis of `v` is the state, the unknowns, then the outputs."""
 
     ok: np.ndarray
     states: np.ndarray
@@ -64,68 +71,89 @@ def refined(batch: Batch, parts: int) -> tuple[Batch, np.ndarray]:
     return fine, np.repeat(gap[..., 0] / parts, parts + 1, axis=1) * ~is_row
 
 
-@eqx.filter_jit
 def slopes_along(
-    task: Task, batch: Batch, shared: Array, local: Array, weight: Array, fixed: tuple[Any, int]
-) -> Any:
-    """The fields of `Slopes`. `fixed` holds the sites and the number of shared physical values."""
-    sites: tuple[Site, ...] = fixed[0]
-    layout, physical, n = task.layout, fixed[1], len(task.spread)
-    paths = simulate(task, batch, shared, local)
-
-    def system_at(own: Array, change: Array) -> Any:
-        moved = jnp.concatenate([shared[:physical] + change[:physical], shared[physical:]])
-        arrays = layout.arrays(own + change[physical:], True, float)
-        return layout.fill(layout.arrays(moved, False, float) | arrays)
-
-    def slope(function: Any, own: Array, y: Array, calls: list[Array], outputs: list[int]) -> Array:
-        shapes = [(len(each), count) for each, count in zip(calls, outputs, strict=True)]
-        edges = np.cumsum([n, physical + layout.own, *map(math.prod, shapes)])
-
-        def at(v: Array) -> Array:
-            dy, change, *nudges = jnp.split(v, edges[:-1])
-
-            def nudged(k: int, network: Any) -> Nudged:
-                return Nudged(network, calls[k], nudges[k].reshape(shapes[k]))
-
-            return function(replaced(system_at(own, change), sites, nudged), y + dy)
-
-        return jax.jacfwd(at)(jnp.zeros(edges[-1]))
-
-    def piece(own: Array, args: Any, first: Array, row: Array, *along: Any) -> Any:
-        outputs: list[int] = []
-
-        def point(t: Array, y: Array, signals: Any) -> Any:
-            system = system_at(own, jnp.zeros(physical + layout.own))
-            calls, shapes = calls_at(system, sites, (t, y, args, signals))
-            outputs.extend(math.prod(shapes[k]) for k in range(len(sites)))
-            third = (args, signals) if signals else args
-
-            def both(system: Any, y: Array) -> Array:
-                return jnp.concatenate([system.rate(t, y, third), system.observe(t, y, third)])
-
-            return slope(both, own, y, calls, outputs), calls
-
-        slopes, calls = jax.vmap(point)(*along)
-        opening = [each[0] for each in calls]
-        start = slope(lambda s, _: s.initial(args, first, row), own, jnp.zeros(n), opening, outputs)
-        return slopes, start, calls
-
-    ys = paths.solution.ys
-    slopes, start, calls = jax.vmap(piece)(
-        local[:, : layout.own],
-        batch.args,
-        batch.first,
-        batch.trajectory,
-        batch.ts,
-        ys,
-        batch.signals,
+    survey: Survey,
+    task: Task,
+    batch: Batch,
+    z: np.ndarray,
+    weight: np.ndarray,
+    laws: Sequence[Function],
+) -> Slopes:
+    """`task` holds the networks or the templates, and `laws` computes the same on the host."""
+    shared, local = split(task, batch, z, np)
+    ok, ys, r, steep = jax.device_get(_path(task.but(batches=()), batch, shared, local, weight))
+    (count, times, n), layout = ys.shape, survey.context.task.layout
+    each = local[:, : layout.own], batch.args, batch.first, batch.trajectory
+    points = (
+        *jax.tree.map(lambda a: np.repeat(a, times, axis=0), each),
+        *jax.tree.map(
+            lambda a: a.reshape(count * times, *a.shape[2:]), (batch.ts, ys, batch.signals)
+        ),
     )
+    calls = [np.zeros((count * times, role.calls, len(role.inputs))) for role in survey.roles]
+    tangents = [_tangent(None, x, role) for x, role in zip(calls, survey.roles, strict=True)]
+    at = functools.partial(_slopes, layout, shared[: layout.physical], survey.sites)
+    # One network may feed another, so inputs and outputs are found in turn until they agree.
+    for turn in range(8):
+        before, (slopes, start, calls) = calls, in_chunks(at, (points, tangents))
+        if turn and all(
+            np.allclose(*pair, 1e-9, 0, True) for pair in zip(before, calls, strict=True)
+        ):
+            break
+        tangents = [_tangent(*each) for each in zip(laws, calls, survey.roles, strict=True)]
+    slopes = slopes.reshape(count, times, *slopes.shape[1:])
+    calls = [np.dstack([x, tangent.outputs]) for x, tangent in zip(calls, tangents, strict=True)]
+    return Slopes(
+        ok,
+        ys,
+        r,
+        slopes[:, :, :n],
+        slopes[:, :, n:] * steep[..., None],
+        start[::times] * batch.opens[:, None, None],
+        [each.reshape(count, times, *each.shape[1:]) for each in calls],
+    )
+
+
+def _tangent(law: Function | None, x: np.ndarray, role: Role) -> Tangent:
+    points, count = x.reshape(-1, x.shape[2]), x.shape[2]
+    steps = 1e-6 * np.abs(np.nan_to_num(points)).max(axis=0) + 1e-300
+    moved = (points + np.vstack([0 * steps, np.diag(steps)])[:, None]).reshape(-1, count)
+    values = np.zeros((len(moved), role.outputs)) if law is None else law(moved.T).T
+    values = np.nan_to_num(values, posinf=0, neginf=0).reshape(count + 1, *x.shape[:2], -1)
+    slopes = np.moveaxis(values[1:] - values[0], 0, -1) / steps
+    return Tangent(np.nan_to_num(x, nan=1e100), values[0], slopes, role.signature.out)
+
+
+@eqx.filter_jit
+def _path(task: Task, batch: Batch, shared: Array, local: Array, weight: Array) -> Any:
+    paths = simulate(task, batch, shared, local)
     r, steep = jax.jvp(
         lambda columns: residuals(task, batch, paths._replace(columns=columns), weight),
         (paths.columns,),
         (jnp.ones_like(paths.columns),),
     )
-    observed = slopes[:, :, n:] * steep[..., None]
-    start = start * batch.opens[:, None, None]
-    return paths.ok, ys, r, slopes[:, :, :n], observed, start, calls
+    return paths.ok, paths.solution.ys, r, steep
+
+
+@eqx.filter_jit
+def _slopes(layout: Layout, physical: Array, sites: tuple[Site, ...], rows: Any) -> Any:
+    def one(point: Any, tangents: list[Tangent]) -> Any:
+        own, args, first, row, t, y, signals = point
+        start, unravel = ravel_pytree((y, physical, own, [each.outputs for each in tangents]))
+
+        def at(v: Array) -> Any:
+            y, physical, own, outputs = unravel(v)
+            shared = jnp.pad(physical, (0, layout.shared - layout.physical))
+            system = layout.fill(
+                layout.arrays(shared, False, float) | layout.arrays(own, True, float)
+            )
+            system = replaced(
+                system, sites, lambda k, _: dataclasses.replace(tangents[k], outputs=outputs[k])
+            )
+            values, calls, _ = calls_at(system, sites, (t, y, args, signals))
+            return (values, system.initial(args, first, row)), calls
+
+        slopes, calls = jax.jacfwd(at, has_aux=True)(start)
+        return *slopes, calls
+
+    return jax.vmap(one)(*rows)

@@ -8,7 +8,15 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from ude.analysis.discovery.sites import Site, calls_at, find_sites, node_at
+from ude.analysis.discovery.sites import (
+    Signature,
+    Site,
+    calls_at,
+    find_sites,
+    in_chunks,
+    node_at,
+    outputs_of,
+)
 from ude.data.dataset import Dataset
 from ude.fitting.context import Context
 from ude.fitting.monitor import Monitor
@@ -27,13 +35,15 @@ class Role(NamedTuple):
     name: str
     inputs: tuple[str | None, ...]
     """For each input, the name of the state, signal or argument that it is, if it is one."""
-    shape: tuple[int, ...]
+    signature: Signature
+    calls: int
+    """How often one evaluation of the model calls it."""
     bounds: tuple[float, float]
     zero_at_zero: bool
 
     @property
     def outputs(self) -> int:
-        return math.prod(self.shape)
+        return math.prod(self.signature.out)
 
 
 class Survey(NamedTuple):
@@ -42,6 +52,15 @@ class Survey(NamedTuple):
     z: np.ndarray
     sites: tuple[Site, ...]
     roles: list[Role]
+
+    def outputs(self, k: int, x: np.ndarray) -> np.ndarray:
+        """One network's, with a column for each column of inputs."""
+        layout = self.context.task.layout
+        system = layout.fill(
+            {slot.leaf: self.fit.array(slot, self.fit.values) for slot in layout.slots}
+        )
+        network = node_at(system, self.sites[k].path)
+        return in_chunks(lambda rows: outputs_of(network, self.roles[k].signature, rows), x.T).T
 
 
 def survey(fit: Fit, data: Dataset, monitor: Monitor) -> Survey:
@@ -74,16 +93,18 @@ def survey(fit: Fit, data: Dataset, monitor: Monitor) -> Survey:
                 v: name + f"_{i}" * (leaf.ndim > 0) for i, v in enumerate(leaf.ravel().tolist())
             }
     known |= {float(value): name for name, value in point[3].items()}
-    calls, shapes = _calls(layout, z[: layout.head], sites, point)
+    calls, signatures = _calls(layout, z[: layout.head], sites, point)
     roles = []
     for k, site in enumerate(sites):
-        inputs = np.asarray(calls[k])[:, : -math.prod(shapes[k])].T
+        inputs = np.asarray(calls[k]).T
         names = [{known.get(v) for v in row.tolist() if not math.isnan(v)} for row in inputs]
         network = node_at(layout.system, site.path)
         ours = network if isinstance(network, Network) else Network(1)
         bounds = -np.inf if ours.min is None else ours.min, np.inf if ours.max is None else ours.max
         names = tuple(each.pop() if len(each) == 1 else None for each in names)
-        roles.append(Role(site.name, names, shapes[k], bounds, ours.zero_at_zero))
+        roles.append(
+            Role(site.name, names, signatures[k], len(calls[k]), bounds, ours.zero_at_zero)
+        )
     return Survey(fit, context, z, sites, roles)
 
 
@@ -91,4 +112,4 @@ def survey(fit: Fit, data: Dataset, monitor: Monitor) -> Survey:
 def _calls(layout: Any, head: Any, sites: tuple[Site, ...], point: Any) -> Any:
     shared, own = head[: layout.shared], head[layout.shared :]
     system = layout.fill(layout.arrays(shared, False, float) | layout.arrays(own, True, float))
-    return calls_at(system, sites, point)
+    return calls_at(system, sites, point)[1:]

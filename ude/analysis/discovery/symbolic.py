@@ -5,7 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import sympy
+from sympy.printing.str import StrPrinter
 
+from ude.analysis.discovery.wording import quoted
 from ude.models.graph import Graph, GraphBuilder
 from ude.models.source import Place
 from ude.models.syntax import COMPARISONS, parse
@@ -42,6 +44,13 @@ def number(value: float) -> sympy.Expr:
     )
 
 
+def apply(op: str, *xs: Any) -> Any:
+    """One of a graph's operations."""
+    if op in _TESTS:
+        return sympy.Piecewise((1, getattr(sympy, _TESTS[op])(*xs)), (0, True))
+    return (_FUNCTIONS.get(op) or getattr(sympy, op))(*xs)
+
+
 def expressions(
     graph: Graph,
     roots: Sequence[int],
@@ -60,10 +69,8 @@ def expressions(
             found[index] = values[name] if name in values else sympy.Symbol(name)
         elif op in ("network", "output"):
             found[index] = (networks or {})[str(value)](xs) if op == "network" else xs[0][value]
-        elif op in _TESTS:
-            found[index] = sympy.Piecewise((1, getattr(sympy, _TESTS[op])(*xs)), (0, True))
         else:
-            found[index] = (_FUNCTIONS.get(op) or getattr(sympy, op))(*xs)
+            found[index] = apply(op, *xs)
     return [found[root] for root in roots]
 
 
@@ -76,3 +83,30 @@ def graph_of(texts: Sequence[str], inputs: Sequence[str] = ()) -> tuple[Graph, l
     )
     roots = [builder.add(expression) for expression in parsed]
     return builder.graph(), roots
+
+
+class _ConfigPrinter(StrPrinter):
+    def _print_Symbol(self, expr: Any) -> str:
+        return quoted(expr.name)
+
+    def _print_Exp1(self, expr: Any) -> str:
+        return "exp(1)"
+
+    def _print_Piecewise(self, expr: Any) -> str:
+        *cases, (text, _) = ((self._print(value), self._print(test)) for value, test in expr.args)
+        for value, test in reversed(cases):
+            text = f"where({test}, {value}, {text})"
+        return text
+
+    def _print_Relational(self, expr: Any) -> str:
+        return f"({self._print(expr.lhs)} {expr.rel_op} {self._print(expr.rhs)})"
+
+    def _call(self, expr: Any) -> str:
+        return f"{type(expr).__name__.lower()}({', '.join(map(self._print, expr.args))})"
+
+    _print_Abs = _print_Min = _print_Max = _print_Not = _call
+
+
+def as_text(expression: Any) -> str:
+    """In the syntax of a config."""
+    return _ConfigPrinter({"full_prec": False}).doprint(expression)

@@ -17,7 +17,6 @@ from jaxtyping import Array
 from ude.analysis.discovery.formulas import Formula
 from ude.analysis.discovery.library import MOST_DEGREE, Library
 from ude.analysis.discovery.shapes import COMMON, Shape
-from ude.models import arithmetic
 from ude.models.parameters import Parameter
 
 _BITS = MOST_DEGREE.bit_length()
@@ -25,14 +24,21 @@ _CHEAP = {op: COMMON[op] for op in COMMON.keys() - {"/", "^"}} | {
     **{"abs": jnp.abs, "sign": jnp.sign, "min": jnp.minimum, "max": jnp.maximum},
     **{"floor": jnp.floor, "where": lambda test, a, b: jnp.where(test != 0, a, b)},
 }
-# A segment may start from a noisy observation a little below zero.
+# A segment may start from a noisy observation a little below zero. And at zero itself, a
+# derivative must stay finite.
+_TINY = 1e-100
 _COSTLY: dict[str, Callable[..., Array]] = {
-    "/": arithmetic.divide,
-    "^": lambda x, n: arithmetic.power(jnp.maximum(x, 0), n),
-    "sqrt": lambda x: arithmetic.sqrt(jnp.maximum(x, 0)),
-    **{"log": arithmetic.log, "exp": arithmetic.exp, "erf": erf},
-    **{"sigmoid": jax.nn.sigmoid, "softplus": jax.nn.softplus},
+    "/": lambda a, b: a * (1 / jnp.where(b == 0, _TINY, b)),
+    "^": lambda x, n: jnp.exp(n * jnp.log(_positive(x))),
+    "sqrt": lambda x: jnp.sqrt(_positive(x)),
+    "log": lambda x: jnp.log(_positive(x)),
+    "exp": lambda x: jnp.exp(jnp.where(x > 300, 300, x)),
+    **{"erf": erf, "sigmoid": jax.nn.sigmoid, "softplus": jax.nn.softplus},
 }
+
+
+def _positive(x: Any) -> Array:
+    return jnp.where(x > _TINY, x, _TINY)
 
 
 class Template(eqx.Module):
@@ -45,8 +51,8 @@ class Template(eqx.Module):
     out: tuple[int, ...] = eqx.field(static=True)
     """The shape that the network returned."""
 
-    def __init__(self, library: Library, out: tuple[int, ...]) -> None:
-        self.shapes, self.out = library.shapes, out
+    def __init__(self, library: Library) -> None:
+        self.shapes, self.out = library.shapes, library.role.signature.out
         self.sizes = library.inputs, library.outputs, library.room, library.factor_room
         self.constants = Parameter(np.zeros(library.room + library.factor_room * self._widest[1]))
         self.codes = Parameter(np.zeros(sum(a * b for a, b in self._tables)))
@@ -80,7 +86,9 @@ class Template(eqx.Module):
         for i, power in enumerate(jnp.concatenate(squares)):
             values = jnp.where(bits[i] > 0, values * power, values)
         if factors:
-            chosen = [_pick(row, list(enumerate(x))) for row in choices[1:]]
+            chosen = [
+                _pick([row == i for i in range(len(x))], list(enumerate(x))) for row in choices[1:]
+            ]
             inner = self.constants[terms:].reshape(-1, factors)
             for i, factor in enumerate(_in_step(self.shapes, choices[0], chosen, list(inner))):
                 values = jnp.where(uses[i] > 0, values * factor, values)
@@ -109,13 +117,17 @@ class Template(eqx.Module):
         return np.concatenate([table.ravel() for table in tables]), np.array(places, int)
 
 
-def _pick(code: Array, options: Sequence[tuple[int, Any]]) -> Array:
-    """The option with this code, or else the most common one."""
-    common = collections.Counter(id(value) for _, value in options).most_common(1)[0][0]
-    out = next(value for _, value in options if id(value) == common)
-    for number, value in options:
-        out = out if id(value) == common else jnp.where(code == number, value, out)
-    return jnp.broadcast_to(out, code.shape)
+def _pick(chosen: Sequence[Array], options: Sequence[tuple[int, Any]]) -> Array:
+    """The option whose number is `chosen`, or else the most common one."""
+    like, common = chosen[0], collections.Counter(id(x) for _, x in options).most_common(1)[0][0]
+
+    def spread(x: Any) -> Array:
+        return x if jnp.shape(x) == like.shape else jnp.full(like.shape, x, float)
+
+    out = spread(next(x for _, x in options if id(x) == common))
+    for number, x in options:
+        out = out if id(x) == common else jax.lax.select(chosen[number], spread(x), out)
+    return out
 
 
 def _in_step(shapes: Sequence[Shape], code: Array, inputs: list, constants: list) -> Array:
@@ -125,6 +137,7 @@ def _in_step(shapes: Sequence[Shape], code: Array, inputs: list, constants: list
     function share one call of it, on the chosen shape's argument.
     """
     known: dict[tuple, Any] = {}
+    chosen = [code == number for number in range(len(shapes))]
 
     def cheap(op: Any, *args: Any) -> Any:
         key = op, *(a if isinstance(a, float) else id(a) for a in args)
@@ -142,7 +155,7 @@ def _in_step(shapes: Sequence[Shape], code: Array, inputs: list, constants: list
         served, value = {i: args for i, (wanted, args) in waiting.items() if wanted == op}, None
         if op:
             columns = zip(*served.values(), strict=True)
-            args = [_pick(code, list(zip(served, each, strict=True))) for each in columns]
+            args = [_pick(chosen, list(zip(served, each, strict=True))) for each in columns]
             value = (_COSTLY.get(op) or getattr(jnp, op))(*args)
         for i in served:
             try:
@@ -150,7 +163,7 @@ def _in_step(shapes: Sequence[Shape], code: Array, inputs: list, constants: list
             except StopIteration as end:
                 done[i] = end.value
                 del waiting[i]
-    return _pick(code, list(done.items()))
+    return _pick(chosen, list(done.items()))
 
 
 def _steps(shape: Shape, inputs: list, constants: list, cheap: Any) -> Generator[Any, Any, Any]:

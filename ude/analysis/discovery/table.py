@@ -1,0 +1,143 @@
+"""Many terms at once, each at a grid of its constants, and which of them would help a formula."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ude.analysis.discovery.formulas import Factor, Formula
+from ude.analysis.discovery.library import Entry
+from ude.analysis.discovery.screen import Scored, Screen, orthonormal
+
+_COLUMNS = 8000
+_OFFERS = 48
+
+
+class Offer(NamedTuple):
+    """A term to add to a formula."""
+
+    score: float
+    """An estimate, which errs on the high side by the coarseness of the grid."""
+    parent: Formula
+    entry: Entry
+    constants: np.ndarray
+    """Of its last factor."""
+
+
+class Table(NamedTuple):
+    entries: list[Entry]
+    constants: list[np.ndarray]
+    """Each entry's grid, for its last factor."""
+    starts: np.ndarray
+    """Each entry's first row of `values`."""
+    ends: list[int]
+    """The rows that the next row does not follow on a grid."""
+    values: np.ndarray
+
+
+class Tabulator:
+    """Evaluates one network's terms at the calls that a screen knows."""
+
+    def __init__(self, screen: Screen, network: int) -> None:
+        self.screen, self.network, self.library = screen, network, screen.libraries[network]
+        self._grids: dict[Factor, tuple[np.ndarray, np.ndarray | None]] = {}
+        self.whole = self.table(self.library.entries, {})
+
+    def table(self, entries: Sequence[Entry], inner: dict[Factor, np.ndarray]) -> Table:
+        """`inner` holds the constants of factors that are not an entry's last."""
+        screen, total = self.screen, 0
+        kept, constants, ends, blocks = [], [], [], []
+        for entry in entries:
+            values, grid = screen.monomial(self.network, entry.powers)[None], np.zeros((1, 1, 0))
+            for factor in entry.factors:
+                if factor is not entry.factors[-1] and len(inner.get(factor, ())):
+                    each = screen.factor(factor, inner[factor])
+                else:
+                    grid, each = self._grid(factor)
+                if each is None:
+                    break
+                values = values * each
+            else:
+                kept.append(entry)
+                blocks.append(values)
+                constants.append(grid.reshape(len(values), -1))
+                ends += range(total + grid.shape[1] - 1, total + len(values), grid.shape[1])
+                if (total := total + len(values)) > _COLUMNS:
+                    break
+        values = np.vstack([np.zeros((0, screen.inputs[self.network].shape[1])), *blocks])
+        return Table(kept, constants, np.cumsum([0, *map(len, blocks)])[:-1], ends, values)
+
+    def _grid(self, factor: Factor) -> tuple[np.ndarray, np.ndarray | None]:
+        """The constants and the values: zero where they are not all finite, or None if none is."""
+        if factor not in self._grids:
+            shape, x = self.library.shapes[factor.shape], self.screen.inputs[self.network]
+            grid = shape.grid([x[i] for i in factor.inputs])
+            values = self.screen.factor(factor, grid).reshape(-1, x.shape[1])
+            finite = np.isfinite(values).all(axis=1, keepdims=True)
+            # Of an input with one sign, sign and abs are plain powers.
+            idle = shape.family == "sign" and not shape.kinds
+            idle = idle and np.ptp(np.sign(x[factor.inputs[0]])) < 2
+            usable = finite.any() and not idle
+            self._grids[factor] = grid, np.where(finite, values, 0) if usable else None
+        return self._grids[factor]
+
+
+class Effects:
+    """What each row of a table does to the residuals through one output."""
+
+    def __init__(self, screen: Screen, table: Table, target: tuple[int, int]) -> None:
+        self.screen, self.table, (network, output) = screen, table, target
+        effects = table.values @ screen.response.gains[network][output].T
+        lengths = np.sqrt(np.einsum("cr,cr->c", effects, effects))
+        # What an estimated parameter can imitate exactly is no new term.
+        whole = np.sqrt(np.square(table.values) @ screen.response.sizes[network][output] ** 2)
+        usable = np.isfinite(whole) & (lengths > 1e-7 * whole)
+        effects /= lengths[:, None]
+        effects[~usable] = 0
+        self.effects = effects
+        self.overlap = np.r_[np.einsum("cr,cr->c", effects[:-1], effects[1:]), 0][: len(effects)]
+        self.overlap[table.ends] = np.nan
+        self.inner = np.array([grid.shape[1] for grid in table.constants])
+        lengths = np.array([entry.length for entry in table.entries])
+        self.penalties = 2 * lengths + (1 + self.inner) * screen.criterion.charge
+
+    def offers(self, parent: Scored, budget: float = np.inf) -> list[Offer]:
+        """The best entries whose penalty, with the parent's, is within the budget."""
+        criterion, table = self.screen.criterion, self.table
+        penalties = self.penalties + criterion.penalty(parent.formula)
+        if not (penalties < budget).any():
+            return []
+        basis = orthonormal(parent.span)
+        residual = parent.residual - basis @ (basis.T @ parent.residual)
+        gain = self._gains(basis, residual)
+        best = np.maximum.reduceat(gain, table.starts)
+        left = np.maximum(residual @ residual - best, 0) + self.screen.response.rest
+        scores = criterion.misfit(left) + penalties
+        useful, offers = (best > 0) & (penalties < budget), []
+        for plain in (True, False):
+            chosen = np.flatnonzero(useful & ((self.inner == 0) == plain))
+            for i in chosen[np.argsort(scores[chosen])[:_OFFERS]]:
+                grid = table.constants[i]
+                at = gain[table.starts[i] :][: len(grid)].argmax()
+                offers.append(Offer(scores[i], parent.formula, table.entries[i], grid[at]))
+        return offers
+
+    def _gains(self, basis: np.ndarray, residual: np.ndarray) -> np.ndarray:
+        """What each row takes off the sum of squares, alone or mixed with a neighbour on its grid.
+
+        A mix with weights of one sign stands for the constants between the two.
+        """
+        products = np.c_[basis, residual].T @ self.effects.T
+        along, dot = products[:-1], products[-1]
+        size = 1 - np.square(along).sum(axis=0)
+        gain = np.where(size > 1e-10, dot * dot / size, 0.0)
+        cross = self.overlap[:-1] - (along[:, :-1] * along[:, 1:]).sum(axis=0)
+        first, second = (
+            dot[:-1] * size[1:] - dot[1:] * cross,
+            dot[1:] * size[:-1] - dot[:-1] * cross,
+        )
+        area = size[:-1] * size[1:] - cross * cross
+        between = np.flatnonzero((first * second > 0) & (area > 1e-12))
+        mixed = (first * dot[:-1] + second * dot[1:])[between] / area[between]
+        np.maximum.at(gain, between + (np.abs(second) > np.abs(first))[between], mixed)
+        return gain
