@@ -61,6 +61,7 @@ class _Rewriter:
                 call = step.value, [_edited(expression.text, value) for value in taken]
             elif step.kind == "name" and step.value in self.declared.definitions:
                 call = self._value(self.declared.definitions[step.value]).call
+                call = call if call and self.declared.spec.networks[call[0]].outputs > 1 else None
             stack.append(_Value(step.start, step.end, [e for v in taken for e in v.edits], call))
         return stack[0]
 
