@@ -49,7 +49,7 @@ class Stack:
     ) -> dict[tuple[str, Index], Float[Array, "... n"]]:
         """Each field's wanted derivatives at the points."""
         indices = _with_lower_orders(wanted)
-        inputs = jnp.stack([jax.vmap(_partial(features, index))(x) for index in indices])
+        inputs = [jax.vmap(_partial(features, index))(x).T for index in indices]
         outputs = self._forward(weights, inputs, indices)
         edges = np.cumsum([math.prod(shape) for shape in self.fields.values()])[:-1]
         return {
@@ -60,20 +60,20 @@ class Stack:
             )
         }
 
-    def _forward(self, weights: Array, rows: Array, indices: list[Index]) -> list[Array]:
-        """The axes are: network f, value or derivative c, point n, and neuron i or o.
+    def _forward(self, weights: Array, rows: list[Array], indices: list[Index]) -> list[Array]:
+        """The axes are: network f, neuron i or o, value or derivative c, and point n.
 
-        They are written out because `vmap` would transpose the rows at every layer.
+        They are written out, with the points last, because `vmap` would transpose at every layer.
         """
         layers = list(itertools.pairwise(self.sizes))
         parts = jnp.split(weights, np.cumsum([(n * m, m) for n, m in layers])[:-1], axis=1)
         for layer, matrix, bias in zip(layers[:-1], parts[::2], parts[1::2], strict=False):
-            rows = jnp.broadcast_to(rows, (len(weights), *rows.shape[-3:]))
-            rows = jnp.einsum("fcni,fio->fcno", rows, matrix.reshape(-1, *layer))
-            inner = dict(zip(indices, jnp.unstack(rows, axis=1), strict=True))
-            slopes = _slopes(self.activation, inner[()] + bias[:, None], len(indices[-1]))
-            rows = jnp.stack([_chain_rule(slopes, inner, index) for index in indices], axis=1)
-        value, *derivatives = jnp.unstack(jnp.einsum("fcni,fi->fcn", rows, parts[-2]), axis=1)
+            axes = "fio,icn->focn" if rows[0].ndim == 2 else "fio,ficn->focn"
+            product = jnp.einsum(axes, matrix.reshape(-1, *layer), jnp.stack(rows, axis=-2))
+            inner = dict(zip(indices, jnp.unstack(product, axis=2), strict=True))
+            slopes = _slopes(self.activation, inner[()] + bias[..., None], len(indices[-1]))
+            rows = [_chain_rule(slopes, inner, index) for index in indices]
+        value, *derivatives = [jnp.sum(row * parts[-2][..., None], axis=1) for row in rows]
         return [value + parts[-1], *derivatives]
 
 

@@ -36,19 +36,15 @@ class Collocated(NamedTuple):
     """Whether the states both follow the data and obey the equations."""
 
 
-def collocated(
-    context: Context, starts: Sequence[np.ndarray], setting: Setting | None = None
-) -> Collocated | None:
+def collocated(context: Context, starts: Sequence[np.ndarray]) -> Collocated | None:
     """The best of `starts`, each moved to suit the equations along the data. A close one ends it.
 
-    The networks' weights move too if there is a `setting`, which holds their decay. The result is
-    None if the stage is switched off, or does not suit the fit.
+    Only physical values move. The result is None if the stage is off, or does not suit the fit.
     """
     if not _suits(context):
         return None
-    task, layout, mesh = context.task, context.task.layout, make_mesh(context)
-    defects: Any = _Defects(context, mesh, weights=setting is not None)
-    setting = first_setting(task) if setting is None else setting
+    layout, mesh, setting = context.task.layout, make_mesh(context), first_setting(context.task)
+    defects: Any = _Defects(context, mesh)
     least, found = np.inf, None
     for number, z in enumerate(starts, 1):
         z, misfit = np.r_[z[: layout.head], defects.first_nodes(z).ravel()], np.inf
@@ -134,7 +130,7 @@ class _Defects:
 
     width = 1
 
-    def __init__(self, context: Context, mesh: Mesh, weights: bool) -> None:
+    def __init__(self, context: Context, mesh: Mesh) -> None:
         task, layout = context.task, context.task.layout
         self.task, self.mesh, self.monitor = task, mesh, context.monitor
         self._operands = on_device((task.but(batches=()), mesh))
@@ -142,7 +138,7 @@ class _Defects:
         low, high = (bound[: layout.head] for bound in layout.bounds(task.count))
         self.lower, self.upper = np.r_[low, -free], np.r_[high, free]
         self.free = np.r_[layout.initial_states() < 0, free > 0]
-        self.free[layout.weights] = weights
+        self.free[layout.weights] = False
 
     def first_nodes(self, z: np.ndarray) -> np.ndarray:
         """An observed state joins its samples, and a hidden one stays at its initial value."""
@@ -173,12 +169,11 @@ class _Defects:
         columns = (np.arange(len(r))[:, None] * n + np.arange(2 * n)).clip(max=nodes.size - 1)
         places = np.repeat(columns, r.shape[1], axis=0).ravel(), np.arange(r.size + 1) * 2 * n
         band = scipy.sparse.csr_array((local.ravel(), *places), shape=(r.size, nodes.size))
-        precision, away = setting.precision[:p], z[:p] - setting.centre[:p]
-        border, corner = band.T @ common, common.T @ common + np.diag(precision)
+        border, corner = band.T @ common, common.T @ common
         curvature = scipy.sparse.block_array(
             [[corner, border.T], [border, band.T @ band]], format="csc"
         )
-        gradient = np.r_[r.ravel() @ common + precision * away, band.T @ r.ravel()]
-        cost = np.nan_to_num((np.sum(r * r) + precision @ away**2) / 2, nan=np.inf)
+        gradient = np.r_[r.ravel() @ common, band.T @ r.ravel()]
+        cost = np.nan_to_num(np.sum(r * r) / 2, nan=np.inf)
         none = np.zeros(0)
         return [Quadratic(z, none.astype(bool), float(cost), none, none, gradient, curvature, None)]

@@ -43,6 +43,7 @@ def make_mesh(context: Context) -> Mesh:
 
 def _one(context: Context, i: int, parts: int, rows: int) -> Mesh:
     data = context.data
+    rows = min(rows, np.flatnonzero(np.isfinite(data.ys[i]).any(axis=1)).max(initial=0) + 1)
     times, seen = data.ts[i][:rows], data.ys[i][:rows]
     if data.t0[i] < times[0]:
         times, seen = np.r_[data.t0[i], times], np.vstack([np.nan * seen[:1], seen])
