@@ -1,6 +1,6 @@
 """The reference problems as ude fits them. No case sets a tuning option."""
 
-import time
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,6 +14,11 @@ import yaml
 import ude
 
 HERE = Path(__file__).parent
+
+
+def cpu_time() -> float:
+    """Of this process and its compilers."""
+    return sum(os.times()[:4])
 
 
 @dataclass
@@ -37,9 +42,9 @@ class Bench:
         spec, paths = keys(name)["data"], []
         for key, section in (("data", spec), ("data.test", spec.get("test", {}))):
             paths += [f"{key}.path={self.table(section['path'])}"] if "path" in section else []
-        began = time.perf_counter()
+        began = cpu_time()
         result = ude.train(HERE / f"{name}.yaml", [*paths, *overrides])
-        self.seconds.append(time.perf_counter() - began)
+        self.seconds.append(cpu_time() - began)
         return result
 
 
@@ -94,7 +99,19 @@ def tanks(bench: Bench) -> str:
 
 
 def emps(bench: Bench) -> str:
-    return f"test RMSE {1000 * bench.train('emps').summary['test']['rmse']:.2f} mm"
+    """Beside the score, how far the machine itself differs between the two records."""
+    summary = bench.train("emps").summary
+    train, test = (1000 * summary[split]["rmse"] for split in ("train", "test"))
+    first, second = (
+        pd.read_csv(bench.table(f"emps/{n}.csv")) for n in ("estimation", "validation")
+    )
+    top_speed = first["qg"].diff().abs().rolling(200).min() > 1.246e-4
+    steady = top_speed & (second["pulses_N"].rolling(250).std() < 1e-6)
+    forces = [35.15065188 * table["vir"][steady].abs().mean() for table in (first, second)]
+    return (
+        f"test RMSE {test:.2f} mm, training {train:.2f}; "
+        f"steady top speed takes {forces[1]:.1f} N against {forces[0]:.1f}"
+    )
 
 
 def gause(bench: Bench) -> str:

@@ -19,7 +19,7 @@ from scipy.optimize import least_squares
 
 ADAM_STEPS = 2000
 BUDGET = 60.0
-"""Seconds after which either method returns the best that it has found."""
+"""CPU seconds after which either method returns the best that it has found."""
 
 
 @dataclass
@@ -48,10 +48,10 @@ class Problem:
 
 def with_scipy(problem: Problem, guess: np.ndarray) -> tuple[np.ndarray, float]:
     """`least_squares` with finite differences, around LSODA. Gives the estimates and their SSE."""
-    deadline, best = time.perf_counter() + BUDGET, (guess, np.inf)
+    deadline, best = time.process_time() + BUDGET, (guess, np.inf)
 
     def rate(t: float, y: np.ndarray, p: np.ndarray) -> Any:
-        if time.perf_counter() > deadline:
+        if time.process_time() > deadline:
             raise TimeoutError
         return problem.rate(y, p, None, None)
 
@@ -123,11 +123,11 @@ def adam_for(problem: Problem) -> Callable[[np.ndarray], tuple[np.ndarray, Any, 
             net = eqx.tree_at(lambda n: n.layers[-1], net, last)
         unknowns = jnp.log(guess), net
         state, best = optimizer.init(eqx.filter(unknowns, eqx.is_array)), (unknowns, np.inf)
-        deadline = time.perf_counter() + BUDGET
+        deadline = time.process_time() + BUDGET
         for _ in range(ADAM_STEPS):
             following, state, value = step(unknowns, state)
             best = (unknowns, float(value)) if value < best[1] else best
-            if not np.isfinite(value) or time.perf_counter() > deadline:
+            if not np.isfinite(value) or time.process_time() > deadline:
                 break
             unknowns = following
         return np.exp(best[0][0]), best[0][1], best[1]

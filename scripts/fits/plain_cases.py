@@ -1,7 +1,6 @@
 """The reference problems, written out for the two plain methods."""
 
 import dataclasses
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
-from cases import HERE, OPTIMA, Bench, lorenz_error, reached, wrong_guesses
+from cases import HERE, OPTIMA, Bench, cpu_time, lorenz_error, reached, wrong_guesses
 from plain import Problem, adam_for, predict, with_scipy
 
 from ude.runs.config import read_config
@@ -33,13 +32,13 @@ def _solver(method: str, problem: Problem, bench: Bench) -> Callable[..., tuple]
     adam = adam_for(problem)
 
     def run(guess: Any) -> tuple:
-        began, guess = time.perf_counter(), np.array(guess, float)
+        began, guess = cpu_time(), np.array(guess, float)
         if method == "adam":
             found = adam(guess)
         else:
             p, sse = with_scipy(problem, guess)
             found = p, None, sse
-        bench.seconds.append(time.perf_counter() - began)
+        bench.seconds.append(cpu_time() - began)
         return found
 
     return run

@@ -3,7 +3,7 @@
     python scripts/fits/reproduce.py DATA_FOLDER [CASE ...] [--methods ude adam scipy]
 
 docs/results.md says what the folder holds. Each row runs in a new process with an empty kernel
-cache, so the time of its first fit includes all compilation.
+cache, so the time of its first fit includes all compilation. Times are CPU seconds.
 """
 
 import argparse

@@ -73,6 +73,31 @@ def test_a_chaotic_record_is_fitted_in_segments():
     assert "linked segments" in result.summary["notes"][0]
 
 
+class Damped(eqx.Module):
+    p: ude.Parameter
+    net: ude.Network
+
+    def __call__(self, t, y, args):
+        return jnp.stack(lorenz(y, self.p)).at[0].add(self.net(y[0])[0])
+
+
+@pytest.mark.slow
+def test_a_network_in_a_chaotic_record_is_chosen_on_held_out_segments():
+    def law(y, p):
+        return np.add(lorenz(y, p), [4 * np.sin(y[0] / 3), 0, 0])
+
+    truth, ts = np.array([10, 28, 8 / 3]), np.linspace(0, 20, 401)
+    ys = exact(law, truth, [-8, 7, 27], ts)
+    ys += 0.01 * ys.std(axis=0) * np.random.default_rng(0).normal(size=ys.shape)
+    model = Damped(positive(1.2 * truth), ude.Network(1, hidden=[6]))
+    result = ude.fit(model, ude.Dataset(ts, ys))
+    grid = np.linspace(-12, 12, 9)
+    learned = [result.model.net(x)[0] for x in grid]
+    np.testing.assert_allclose(learned, 4 * np.sin(grid / 3), atol=0.8)
+    held_out = result.history.query("stage == 'segments'")["held_out"]
+    assert held_out.min() < 0.9 * held_out.iloc[0]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("factor", [0.1, 10])
 def test_alpha_pinene_reaches_its_published_optimum(shared_data, factor):

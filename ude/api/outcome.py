@@ -1,7 +1,6 @@
 """A fit beside its data and, if it has one, its config: all that a `Result` holds."""
 
 import dataclasses
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +15,6 @@ from ude.data.dataset import Dataset
 from ude.fitting.monitor import Progress
 from ude.fitting.predict import Prediction, aligned, predict
 from ude.fitting.record import Fit
-from ude.fitting.terms import Term, learned_terms
 from ude.models.switches import Breaks
 from ude.runs import forward
 from ude.runs.setup import Setup
@@ -76,15 +74,6 @@ class Outcome:
                 own[name] = np.array([rows.get(id, np.median(value)) for id in data.ids])
         with jax.enable_x64():
             return forward.breaks_for(self.origin.setup.parts, data, model=model, args=own)
-
-    def terms(self) -> Iterator[tuple[Term, list[str], dict[int, str]]]:
-        """Each network along the training paths, with names for its inputs and used outputs."""
-        for name, term in learned_terms(self.record, self.data).items():
-            inputs = [f"input {i}" for i in range(term.inputs.shape[1])]
-            used = range(count := term.outputs.shape[1])
-            if self.origin is not None and not self.origin.setup.parts.is_python:
-                inputs, used = self.origin.setup.parts.equations.system.graph.calls(name)
-            yield term, inputs, {o: name + f"[{o}]" * (count > 1) for o in used}
 
     def frame(self, data: Dataset, prediction: Prediction) -> pd.DataFrame:
         names, states = self.record.columns, self.record.states

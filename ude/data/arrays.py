@@ -46,7 +46,7 @@ def trajectories(
         raise InputError(f"ts holds {len(times)} trajectories and ys holds {len(values)}.")
     for i, (t, y) in enumerate(zip(times, values, strict=True)):
         who = "The data" if single else f'Trajectory "{ids[i] if ids and i < len(ids) else i}"'
-        y = y[:, None] if y.ndim == 1 else y
+        y = y[:, None] if y.ndim == 1 else y.reshape(len(y), -1) if y.ndim > 2 else y
         if t.ndim != 1 or y.ndim != 2 or len(y) != len(t) or not len(t):
             raise InputError(
                 f"{who} has times of shape {t.shape} and values of shape {y.shape}. Give T times "

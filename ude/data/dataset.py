@@ -21,7 +21,8 @@ class Dataset:
         ts: Sample times: `(T,)`, `(N, T)` or a list with one array a trajectory. Rows are sorted
             by time, and repeated times are replicates.
         ys: Observations, NaN where missing: `(T,)` or `(T, C)` for one trajectory, `(N, T, C)` or
-            a list for many. Leave it out to ask for predictions only.
+            a list for many. A grid in place of C, as in `(N, T, X, Y)`, is flattened. Leave it out
+            to ask for predictions only.
         columns: The names of the C columns.
         ids: A name for each trajectory.
         t0: The time of the initial values, shared or one each. The default is each first time.
@@ -161,6 +162,25 @@ class Dataset:
             for k, v in self.doses.items()
         }
         return new.take([i for i, t in enumerate(new.ts) if len(t)])
+
+
+def joined(parts: Sequence[Dataset]) -> Dataset:
+    """The trajectories of Datasets that are laid out alike. Their ids become their positions."""
+
+    def chained(field: str) -> dict[Any, list[Any]]:
+        names = getattr(parts[0], field)
+        return {k: [x for part in parts for x in getattr(part, field)[k]] for k in names}
+
+    return Dataset(
+        [t for part in parts for t in part.ts],
+        [y for part in parts for y in part.ys],
+        columns=parts[0].columns,
+        t0=np.concatenate([part.t0 for part in parts]),
+        inputs=chained("inputs"),
+        doses=chained("doses"),
+        covariates=chained("covariates"),
+        first=np.concatenate([part.first for part in parts]),
+    )
 
 
 def _renumbered(doses: Doses, dropped: int) -> Doses:

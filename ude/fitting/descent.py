@@ -1,19 +1,19 @@
-"""The loss as one differentiable number, a step on it, and many steps in one compiled call."""
+"""The loss as one differentiable number, and a step on it."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from ude.fitting import hosts
 from ude.fitting.losses import WORST, own_cost
 from ude.fitting.penalty import Penalty, Setting
 from ude.fitting.task import Task, residuals, simulate, split
 
 _OUTLIER = 20.0
-_BITS = 10
 
 
 class Cost(NamedTuple):
@@ -77,93 +77,24 @@ def value_and_grad(task: Task, z: Any, setting: Setting, *draw: Any) -> tuple[Co
     return found, gradient
 
 
-def coarse(gradient: Array) -> Array:
-    """Rounded to a few bits, of which an entry far below the largest keeps fewer.
-
-    Adam magnifies a difference in the last bit until it ends somewhere else. With this, a change of
-    units or of the number of devices gives it the very same numbers.
-    """
-    size = jnp.maximum(jnp.abs(gradient), 2.0**-6 * jnp.abs(gradient).max())
-    unit = jnp.ldexp(jnp.ones_like(size), jnp.frexp(size)[1] - _BITS)
-    return jnp.where(unit > 0, jnp.round(gradient / unit) * unit, gradient)
+def of_all_hosts(slope: tuple[Cost, Any], points: int) -> tuple[Cost, Any]:
+    """From this process's cost and gradient, on its `points`, to those of all the data."""
+    found, gradient = jax.device_get(slope)
+    weighted = [points * part for part in (found.value, found.lost, gradient)]
+    points, failed, value, lost, gradient = hosts.total([points, found.failed, *weighted])
+    return Cost(value / points, failed, lost / points), gradient / points
 
 
-def step(
-    task: Task,
+def update(
     optimizer: optax.GradientTransformation,
     z: Array,
     state: optax.OptState,
-    setting: Setting,
+    found: Cost,
+    gradient: Array,
+    value_fn: Callable[[Array], Array],
     bounds: tuple[Array, Array],
-    *draw: Any,
-    slope: tuple[Cost, Array] | None = None,
-) -> tuple[Array, optax.OptState, Cost]:
-    """One update within the bounds, and the cost before it, which may be given with its `slope`."""
-    found, gradient = slope or value_and_grad(task, z, setting, *draw)
+) -> tuple[Array, optax.OptState]:
     updates, state = optax.with_extra_args_support(optimizer).update(
-        gradient,
-        state,
-        z,
-        value=found.charged,
-        grad=gradient,
-        value_fn=lambda z: cost(task, z, setting, *draw).charged,
+        gradient, state, z, value=found.charged, grad=gradient, value_fn=value_fn
     )
-    return jnp.clip(z + jnp.asarray(updates), *bounds), state, found
-
-
-class Walker(NamedTuple):
-    """One start of a first-order stage."""
-
-    z: Array
-    state: optax.OptState
-    safe: Array
-    """The last point at which most trajectories were solved."""
-    reach: Array
-    """The share of the planned horizon that is tried. It shrinks after a failure."""
-    loss: Array
-    spoiled: Array
-    """A point with a gradient that was not finite, or NaN."""
-
-
-class Schedule(NamedTuple):
-    """What happens at each step: arrays with one entry for each."""
-
-    horizon: Any
-    rate: Any
-    seed: Any
-
-
-@eqx.filter_jit
-def walk(
-    task: Task,
-    optimizer: optax.GradientTransformation,
-    walkers: Walker,
-    settings: Setting,
-    bounds: tuple[Any, Any],
-    plan: Schedule,
-    count: Any,
-    batch: int | None,
-) -> Walker:
-    """Takes the first `count` steps of the plan, for every start at once."""
-
-    def advance(i: Array, walker: Walker, setting: Setting) -> Walker:
-        setting = setting._replace(horizon=plan.horizon[i] * walker.reach)
-        draw = jax.random.fold_in(jax.random.key(plan.seed), i), batch
-        found, gradient = value_and_grad(task, walker.z, setting, *draw)
-        slope, smooth = (found, coarse(gradient)), jnp.isfinite(gradient).all()
-        z, state, _ = step(
-            task, optimizer, walker.z, walker.state, setting, bounds, *draw, slope=slope
-        )
-        good = smooth & (found.lost < 0.25)
-        z = jnp.where(good, walker.z + plan.rate[i] * (z - walker.z), (walker.z + walker.safe) / 2)
-        return Walker(
-            z,
-            jax.tree.map(lambda new, old: jnp.where(good, new, old), state, walker.state),
-            jnp.where(good, walker.z, walker.safe),
-            jnp.where(good, jnp.minimum(walker.reach * 1.01, 1.0), walker.reach * 0.8),
-            found.charged,
-            jnp.where(smooth, walker.spoiled, walker.z),
-        )
-
-    each = jax.vmap(advance, (None, 0, 0))
-    return jax.lax.fori_loop(0, count, lambda i, walkers: each(i, walkers, settings), walkers)
+    return jnp.clip(z + jnp.asarray(updates), *bounds), state

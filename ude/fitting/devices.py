@@ -29,11 +29,29 @@ def choose_device(wanted: str, trajectories: int) -> Any:
     return ((gpus + cpus) if large else (cpus + gpus) or jax.local_devices())[0]
 
 
+def _placed() -> Any:
+    return jax.config.jax_default_device  # pyright: ignore[reportAttributeAccessIssue]
+
+
+def usual_batch() -> int:
+    """Trajectories in a minibatch: enough to fill the devices in use."""
+    devices = jax.local_devices() if _placed() is None else [_placed()]
+    if getattr(devices[0], "platform", devices[0]) == "gpu":
+        return GPU_TRAJECTORIES * len(devices)
+    return 64
+
+
 @contextlib.contextmanager
 def working_on(wanted: str, trajectories: int) -> Iterator[str]:
-    """Float64 is available inside, and arrays go to the chosen device, whose kind is given."""
+    """Float64 is available inside, and arrays go to the chosen kind of device, which is given."""
     device = choose_device(wanted, trajectories)
+    platform, placed = device.platform, _placed()
+    if getattr(placed, "platform", None) == platform:
+        device = placed
+    elif placed is None and platform == jax.default_backend() and jax.local_device_count() > 1:
+        # With no device named, a solve divides a large ensemble among them all.
+        device = None
     # The matrices are small. Threads of BLAS would only spin on the cores that the solver needs.
     one_thread = threadpoolctl.threadpool_limits(1, user_api="blas")
     with one_thread, jax.enable_x64(), jax.default_device(device):
-        yield device.platform
+        yield platform

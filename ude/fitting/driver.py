@@ -22,7 +22,9 @@ from ude.fitting.physics import fit_physics
 from ude.fitting.predict import place
 from ude.fitting.preparing import guess_of, prepare, scale_states, scale_zero_guesses
 from ude.fitting.record import Fit
+from ude.fitting.shares import Shares, divide
 from ude.fitting.starts import informed_guess
+from ude.fitting.together import briefly, on_all_shares, overall
 from ude.fitting.uncertainty import add_uncertainty
 from ude.fitting.verdict import add_scores, check_test
 
@@ -50,26 +52,17 @@ def run_fit(
     with working_on(options.device, len(data) if isinstance(data, Dataset) else 0) as device:
         context = prepare(model, data, options, monitor, args=args, **parts)
 
+        shares = divide(context)
+
         def record(context: Context, z: np.ndarray, setting: Any = None) -> Fit:
+            context = shares.given.place(context) if shares else context
             return _record(context, z, setting, device, args is not None)
 
-        if callable(options.loss):
-            # Least squares finds the way, and the user's stages then work on the user's loss.
-            usual = dataclasses.replace(options, optimizer=None, steps=None, finish="auto")
-            context = dataclasses.replace(context, options=usual)
         if test is not None:
             # Before the work, so that a fault in the test data cannot cost a finished fit.
             check_test(place(record(context, guess_of(context.task)), test, test_args)[0], options)
-        learning = context.task.layout.shared > context.task.layout.physical
-        physics = _physics_alone(context, learning)
-        baseline, learned = None, None
-        if learning:
-            baseline = record(physics.context, physics.unknowns, physics.setting)
-            best, learned = learn(physics)
-        else:
-            best = physics
-        if callable(options.loss):
-            best = minimise_own_loss(best, options)
+        physics, best, learned = _optimise(context, shares)
+        baseline = learned and record(physics.context, physics.unknowns, physics.setting)
         fit = record(best.context, best.unknowns, best.setting)
         runs = best.context.run(best.unknowns)
         if not any(run.ok.any() for run in runs):
@@ -81,7 +74,9 @@ def run_fit(
             )
         solution = runs[0].solution
         fit.engine, fit.reason, fit.method = solution.engine, solution.reason, solution.method
-        add_scores(fit, baseline, learned, best, test, test_args)
+        given = best._replace(context=shares.given.place(best.context)) if shares else best
+        add_scores(fit, baseline, learned, given, test, test_args)
+        fit.train = overall(fit.train) if shares and shares.apart else fit.train
         if not callable(options.loss) and not monitor.stopped:
             if (part := _for_intervals(best, learned)) is None:
                 fit.notes.append("The problem is too large for intervals and bands to be computed.")
@@ -92,6 +87,22 @@ def run_fit(
     if fit.stopped:
         fit.notes.insert(0, "The fit was stopped early. This is the best that it had found.")
     return fit
+
+
+def _optimise(context: Context, shares: Shares | None) -> tuple[Optimum, Optimum, Learned | None]:
+    """The physics alone, the whole model, and how its networks were trained."""
+    options, layout = context.options, context.task.layout
+    context = briefly(shares) if shares else context
+    if callable(options.loss):
+        # Least squares finds the way, and the user's stages then work on the user's loss.
+        usual = dataclasses.replace(context.options, optimizer=None, steps=None, finish="auto")
+        context = dataclasses.replace(context, options=usual)
+    learning = layout.shared > layout.physical
+    physics = _physics_alone(context, learning)
+    best, learned = learn(physics) if learning else (physics, None)
+    if shares and not best.objective.nodes:
+        return physics, on_all_shares(best, learned, shares, options), learned
+    return physics, minimise_own_loss(best, options) if callable(options.loss) else best, learned
 
 
 def _physics_alone(context: Context, learning: bool) -> Optimum:

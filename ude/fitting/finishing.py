@@ -9,7 +9,7 @@ import numpy as np
 import scipy.optimize
 
 from ude.fitting.context import Context
-from ude.fitting.descent import value_and_grad
+from ude.fitting.descent import of_all_hosts, value_and_grad
 from ude.fitting.diagnosis import stop_on_bad_gradient
 from ude.fitting.first_order import STEPS, descend
 from ude.fitting.objective import on_device
@@ -24,11 +24,13 @@ _evaluate = eqx.filter_jit(value_and_grad)
 def lbfgs(context: Context, z: np.ndarray, setting: Setting, iterations: int) -> np.ndarray:
     """The best point met. None with more failed trajectories than `z` can be that."""
     task, monitor = on_device(context.task), context.monitor
+    points = context.data.points
     setting = jax.tree.map(lambda a: np.asarray(a, float), setting)
 
     def evaluate(z: np.ndarray) -> tuple[tuple[int, float], np.ndarray]:
         with monitor.running(("gradient", *signature(task, task.batches[0]))):
-            cost, gradient = jax.device_get(_evaluate(task, z, setting))
+            slope = jax.device_get(_evaluate(task, z, setting))
+        cost, gradient = of_all_hosts(slope, points) if monitor.joint else slope
         return (int(cost.failed), float(cost.value)), gradient
 
     first, gradient = evaluate(z)

@@ -9,13 +9,13 @@ import numpy as np
 import optax
 
 from ude.fitting.context import Context
-from ude.fitting.descent import Schedule, Walker, walk
-from ude.fitting.devices import GPU_TRAJECTORIES
+from ude.fitting.devices import usual_batch
 from ude.fitting.diagnosis import stop_on_bad_gradient
 from ude.fitting.objective import on_device
 from ude.fitting.penalty import Setting
 from ude.fitting.programs import signature
 from ude.fitting.starts import horizons
+from ude.fitting.walking import Schedule, Walker, walk, walk_together
 
 # One object for all fits, so that they share its compiled program. The schedule sets its rate.
 ADAM = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(1.0, b2=0.99))
@@ -33,9 +33,7 @@ def _begin(optimizer: optax.GradientTransformation, zs: Any) -> Any:
 
 def batch_size(context: Context) -> int | None:
     """None where every step takes all the trajectories."""
-    device: Any = jax.config.jax_default_device  # pyright: ignore[reportAttributeAccessIssue]
-    on_gpu = getattr(device, "platform", "cpu") == "gpu"
-    size = context.options.batch or (GPU_TRAJECTORIES if on_gpu else 64)
+    size = context.options.batch or usual_batch()
     return size if size < context.task.count else None
 
 
@@ -62,8 +60,8 @@ def descend(
         / (10 if gentle else 1)
         * np.minimum(share * 50 + 0.05, 0.01 + 0.495 * (1 + np.cos(np.pi * late)))
     )
-    if batch is not None:
-        # Minibatches are noisy, so their rate falls from the outset.
+    if monitor.summed(batch is not None):
+        # Minibatches are noisy, so their rate falls from the outset, and in all processes alike.
         rates = rates * np.maximum(1 - share, 0.02) * 0.5
     rates, optimizer = (rates, ADAM) if optimizer is None else (np.ones_like(rates), optimizer)
     bounds, seeds = task.layout.bounds(task.count), context.rng(4)
@@ -72,12 +70,13 @@ def descend(
     state = jax.device_get(_begin(optimizer, start))
     walkers = Walker(start, state, start, ones, ones, np.full_like(start, np.nan))  # pyright: ignore[reportArgumentType]
     stacked = jax.tree.map(lambda *parts: np.array(parts, float), *settings)
+    run = walk_together if monitor.joint else walk
 
     def take(walkers: Walker, done: int, count: int) -> Walker:
         seed = np.array(seeds.integers(2**31))
         schedule = Schedule(horizon[done : done + _CHUNK], rates[done : done + _CHUNK], seed)
         return jax.device_get(
-            walk(task, optimizer, walkers, stacked, bounds, schedule, np.array(count), batch)
+            run(task, optimizer, walkers, stacked, bounds, schedule, np.array(count), batch)
         )
 
     with monitor.running((stage, len(zs), *signature(task, task.batches[0]))):

@@ -4,7 +4,9 @@ import contextlib
 import math
 import time
 from collections.abc import Callable, Hashable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from ude.fitting import hosts
 
 
 class Progress(NamedTuple):
@@ -27,6 +29,8 @@ class Monitor:
         self.history: list[Progress] = []
         self.compiling = 0.0
         self.stopped = False
+        self.joint = False
+        """Whether all processes are taking the same steps, each on its share of the data."""
         self._progress, self._budget = progress, math.inf if seconds is None else seconds
         self._began = time.perf_counter()
         self._told = 0.0
@@ -41,7 +45,19 @@ class Monitor:
         if self.history and self.elapsed > self._told + 1:
             self._tell(self.history[-1]._replace(seconds=self.elapsed))
         self.stopped = self.stopped or self.elapsed - self.compiling > self._budget
+        self.stopped = bool(self.summed(self.stopped))
         return self.stopped
+
+    def summed(self, tree: Any) -> Any:
+        return hosts.total(tree) if self.joint else tree
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        self.joint = True
+        try:
+            yield
+        finally:
+            self.joint = False
 
     def report(
         self, stage: str, step: int, total: int | None, loss: float, held_out: float = math.nan

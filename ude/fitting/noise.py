@@ -12,7 +12,7 @@ _CLIPPED_SQUARE = 0.7102  # The mean of min(r^2, HUBER^2) for standard normal r.
 
 
 def column_counts(objective: Objective) -> np.ndarray:
-    return np.sum([np.sum(batch.seen, axis=(0, 1)) for batch in objective.task.batches], axis=0)
+    return objective.counts
 
 
 def variances(objective: Objective, point: Quadratic, used: float, by_column: bool) -> np.ndarray:

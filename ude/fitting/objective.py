@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import scipy.sparse
 
+from ude.fitting import hosts
 from ude.fitting.batches import Batch
 from ude.fitting.losses import HUBER
 from ude.fitting.monitor import Monitor
@@ -63,7 +64,9 @@ class Objective:
         self.task, self.monitor, self.nodes = task, monitor, nodes
         self.penalty, self._bare = Penalty(task), on_device(task.but(batches=()))
         self.pieces = sum(len(batch.piece) for batch in task.batches)
-        self.points = max(sum(int(np.sum(batch.seen)) for batch in task.batches), 1)
+        self.counts = monitor.summed(sum(np.sum(b.seen, axis=(0, 1)) for b in task.batches))
+        """Each column's observations."""
+        self.points = max(int(self.counts.sum()), 1)
         self.size = task.size + nodes * n * self.pieces
         self.lower, self.upper = (
             np.concatenate([bound, np.full(self.size - task.size, sign * np.inf)])
@@ -124,7 +127,15 @@ class Objective:
             for s, each in enumerate(sums):
                 arrays = [a[s, :used] for a in (r, slope, end, end_slope, ok)]
                 each.add(chunk.piece[:used], chunk.linked[:used], index[:used], *arrays)
-        return [each.result() for each in sums]
+        points = [each.result() for each in sums]
+        return [_of_all_hosts(point) for point in points] if self.monitor.joint else points
+
+
+def _of_all_hosts(mine: Quadratic) -> Quadratic:
+    """The pieces' costs and transfers stay this process's own."""
+    parts = {name: getattr(mine, name) for name in ("cost", "squares", "gradient", "curvature")}
+    failed = np.frombuffer(b"".join(hosts.gather(mine.failed.tobytes())), bool)
+    return mine._replace(failed=failed, **hosts.total(parts))
 
 
 def on_device(tree: Any) -> Any:

@@ -77,10 +77,10 @@ def make_system(
         if isinstance(entry, str) and entry != "data":
             raise InputError(f'y0 holds "{entry}". The only word that it takes is "data".')
         shapes.append(whole if isinstance(entry, str) else jnp.shape(blank.evaluate(entry, plain)))
-    table = isinstance(y0, np.ndarray | jax.Array) and y0.ndim == 2
+    table = isinstance(y0, np.ndarray | jax.Array) and y0.ndim >= 2
     listed = table and not data.single and shapes[0][0] == len(data)
     shapes = [shapes[0][1:]] if listed else shapes
-    stacked = listed or isinstance(y0, str)
+    stacked = (listed and len(shapes[0]) == 1) or isinstance(y0, str)
     plan = dataclasses.replace(plan, shapes=tuple(shapes), stacked=stacked, listed=listed)
     n = sum(map(math.prod, shapes))
     if isinstance(y0, list | tuple) and not any(shapes):

@@ -88,9 +88,13 @@ class Problem(eqx.Module):
         start = layout.expand(layout.from_values(layout.guess()), len(data))
         weight = 1 / np.asarray(context.task.loss.spread)
         setting = first_setting(context.task)._replace(weight=weight)
-        self._setting = decayed(context, setting, start, weight_decay, anchored=False)
+        self._setting = decayed(context, setting, start, weight_decay)
         self._task = with_own_loss(context, loss).task if callable(loss) else context.task
         self.start, self._bounds = jnp.asarray(start), layout.bounds(len(data))
+
+    def __hash__(self) -> int:
+        """So that `jax.jit(problem.loss)` works, though arrays have no hash."""
+        return id(self)
 
     def loss(self, z: Float[Array, " size"], *, horizon: Any = 1.0) -> Float[Array, ""]:
         """Half the mean squared residual in units of the data's spread, plus any penalties.
@@ -120,10 +124,13 @@ class Problem(eqx.Module):
         if (batch is None) != (key is None):
             raise InputError("A minibatch needs both batch= and key=.")
         setting = self._setting._replace(horizon=horizon)
-        z, state, cost = descent.step(
-            self._task, optimizer, z, state, setting, self._bounds, key, batch
-        )
-        return z, state, cost.charged
+        found, gradient = descent.value_and_grad(self._task, z, setting, key, batch)
+
+        def value(z: Array) -> Array:
+            return descent.cost(self._task, z, setting, key, batch).charged
+
+        z, state = descent.update(optimizer, z, state, found, gradient, value, self._bounds)
+        return z, state, found.charged
 
     def model(self, z: Float[Array, " size"]) -> Any:
         """With plain arrays. A per-trajectory value has a leading axis of trajectories."""

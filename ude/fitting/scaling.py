@@ -13,6 +13,7 @@ from ude.fitting.unknowns import Layout, networks
 from ude.models.network import Network, Scales
 
 _POINTS = 4096
+_GRID = 8  # A network that the equations call this often is mapped over a grid.
 
 
 def points_along(context: Context, z: np.ndarray, states: list[np.ndarray]) -> tuple[Any, ...]:
@@ -84,6 +85,9 @@ def _scales(net: Network, slopes: np.ndarray, calls: np.ndarray, usual: np.ndarr
     inputs = [x[np.isfinite(x)] for x in inputs.T]
     centre = np.array([x.mean() if len(x) else 0.0 for x in inputs])
     effect = np.nan_to_num(slopes / usual[:, None], posinf=0.0, neginf=0.0)
-    effect = np.sqrt(np.mean(effect**2, axis=0)).max(axis=0)
+    effects = [x[x > 0] for x in np.sqrt(np.mean(effect**2, axis=0)).T]
+    # On a grid, the points that hardly move must not set the scale for all the others.
+    level = 0.25 if calls.shape[1] >= _GRID else 1.0
+    effect = np.array([np.quantile(x, level) if len(x) else 0.0 for x in effects])
     output = 1 / np.where(effect > 0, effect, 1.0)
     return Scales(centre, 1 / np.array([spread_of(x) for x in inputs]), output, net.scales.active)

@@ -12,12 +12,13 @@ Path = list[tuple[Error, Candidate]]
 
 
 def _decays(
-    trainer: Trainer, candidate: Candidate, strongest: float, shortest: bool
+    trainer: Trainer, candidate: Candidate, strongest: float, unjudged: bool
 ) -> Iterator[Candidate]:
     """Finishes under a weight decay that falls tenfold at a time.
 
     It ends below the residual variance over the number of points: the decay that a unit normal
-    prior on each weight amounts to.
+    prior on each weight amounts to. But a variance that still halves at each step is the decay's
+    own doing, and no measure of the noise.
     """
     context = trainer.context
     if trainer.how == "none":
@@ -26,12 +27,19 @@ def _decays(
         yield trainer.sampled().finish(candidate, 100)
         return
     decay = candidate.decay if candidate.finished else strongest
+    error, beyond = trainer.error(candidate)[1], False
     while not context.monitor.should_stop():
         candidate = trainer.finish(candidate._replace(decay=decay))
-        yield candidate
-        natural = trainer.error(candidate)[1] / 100 / trainer.objective.points
-        if decay < max(natural * (3 if shortest else 1), LEAST_DECAY):
+        before, error = error, trainer.error(candidate)[1]
+        falling = error < before / 2
+        if beyond and not falling:
             return
+        yield candidate
+        beyond = decay < error / 100 / trainer.objective.points * (3 if unjudged else 1)
+        if decay <= LEAST_DECAY or (beyond and not falling and not unjudged):
+            return
+        # With nothing held out the last step is the answer, so one past the end must earn it.
+        beyond = beyond and unjudged
         decay /= 10
 
 
@@ -106,4 +114,30 @@ def rank(trainer: Trainer, paths: list[Path], holdout: Holdout | None) -> list[C
         return not supported, leader.decay if supported else -leader.decay, _typical(level)
 
     chosen = min(filter(is_near, levels), key=merit)
-    return [candidate for _, candidate in chosen]
+    return _by_consensus(trainer, chosen, holdout) if holdout else [each for _, each in chosen]
+
+
+def _by_consensus(trainer: Trainer, level: Path, holdout: Holdout) -> list[Candidate]:
+    """Of starts whose errors cannot be told from the least, the one most like the others leads.
+
+    Hidden states count too: a start that has found its own odd use for them seldom forecasts well.
+    """
+    (failed, least), best = level[0]
+    if len(level) < 3:
+        return [candidate for _, candidate in level]
+    context = trainer.context
+    paths = np.array(
+        [
+            np.concatenate(context.unpad([run.solution.ys for run in context.trace(each.z)]))
+            for _, each in level
+        ]
+    )
+
+    def merit(k: int) -> float:
+        error, candidate = level[k]
+        if error > (failed, least * np.exp(holdout.doubt(best.z, candidate.z))):
+            return np.inf
+        gaps = np.fmin(np.abs(paths - paths[k]) / context.task.spread, 1.0)
+        return float(gaps.mean())
+
+    return [level[k][1] for k in sorted(range(len(level)), key=merit)]

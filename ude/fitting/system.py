@@ -112,7 +112,7 @@ class System(eqx.Module):
 
     def initial(self, args: PyTree, first: Float[Array, " c"], row: Array) -> Float[Array, " n"]:
         if self.plan.listed:
-            return jnp.asarray(self.y0[0])[row]
+            return jnp.asarray(self.y0[0])[row].ravel()
         parts = [
             jnp.zeros(shape) if isinstance(entry, str) else self.evaluate(entry, args)
             for entry, shape in zip(self.y0, self.plan.shapes, strict=True)

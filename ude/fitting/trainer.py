@@ -15,7 +15,7 @@ from ude.fitting.penalty import Setting
 from ude.fitting.programs import misfit
 from ude.fitting.starts import horizons
 from ude.fitting.unknowns import Layout
-from ude.fitting.weights import MOST_FOR_JACOBIAN, decayed
+from ude.fitting.weights import MOST_FOR_JACOBIAN, anchors, decayed, forgetting
 
 Error = tuple[int, float]
 """Failed trajectories, then the percentage of the variance that is left unexplained."""
@@ -72,8 +72,9 @@ class Trainer:
         return Trainer(part, self.setting, self.anchored, self.work * most / context.task.count)
 
     def penalised(self, candidate: Candidate, setting: Setting | None = None) -> Setting:
-        setting = setting or self.setting
-        return decayed(self.context, setting, candidate.start, candidate.decay, self.anchored)
+        z, start, decay, _ = candidate
+        firmness = anchors(z, start) if self.anchored else 1.0
+        return decayed(self.context, setting or self.setting, start, decay, firmness)
 
     def error(self, candidate: Candidate) -> Error:
         return misfit(self.context.run(candidate.z))
@@ -112,7 +113,11 @@ class Trainer:
         return self.finish(candidate._replace(z=z))
 
     def converge(self, candidate: Candidate) -> Candidate:
+        """The last stage. It lets go of the random start, so that seeds end more alike."""
         iterations = int(np.clip(1e8 / self.price, 25, 500))
+        if self.how == "lm":
+            start = forgetting(self.context.task.layout, candidate.start)
+            candidate = candidate._replace(start=start)
         return self.finish(candidate, iterations, 1e-10, "all data")
 
     def finish(

@@ -1,5 +1,7 @@
 """Starting weights, and the penalty that keeps a network modest."""
 
+from typing import Any
+
 import equinox as eqx
 import numpy as np
 
@@ -12,6 +14,7 @@ MOST_FOR_JACOBIAN = 600
 """The most shared unknowns for which a Jacobian, one solve for each, is affordable."""
 ANCHOR = 100.0
 """How much more firmly than a weight a parameter is held at what the physics alone gave."""
+_GIVE = 0.2  # The relative change at which an anchor has half of its hold.
 
 
 def _replace(network: Network, weights: tuple, biases: tuple) -> Network:
@@ -50,23 +53,36 @@ def draw_weights(
     return z
 
 
+def anchors(z: np.ndarray, start: np.ndarray) -> np.ndarray:
+    """Their firmness. It fades where the data has pulled a parameter away in spite of it.
+
+    The physics alone may have bent that one far out of shape, to make up for what it lacks.
+    """
+    return 1 + (ANCHOR - 1) / (1 + ((z - start) / _GIVE) ** 2)
+
+
+def forgetting(layout: Layout, start: np.ndarray) -> np.ndarray:
+    """A start that draws every layer of a Network to zero, as suits one that has been trained."""
+    ours = np.zeros(len(start), bool)
+    ours[: layout.head] = np.isnan(_marked(layout, np.nan, np.nan))
+    return np.where(ours, 0.0, start)
+
+
 def decayed(
-    context: Context, setting: Setting, start: np.ndarray, decay: float, anchored: bool
+    context: Context, setting: Setting, start: np.ndarray, decay: float, firmness: Any = 1.0
 ) -> Setting:
     """Adds `decay` times the squared distance from the start to the mean squared error.
 
     That error is in units of each column's spread. Last layers decay to zero. Hidden layers decay
-    to their start: at zero they would have no gradient with which to come back.
+    to their start: at zero they would have no gradient with which to come back. Parameters are
+    held `firmness` times as firmly.
     """
     task, layout = context.task, context.task.layout
-    role = layout.each(lambda slot: slot.role)
-    firmness = np.select(
-        [role == "weight", role == "parameter"], [1.0, ANCHOR if anchored else 1.0], 1.0
-    )
+    held = layout.expand(layout.each(lambda slot: slot.role == "parameter"), task.count)
     last = layout.expand(np.isnan(_marked(layout, np.nan, 0.0)), task.count)
     counts = np.sum([batch.seen.sum(axis=(0, 1)) for batch in task.batches], axis=0)
     scale = counts @ (setting.weight * task.loss.spread) ** 2
-    precision = decay * scale * layout.expand(firmness, task.count)
+    precision = decay * scale * np.where(held, firmness, 1.0)
     precision[layout.head :] /= task.count
     # A typical value follows the trajectories' own values, which are held already.
     precision[layout.shared : layout.head] = 0.0
