@@ -5,7 +5,7 @@ import pytest
 from scipy.integrate import solve_ivp
 
 import ude
-from ude.core.forcing import Event
+from ude import Event
 
 pytestmark = pytest.mark.usefixtures("x64")
 TS = np.array([0, 1, 2.5, 2.5, 5.0])
@@ -39,17 +39,20 @@ def exact_ball(point):
 POINTS = np.array([[9.81, 0.8, 4.0], [9.81, 0.9, 2.5], [20.0, 0.95, 1.0]])
 
 
-def test_a_bouncing_ball_and_its_derivatives_match_the_closed_form():
+@pytest.mark.parametrize("jacobian", [jax.jacrev, pytest.param(jax.jacfwd, marks=pytest.mark.slow)])
+def test_a_bouncing_ball_and_its_derivatives_match_the_closed_form(jacobian):
     def outputs(points):
         sol = balls(points)
         return jnp.concatenate([sol.events.ts[:, :3], sol.ys[..., 0]], axis=1)
 
-    exact = jax.vmap(exact_ball)
-    np.testing.assert_allclose(outputs(POINTS), exact(POINTS), atol=1e-11)
-    for jacobian in (jax.jacfwd, jax.jacrev):
-        np.testing.assert_allclose(jacobian(outputs)(POINTS), jacobian(exact)(POINTS), atol=1e-9)
+    def with_slopes(function):
+        return jax.jit(jacobian(lambda points: (function(points),) * 2, has_aux=True))(POINTS)
+
+    for found, exact in zip(*map(with_slopes, (outputs, jax.vmap(exact_ball))), strict=True):
+        np.testing.assert_allclose(found, exact, rtol=0, atol=1e-10)
 
 
+@pytest.mark.slow
 def test_a_ball_that_comes_to_rest_gets_a_status_and_never_falls_through():
     sol = balls(np.array([[9.81, 0.5, 1.0], [9.81, 0.0, 1.0], [9.81, 1.0, 1.0]]))
     assert list(sol.status) == [ude.Status.EVENT_LIMIT, ude.Status.EVENT_LIMIT, ude.Status.OK]
@@ -61,6 +64,7 @@ def test_a_ball_that_comes_to_rest_gets_a_status_and_never_falls_through():
     assert np.isnan(sol.events.ts[2, 6:]).all()
 
 
+@pytest.mark.slow
 def test_a_stop_holds_the_state_and_has_derivatives():
     def run(p):
         k, level, t0 = p
@@ -104,6 +108,7 @@ def test_crossings_that_error_control_cannot_see_are_found():
     np.testing.assert_allclose(sol.ys, [0, 10.5, 11.5 / 2 - 10.5])
 
 
+@pytest.mark.slow
 def test_a_dose_can_fire_an_event_which_can_fire_another():
     def run(p):
         when, amount, k = p
@@ -139,6 +144,7 @@ def test_a_dose_can_fire_an_event_which_can_fire_another():
     np.testing.assert_allclose(slopes, jax.jacrev(exact)(p), atol=1e-7)
 
 
+@pytest.mark.slow
 def test_a_stiff_system_hands_over_and_matches_scipy():
     def model(t, y, _):
         return jnp.stack([-1e5 * (y[0] - jnp.cos(t) * y[1]), -0.1 * y[0]])
@@ -153,6 +159,58 @@ def test_a_stiff_system_hands_over_and_matches_scipy():
     ).t_events[0]  # fmt: skip
     assert sol.method == "kvaerno5"
     np.testing.assert_allclose(sol.events.ts[: sol.events.count], expected, rtol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, {"dt": 0.05}, {"method": "dopri8"}])
+def test_float32_falling_times_and_either_direction(options):
+    # A particle at unit speed between walls at -1 and 1, which one condition stands for.
+    wall = Event(lambda t, y, _: y[0] ** 2 - 1, lambda t, y, _: y.at[1].multiply(-1))
+    ts, y0s = np.array([[0, 200.5], [0, -200.5], [0, 0]]), np.tile(np.float32([0, 1]), (3, 1))
+    sol = ude.solve_ensemble(lambda t, y, _: y[::-1].at[1].set(0), y0s, ts, events=wall, **options)
+    assert list(sol.events.count) == [100, 100, 0]
+    np.testing.assert_allclose(
+        sol.events.ts[:2, :100], np.outer([1, -1], np.arange(1, 200, 2)), 1e-4
+    )
+    np.testing.assert_allclose(sol.ys[:, -1, 0], [0.5, -0.5, 0], atol=1e-2)
+
+
+@pytest.mark.slow
+def test_a_network_gets_its_gradient_through_a_thermostat_and_a_stop():
+    def total(weights):
+        def model(t, y, _):
+            return {
+                "heat": 3 * y["on"] - y["heat"] + jnp.tanh(weights * y["heat"]).sum(),
+                "on": 0.0,
+            }
+
+        events = [
+            Event(lambda t, y, _: y["heat"] - 2, lambda t, y, _: y | {"on": 0.0}, direction="up"),
+            Event(lambda t, y, _: y["heat"] - 1, lambda t, y, _: y | {"on": 1.0}, direction="down"),
+            Event(lambda t, y, _: t + jnp.sqrt(y["heat"]) - 6 - weights[0], stop=True),
+        ]
+        y0s = {"heat": np.array([0.0, 1.5, np.nan]), "on": np.ones(3)}
+        doses = ude.Doses([9.0], {"heat": np.array([5.0]), "on": 0.0}, seen_from=[0])
+        sol = ude.solve_ensemble(
+            model,
+            y0s,
+            [0, 2, 9],
+            events=events,
+            doses=doses,
+            method="tsit5",
+            rtol=1e-11,
+            atol=1e-11,
+        )
+        return jnp.nansum(sol.ys["heat"]) + jnp.nansum(sol.events.ts), sol
+
+    weights, run = jnp.array([0.1, -0.2]), jax.jit(jax.value_and_grad(total, has_aux=True))
+    (_, sol), gradient = run(weights)
+    assert list(sol.status) == [ude.Status.STOPPED] * 2 + [ude.Status.NOT_FINITE]
+    assert (sol.ys["heat"][:2, -1] <= 2).all()
+    differences = [
+        (run(weights + h)[0][0] - run(weights - h)[0][0]) / 2e-5 for h in 1e-5 * np.eye(2)
+    ]
+    np.testing.assert_allclose(gradient, differences, rtol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,7 @@ class Finding(NamedTuple):
     """The conditions at that time."""
     reach: Float[Array, " e"]
     growth: Float[Array, ""]
-    """The most by which the next step may grow, if its samples are still to follow them."""
+    """The most by which the next step may grow. Below 1, this step was too long to follow."""
 
 
 def search(conditions: Conditions, watch: Watch, t0: Array, t1: Array, wanted: Array) -> Finding:
@@ -50,7 +50,7 @@ def search(conditions: Conditions, watch: Watch, t0: Array, t1: Array, wanted: A
     shares = np.linspace(0, 1, _SAMPLES + 1, dtype=t0.dtype)
     times = jnp.append(t0 + (t1 - t0) * shares[:-1], t1)
     values = jax.vmap(conditions)(times)
-    growth = _growth(watch.margins(values))
+    growth = _growth(watch.margins(values), watch.reach)
     dips = jnp.minimum(t0 + (t1 - t0) * _lowest(watch.margins(values)), t1)
     times = jnp.concatenate([times, dips])
     values = jnp.concatenate([values, jax.vmap(conditions)(dips)])
@@ -63,7 +63,7 @@ def search(conditions: Conditions, watch: Watch, t0: Array, t1: Array, wanted: A
     snap = (t1 - time <= 8 * jnp.finfo(t1.dtype).eps * t1) & jnp.all(
         watch.crossed(values[_SAMPLES]) >= watch.crossed(found)
     )
-    reach = jnp.fmax(watch.reach, jnp.abs(values[low]))
+    reach = jnp.fmax(watch.reach, jnp.where(times[:, None] < time, jnp.abs(values), 0).max(axis=0))
     return Finding(
         jnp.where(snap, t1, time), jnp.where(snap, values[_SAMPLES], found), reach, growth
     )
@@ -79,11 +79,12 @@ def _lowest(margins: Float[Array, "s e"]) -> Float[Array, " e"]:
     return (best + 1 + jnp.take_along_axis(offset, best[None], 0)[0]).astype(bend.dtype) / _SAMPLES
 
 
-def _growth(margins: Float[Array, "s e"]) -> Array:
+def _growth(margins: Float[Array, "s e"], reach: Float[Array, " e"]) -> Array:
     """Error control cannot see a condition that swings faster than the state, such as sin(t)."""
     signs = jnp.sign(jnp.diff(margins, axis=0))
     turns = jnp.sum(signs[1:] * signs[:-1] < 0, axis=0)
-    matters = jnp.ptp(margins, axis=0) > 0.01 * jnp.abs(margins).min(axis=0)
+    rounding = jnp.sqrt(jnp.finfo(reach.dtype).eps) * reach
+    matters = jnp.ptp(margins, axis=0) > jnp.maximum(0.01 * jnp.abs(margins).min(axis=0), rounding)
     most = jnp.max(jnp.where(matters, turns, 0))
     return jnp.where(most == 0, 4, jnp.where(most == 1, 2, 0.5)).astype(margins.dtype)
 

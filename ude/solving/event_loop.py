@@ -147,15 +147,18 @@ class _Loop:
         found = crossings.search(conditions, now.watch, t0, t1, keep)
         due, size, part = now.watch.crossed(found.values), t1 - t0, found.time - t0
         # A coarse interpolant only says where to end the step when it is tried again.
-        rough = (part < 0.99 * size) & (size > 1000 * jnp.finfo(size.dtype).eps * t1)
-        retry = keep & rough & (not self.interpolates)
+        rough = (part < 0.99 * size) & (not self.interpolates)
+        blurred = (found.growth < 1) & (not self.plan.fixed)
+        retry = keep & (rough | blurred) & (size > 1000 * jnp.finfo(size.dtype).eps * t1)
+        cut = t0 + jnp.where(blurred, size / 3, 1.003 * part)
+        shorter = jnp.where(retry & blurred, size / 3, old.step)
         keep &= ~retry
         early = (found.time < t1) | (t1 == carry.cut)
         if self.plan.fixed:
             control = _select(early, control._replace(base=found.time, taken=0), control)
         else:
             step = jnp.where(t1 == carry.cut, jnp.maximum(control.step, old.step), control.step)
-            most = jnp.maximum(found.growth * size, jnp.where(found.growth > 1, old.step, 0))
+            most = jnp.maximum(found.growth * size, old.step)
             control = control._replace(step=jnp.where(keep, jnp.minimum(step, most), control.step))
 
         watch = now.watch.moved_to(found.values)._replace(reach=found.reach)
@@ -168,8 +171,8 @@ class _Loop:
             now=_select(keep, later, now),
             solver=_select(keep, solver, carry.solver),
             jumped=carry.jumped & ~keep,
-            control=_select(active & ~retry, control, old),
-            cut=jnp.where(retry, t0 + 1.003 * part, jnp.where(keep, jnp.inf, carry.cut)),
+            control=_select(active & ~retry, control, old._replace(step=shorter)),
+            cut=jnp.where(retry, cut, jnp.where(keep, jnp.inf, carry.cut)),
             saved=jnp.where(saves, self.next_save[index], carry.saved),
             trail=trail._replace(steps=trail.steps + keep, attempts=trail.attempts + active),
             ys=carry.ys.at[index].set(y, pred=saves),
