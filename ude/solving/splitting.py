@@ -4,15 +4,19 @@ Each device runs its own loop to its own end, and no collective is inside it. Le
 partitioner, every step of every device would wait on a collective for the loop's condition.
 """
 
+import functools
 from collections.abc import Callable, Sequence
+from itertools import compress
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import AbstractMesh, PartitionSpec
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
 from ude.core.solution import Status
 from ude.solving.batching import Mask
+
+_WHOLE = PartitionSpec()
 
 
 def split(
@@ -28,18 +32,15 @@ def split(
 
     `status` is the index of the operand that holds the statuses, for a derivative.
     """
-    names, shares = mesh.axis_names, [-(-length // mesh.size) for length in shape]
-    whole = PartitionSpec()
     if not shape or 0 in shape:
-        alike = lambda *values: bind(*values, shape=shape, masks=masks)  # noqa: E731
-        return jax.shard_map(alike, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)(
-            *operands
-        )
+        alike = functools.partial(bind, shape=shape, masks=masks)
+        return _shard_map(alike, mesh, [_WHOLE] * len(masks), [_WHOLE] * len(results), operands)
+    names, shares = mesh.axis_names, [-(-length // mesh.size) for length in shape]
     axis = min(range(len(shape)), key=lambda a: (shares[a] / shape[a], -shape[a]))
     length, missing = shape[axis], shares[axis] * mesh.size - shape[axis]
 
     def spec(mask: Mask) -> PartitionSpec:
-        return PartitionSpec(*[None] * sum(mask[:axis]), names) if mask[axis] else whole
+        return PartitionSpec(*[None] * sum(mask[:axis]), names) if mask[axis] else _WHOLE
 
     def pad(index: int, x: Array, mask: Mask) -> Array:
         if not missing or not mask[axis]:
@@ -55,12 +56,37 @@ def split(
         outputs = zip(bind(*values, shape=own, masks=masks), results, strict=True)
         return [x if mask[axis] else jax.lax.psum(x, names) for x, mask in outputs]
 
-    in_specs, out_specs = tuple(map(spec, masks)), list(map(spec, results))
-    run = jax.shard_map(
-        on_device, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
-    )
-    outputs = run(*map(pad, range(len(masks)), operands, masks))
+    padded = list(map(pad, range(len(masks)), operands, masks))
+    outputs = _shard_map(on_device, mesh, [*map(spec, masks)], [*map(spec, results)], padded)
     return [
         jax.lax.slice_in_dim(x, 0, length, axis=sum(mask[:axis])) if mask[axis] else x
         for x, mask in zip(outputs, results, strict=True)
     ]
+
+
+def _shard_map(
+    function: Callable[..., Sequence[Array]],
+    mesh: AbstractMesh,
+    in_specs: list[PartitionSpec],
+    out_specs: list[PartitionSpec],
+    operands: Sequence[Array],
+) -> list[Array]:
+    """Empty operands are made anew inside, because the compiler of JAX 0.11 crashes on them."""
+    full = [x.size > 0 for x in operands]
+
+    def on_device(*values: Array) -> list[Array]:
+        given = iter(values)
+        return [
+            *function(
+                *(
+                    next(given)
+                    if x.size
+                    else jnp.zeros(NamedSharding(mesh, spec).shard_shape(x.shape), x.dtype)
+                    for x, spec in zip(operands, in_specs, strict=True)
+                )
+            )
+        ]
+
+    specs = tuple(compress(in_specs, full))
+    run = jax.shard_map(on_device, mesh=mesh, in_specs=specs, out_specs=out_specs, check_vma=False)
+    return run(*compress(operands, full))
