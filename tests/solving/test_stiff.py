@@ -32,14 +32,33 @@ def test_published_end_states_with_no_method_named(name, shared_data):
             [case["t0"], case["t1"]],
             rtol=rtol,
             atol=atol,
+            verify=name == "PLEI",  # its close encounters magnify each step's error
         )
         assert (sol.engine, sol.method) == ("fused", "tsit5" if name == "PLEI" else "rodas5p")
-        allowed = 1
-        if name == "PLEI":
-            # Tolerances bound each step's error, which close encounters magnify for any solver.
-            peer = solve_ivp(lambda t, y: PROBLEMS[name](np, y), sol.ts, y0, rtol=rtol, atol=atol)
-            allowed = in_tolerances(peer.y[:, -1], expected, rtol, atol)
-        assert in_tolerances(sol.ys[-1], expected, rtol, atol) < allowed
+        assert in_tolerances(sol.ys[-1], expected, rtol, atol) < 1
+
+
+def test_verify_holds_a_whole_orbit_to_the_tolerance_and_owns_up_to_chaos(lorenz_ude):
+    def kepler(t, y, mass):
+        return jnp.concatenate([y[2:], -mass * y[:2] / jnp.sum(y[:2] ** 2) ** 1.5])
+
+    start = np.array([0.1, 0, 0, np.sqrt(19)])  # an eccentricity of 0.9, and a period of 2 pi
+
+    def end(mass, verify, turns=3):
+        options = {"rtol": 1e-5, "atol": 1e-5, "method": "tsit5", "verify": verify}
+        return ude.solve(kepler, start, [0, 2 * np.pi * turns], mass, **options).ys[-1]
+
+    ys, slopes = jax.jvp(lambda mass: end(mass, True), (1.0,), (1.0,))
+    assert in_tolerances(ys, start, 1e-5, 1e-5) < 1
+    assert in_tolerances(end(1.0, False), start, 1e-5, 1e-5) > 100
+    # The period is 2 pi mass (2 mass / r - v^2)^(-3/2), so it changes by -29 times itself.
+    assert slopes[1] == pytest.approx(29 * 6 * np.pi * start[3], rel=1e-4)
+
+    ts = np.array([[0, 1], [0, 100]])
+    model, y0s, _ = lorenz_ude(2, width=4)
+    sol = ude.solve_ensemble(model, y0s, ts, np.tile([10, 28, 8 / 3], (2, 1)), verify=True)
+    assert list(sol.status) == [ude.Status.OK, ude.Status.INACCURATE]
+    assert np.isnan(sol.ys[1]).all()
 
 
 def relaxation(t, y, rate):

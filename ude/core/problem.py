@@ -112,6 +112,8 @@ class Plan:
     """Whether to leave a stiff trajectory with the status `STIFF`, and not run the stiff method."""
     events: tuple[Trigger, ...] = ()
     max_events: int = 0
+    verified: bool = False
+    """Whether the tolerances are tightened until two solves agree."""
     noise: Field | None = None
     """Of shape (D,) or (D, M). The problem's last parameter then holds the random key's data."""
     devices: tuple[Any, ...] = ()

@@ -20,6 +20,8 @@ class Status(enum.IntEnum):
     STOPPED = 5
     """By an event. This is no failure."""
     EVENT_LIMIT = 6
+    INACCURATE = 7
+    """With `verify`, no two solves agreed, down to the finest tolerance that the floats hold."""
 
     def __str__(self) -> str:
         return self.name.lower().replace("_", " ")

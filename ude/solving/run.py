@@ -12,6 +12,7 @@ from ude.solving import devices, events, schedule
 from ude.solving.primitives import solve_one
 from ude.solving.state import StateLayout
 from ude.solving.tolerances import default_atol
+from ude.solving.verifying import solve_verified
 
 
 @functools.partial(jax.jit, static_argnames=("plan", "layout", "kinds", "param_axes", "unchecked"))
@@ -43,7 +44,7 @@ def run(
         stops, jumps, rows = schedule.merge(line, kinds, layout.size)
         floor, tuning = jax.lax.stop_gradient((floor, control))
         problem = Problem(y0, line.saves, stops, jumps, rows, tuning, floor, tuple(params))
-        ys, trail = solve_one(plan, problem)
+        ys, trail = (solve_verified if plan.verified else solve_one)(plan, problem)
         log = None
         if plan.events:
             ys, log, line = events.read_result(ys, trail.status, line, layout)

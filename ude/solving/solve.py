@@ -47,6 +47,7 @@ def solve(
     rtol: Real[ArrayLike, ""] | None = None,
     atol: PyTree[ArrayLike] | None = None,
     dt: Real[ArrayLike, ""] | None = None,
+    verify: bool = False,
     max_steps: int | None = None,
     max_events: int | None = None,
     engine: Engine = "auto",
@@ -73,11 +74,13 @@ def solve(
         atol: A number, or one for each state. By default 1e-8 in float64 and 1e-6 in float32,
             and less for a state that starts below 1.
         dt: A fixed step size, in place of error control.
+        verify: Whether to solve again, each time ten times tighter, until the saved values agree
+            to `rtol` and `atol`. Without it, those bound only the error of each step.
         max_steps: The limit on attempted steps. By default a million.
         max_events: The limit on the events that fire. By default 256.
         engine: "fused" raises an error where "auto" would turn to the diffrax engine.
     """
-    given = (t0, inputs, doses, breaks, events, noise, key, method, rtol, atol, dt)
+    given = (t0, inputs, doses, breaks, events, noise, key, method, rtol, atol, dt, verify)
     return _solve(model, y0, ts, args, *given, max_steps, max_events, engine)
 
 
@@ -98,6 +101,7 @@ def solve_ensemble(
     rtol: Real[ArrayLike, ""] | None = None,
     atol: PyTree[ArrayLike] | None = None,
     dt: Real[ArrayLike, ""] | None = None,
+    verify: bool = False,
     max_steps: int | None = None,
     max_events: int | None = None,
     engine: Engine = "auto",
@@ -109,7 +113,7 @@ def solve_ensemble(
     `ts` with its last time. The options are those of `solve`. Trajectory `i` takes its noise from
     `jax.random.fold_in(key, i)`, or from `key[i]` if N keys are given.
     """
-    given = (t0, inputs, doses, breaks, events, noise, key, method, rtol, atol, dt)
+    given = (t0, inputs, doses, breaks, events, noise, key, method, rtol, atol, dt, verify)
     return _solve(model, y0s, ts, args, *given, max_steps, max_events, engine, ensemble=True)
 
 
@@ -129,6 +133,7 @@ def _solve(
     rtol: Any,
     atol: Any,
     dt: Any,
+    verify: bool,
     max_steps: int | None,
     max_events: int | None,
     engine: str,
@@ -154,6 +159,10 @@ def _solve(
         plan, reason = plan_events(*task, events, max_events, trace)
     else:
         plan, reason = make_plan(*task, y0)
+    if verify:
+        if dt is not None or has_events:
+            raise InputError("verify=True cannot go with dt, noise or events. Leave one out.")
+        plan = dataclasses.replace(plan, verified=True)
     operands = (jax.tree.leaves(y0), line, control, atol, trace.params)
     if devices := free_devices(operands):
         plan = dataclasses.replace(plan, devices=devices)

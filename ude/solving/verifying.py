@@ -1,0 +1,49 @@
+"""Hold the saved values themselves to the tolerances, which otherwise bound only each step."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from ude.core.problem import Plan, Problem, Trail
+from ude.core.solution import Status, succeeded
+from ude.solving.primitives import solve_one
+
+_TIGHTER = 10
+
+
+class _Round(NamedTuple):
+    factor: Array
+    ys: Array
+    settled: Array
+    """Whether the last two solves agree, or the last one failed and so speaks for itself."""
+
+
+def solve_verified(plan: Plan, problem: Problem[Array]) -> tuple[Array, Trail[Array]]:
+    """Find, without derivatives, tolerances at which a looser solve agrees. Then solve at those."""
+    still = jax.lax.stop_gradient(problem)
+    rtol, info = problem.control[0], jnp.finfo(plan.field.dtype)
+
+    def scaled(problem: Problem[Array], factor: Array) -> Problem[Array]:
+        atol = jnp.maximum(problem.atol * factor, info.tiny)
+        return problem._replace(control=problem.control * factor, atol=atol)
+
+    def goes_on(last: _Round) -> Array:
+        finest = jnp.where(rtol > 0, rtol, 1e-4) * last.factor / _TIGHTER
+        return ~last.settled & ((finest >= 4 * info.eps) | (last.factor > 1))
+
+    def again(last: _Round) -> _Round:
+        factor = last.factor / _TIGHTER
+        # Under vmap, a trajectory that is done is still solved. So it is given no way to go.
+        saves = jnp.where(goes_on(last), still.saves, 0)
+        ys, trail = solve_one(plan, scaled(still._replace(saves=saves), factor))
+        agree = jnp.all(jnp.abs(ys - last.ys) <= still.atol + rtol * jnp.abs(ys))
+        return _Round(factor, ys, agree | ~succeeded(trail.status))
+
+    unknown = jnp.full((len(problem.saves), plan.field.size), jnp.nan, plan.field.dtype)
+    first = _Round(jnp.asarray(_TIGHTER, unknown.dtype), unknown, jnp.bool_(False))
+    last = jax.lax.while_loop(goes_on, again, first)
+    y0 = jnp.where(last.settled, problem.y0, jnp.nan)
+    ys, trail = solve_one(plan, scaled(problem._replace(y0=y0), last.factor))
+    return ys, trail._replace(status=jnp.where(last.settled, trail.status, Status.INACCURATE.value))
