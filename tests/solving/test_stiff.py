@@ -38,7 +38,7 @@ def test_published_end_states_with_no_method_named(name, shared_data):
         assert in_tolerances(sol.ys[-1], expected, rtol, atol) < 1
 
 
-def test_verify_holds_a_whole_orbit_to_the_tolerance_and_owns_up_to_chaos(lorenz_ude):
+def test_verify_holds_a_whole_orbit_to_the_tolerance_and_owns_up_to_chaos():
     def kepler(t, y, mass):
         return jnp.concatenate([y[2:], -mass * y[:2] / jnp.sum(y[:2] ** 2) ** 1.5])
 
@@ -54,9 +54,11 @@ def test_verify_holds_a_whole_orbit_to_the_tolerance_and_owns_up_to_chaos(lorenz
     # The period is 2 pi mass (2 mass / r - v^2)^(-3/2), so it changes by -29 times itself.
     assert slopes[1] == pytest.approx(29 * 6 * np.pi * start[3], rel=1e-4)
 
-    ts = np.array([[0, 1], [0, 100]])
-    model, y0s, _ = lorenz_ude(2, width=4)
-    sol = ude.solve_ensemble(model, y0s, ts, np.tile([10, 28, 8 / 3], (2, 1)), verify=True)
+    def lorenz(t, u, _):
+        x, y, z = u
+        return jnp.stack([10 * (y - x), x * (28 - z) - y, x * y - 8 / 3 * z])
+
+    sol = ude.solve_ensemble(lorenz, np.ones((2, 3)), [[0, 1], [0, 100]], verify=True)
     assert list(sol.status) == [ude.Status.OK, ude.Status.INACCURATE]
     assert np.isnan(sol.ys[1]).all()
 
