@@ -20,7 +20,7 @@ from ude.fitting.marquardt import minimise
 from ude.fitting.mesh import Mesh, make_mesh
 from ude.fitting.objective import Quadratic, on_device
 from ude.fitting.penalty import Setting, first_setting
-from ude.fitting.starts import observed_rows
+from ude.fitting.starts import informed_guess, measured_starts, observed_rows
 from ude.fitting.task import Task, cast
 
 _LINKS = (3.0, 30.0, 300.0)  # Weights of a defect of one spread. That of an observation is 10.
@@ -58,6 +58,18 @@ def collocated(context: Context, starts: Sequence[np.ndarray]) -> Collocated | N
         if least < _CLOSE or context.monitor.should_stop():
             break
     return None if found is None else Collocated(*_unpack(context, mesh, found), least < _CLOSE)
+
+
+def collocated_guess(context: Context) -> np.ndarray:
+    """The stage's answer from the guesses alone. Of a large ensemble it sees a sample."""
+    task, few = context.task, context.subset(context.sample(32))
+    if (found := collocated(few, [informed_guess(few)])) is None:
+        return informed_guess(context)
+    if few is context:
+        return found.z
+    measured = measured_starts(context)
+    typical = task.layout.expand(found.z[: task.layout.head], task.count)
+    return np.where(np.isnan(measured), typical, measured)
 
 
 def _suits(context: Context) -> bool:
