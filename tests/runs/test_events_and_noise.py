@@ -18,6 +18,15 @@ solver: {method: tsit5}
 """
 
 
+def test_an_event_s_condition_rises_through_zero_where_its_test_turns_true(config):
+    bounce, caught = ensemble(config(BALL))[0].model.events()
+    y = np.array([2.0, -4.0])
+    assert bounce.condition(0.0, y, None) == -2 and bounce.direction == "up" and not bounce.stop
+    np.testing.assert_array_equal(bounce.reset(0.0, y, None), [2, 2])
+    assert [caught.condition(t, y, None) for t in (1.0, 9.0)] == pytest.approx([-0.2, 4])
+
+
+@pytest.mark.slow
 def test_a_ball_bounces_and_is_stopped_at_the_top(config):
     keys = config(BALL)
     run = forward.simulate(*ensemble(keys), keys.keys.solver)

@@ -78,7 +78,8 @@ class PetabResult(Result):
                 "The fit of a PEtab problem predicts its own experiments, and takes only `times`.\n"
                 "For others, write them as a problem and simulate that at `result.values`."
             )
-        return self.problem.simulate(self.values, times=times if data is None else data)
+        wanted: Any = times if data is None else data
+        return self.problem.simulate(self.values, times=wanted)
 
     def save(self, path: "str | os.PathLike[str]", *, overwrite: bool = False) -> Path:
         with folder.claim(Path(path), overwrite=overwrite) as claimed:

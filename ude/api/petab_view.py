@@ -14,7 +14,7 @@ def petab_view(fit: PetabFit) -> View:
     """Measurements of a steady state have no place on an axis of time, and are left out."""
     likelihood, terms = fit.likelihood, fit.terms()
     data = views.dataset(likelihood, terms, likelihood.noise.measured)
-    predicted = views.dataset(likelihood, terms, terms.run.simulated).ys
+    predicted = views.dataset(likelihood, terms, np.asarray(terms.run.simulated)).ys
     owner = np.repeat(np.arange(len(data)), [len(t) for t in data.ts])
     arrays = (np.concatenate(each) for each in (data.ts, data.ys, predicted))
     train = Split(list(data.ids), owner, next(arrays), next(arrays), next(arrays), owner < 0)

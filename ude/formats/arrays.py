@@ -21,7 +21,7 @@ def read_arrays(raw: bytes, file: str) -> dict[tuple[str, ...], np.ndarray]:
     h5py, found, place = library("h5py"), {}, Place(file)
     try:
         with h5py.File(io.BytesIO(raw), "r") as root:
-            waiting = [((), root)]
+            waiting: list[tuple[tuple[str, ...], Any]] = [((), root)]
             while waiting:
                 at, group = waiting.pop()
                 for name in group:

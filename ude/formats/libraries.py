@@ -13,7 +13,7 @@ def folder_of(package: str) -> Path:
     if spec is None or spec.origin is None:
         raise InputError(
             f"SBML and PEtab files need the package {package}, which is not installed.\n"
-            "Install it with: pip install 'ude[petab]'"
+            'In a checkout of ude, run: pip install ".[petab]"'
         )
     return Path(spec.origin).parent
 

@@ -41,9 +41,9 @@ class Simulation:
 @contextlib.contextmanager
 def on_device(solver: schema.Solver) -> Iterator[jax.Device]:  # pyright: ignore[reportInvalidTypeForm]
     try:
-        device = jax.devices(None if solver.device == "auto" else solver.device)[0]
+        device = jax.local_devices(backend=None if solver.device == "auto" else solver.device)[0]
     except RuntimeError:
-        fix = "Install ude[cuda12] or ude[cuda13] on a machine with one, or set solver.device=cpu."
+        fix = "Install the extra cuda12 or cuda13 where there is one, or set solver.device=cpu."
         raise InputError(f"solver.device is gpu, but JAX finds no GPU.\n{fix}") from None
     with jax.default_device(device), jax.enable_x64():
         yield device

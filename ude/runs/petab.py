@@ -86,9 +86,10 @@ def _as_tsv(table: pd.DataFrame) -> str:
 def _value_files(stem: str, values: Values) -> dict[str, folder.Content]:
     networks = {name: each for name, each in values.items() if isinstance(each, dict)}
     rows = [("parameterId", "value"), *(kv for kv in values.items() if kv[0] not in networks)]
-    return {f"{stem}.tsv": _tsv(rows)} | (
-        {f"{stem}.hdf5": weights_file(networks)} if networks else {}
-    )
+    files: dict[str, folder.Content] = {f"{stem}.tsv": _tsv(rows)}
+    if networks:
+        files[f"{stem}.hdf5"] = weights_file(networks)
+    return files
 
 
 def _common_files(config: Config, likelihood: Likelihood, terms: Terms) -> dict[str, Any]:

@@ -168,7 +168,7 @@ class Descent:
             if self.monitor.should_stop():
                 raise StopIteration
 
-        bounds = scipy.optimize.Bounds(self.space.lower, self.space.upper)
+        bounds = list(zip(self.space.lower, self.space.upper, strict=True))
         options = {"maxiter": 4 * _ITERATIONS, "maxcor": 30}
         found = scipy.optimize.minimize(
             evaluate, z, jac=True, method="L-BFGS-B", bounds=bounds, callback=watch, options=options

@@ -65,7 +65,7 @@ def _walk(node: Any, resolve: Resolve) -> Formula:
         later.append((operator.getText(), right))
     value = _operand(node, resolve)
     for operator, right in reversed(later):
-        value = f.binary(_OPERATORS.get(operator, operator), value, _walk(right, resolve))
+        value = f.binary(_OPERATORS.get(operator) or operator, value, _walk(right, resolve))
     return value
 
 

@@ -18,7 +18,7 @@ from ude.formats.petab.tables import Row, by_id
 from ude.models.source import suggestion
 
 _TARGET = re.compile(r"(?:\[([^\]]+)\](?:\.(\w+)(?:\[([0-9, ]+)\])?)?)?")
-_TRUTH = dict.fromkeys(("1", "1.0", "true", "True", "TRUE"), True)
+_TRUTH: dict[str, bool] = dict.fromkeys(("1", "1.0", "true", "True", "TRUE"), True)
 _TRUTH |= dict.fromkeys(("0", "0.0", "false", "False", "FALSE"), False)
 _V1_PRIORS = ("objectivePriorType", "objectivePriorParameters")
 _V2_PRIORS = ("priorDistribution", "priorParameters")

@@ -83,7 +83,8 @@ class Prior:
         return (math.log(self.mass) if self.truncated else 0.0) - log
 
     def draw(self, rng: np.random.Generator, size: int) -> np.ndarray:
-        u = self._scipy.ppf(rng.uniform(*self._shares, size))
+        low, high = self._shares
+        u = self._scipy.ppf(rng.uniform(low, high, size))
         return np.exp(u * self.base) if self.base else u
 
 

@@ -76,7 +76,8 @@ class Simulator:
         model = self.model(values, jax.tree.map(lambda a: a[0], starts))
         model = dataclasses.replace(model, parameters=dict.fromkeys(model.parameters, Parameter(0)))
         span = min(program.starts.min(), program.origin_times.min()), program.saves.max()
-        self.breaks = plan_breaks(model, starts.constants, *span)
+        constants = {name: np.asarray(each) for name, each in starts.constants.items()}
+        self.breaks = plan_breaks(model, constants, *span)
 
     def networks(self, values: dict[str, Any], picks: dict[str, Any]) -> dict[str, Any]:
         def filled(name: str, wired: Wired) -> Wired:
@@ -168,7 +169,7 @@ class Simulator:
             return (state, ts[-1], jnp.where(still, calm + 1, 0)), None
 
         (state, _, calm), _ = jax.lax.scan(
-            wait, (state, t0, jnp.where(wanted, 0, 2)), unit * _WAITS
+            wait, (state, t0, jnp.where(wanted, 0, 2)), jnp.asarray(unit * _WAITS)
         )
         return state._replace(y=jnp.where(calm >= 2, state.y, jnp.nan)), calm >= 2
 

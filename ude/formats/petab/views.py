@@ -17,10 +17,10 @@ def score(likelihood: Likelihood, terms: Terms) -> dict[str, Any]:
     errors, run = terms.run.simulated - likelihood.noise.measured, terms.run
     with np.errstate(over="ignore"):
         return {
-            "nll": finite(terms.costs.sum()),
+            "nll": finite(float(terms.costs.sum())),
             "chi2": finite(np.sum(terms.residuals**2)),
             "objective": finite(float(terms.objective)),
-            "sse": finite(errors @ errors),
+            "sse": finite(float(errors @ errors)),
             "rmse": finite(np.sqrt(np.mean(errors**2))),
             "points": len(errors),
             "failed": int(np.sum(~(np.all(run.solution.ok, axis=1) & run.steady))),
