@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import stats
+from scipy.optimize import curve_fit
 
 import ude
 from ude.cli.main import main
@@ -87,22 +88,29 @@ def test_version_1_matches_the_closed_form(conversion, petab):
     problem = ude.read_petab(petab(1, **V1))
     at = {"k2": 0.5, "fast": 2, "dose": 3, "gain": 1.5, "sd": 0.3}
     assert problem.nominal == at | {"blank": 0.1}
-    for values in (None, at := at | {"k2": 0.9, "dose": 1.0}):
-        y, nll, objective = v1_truth(**at | {"k2": 0.5, "dose": 3} | (values or {}))
+    for values in ({}, {"k2": 0.9, "dose": 1.0}):
+        y, nll, objective = v1_truth(**at | values)
         np.testing.assert_allclose(problem.simulate(values)["simulation"], y, rtol=1e-7)
         score = problem.score(values)
         np.testing.assert_allclose([score["nll"], score["objective"]], [nll, objective], 1e-6)
-    expected = slopes(lambda **values: v1_truth(**values)[2], at)
-    assert problem.gradient(at) == pytest.approx(expected, rel=1e-5)
-    factors = {"k2": 0.9 * np.log(10), "fast": 2, "sd": 0.3 * np.log(10)}
-    scaled = {name: slope * factors.get(name, 1) for name, slope in expected.items()}
-    assert problem.gradient(at, scaled=True) == pytest.approx(scaled, rel=1e-5)
 
     data = problem.data
     assert data.ids == ("rest:kick", "plain", "rest:plain") and data.points == 5
     np.testing.assert_allclose(problem.y0[1], [1, 3])
     args = {name: values[0] for name, values in data.covariates.items()}
     np.testing.assert_allclose(problem.model(0, np.array([1.0, 1]), args), [-1.5, 1.5], 1e-6)
+
+
+@pytest.mark.slow
+def test_version_1_has_its_gradient_on_both_scales(conversion, petab):
+    conversion()
+    problem = ude.read_petab(petab(1, **V1))
+    at = {"k2": 0.9, "fast": 2, "dose": 1.0, "gain": 1.5, "sd": 0.3}
+    expected = slopes(lambda **values: v1_truth(**values)[2], at)
+    assert problem.gradient(at) == pytest.approx(expected, rel=1e-5)
+    factors = {"k2": 0.9 * np.log(10), "fast": 2, "sd": 0.3 * np.log(10)}
+    scaled = {name: slope * factors.get(name, 1) for name, slope in expected.items()}
+    assert problem.gradient(at, scaled=True) == pytest.approx(scaled, rel=1e-5)
 
 
 V2 = {
@@ -157,6 +165,7 @@ def test_version_2_matches_the_closed_form(conversion, petab, x64):
     assert gradient == pytest.approx(slopes(lambda **values: v2_truth(**values)[1], at), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_state_that_starts_steady_still_has_the_steady_state_s_gradient(conversion, petab):
     conversion()
     path = petab(
@@ -188,8 +197,6 @@ def noisy(conversion, petab):
 
 
 def test_the_commands_simulate_train_and_reopen(noisy, tmp_path):
-    from scipy.optimize import curve_fit
-
     path, ts, ys = noisy
     assert command("simulate", path, "--gradient", "--out", tmp_path / "sim") == 0
     train, nominal = json.loads((tmp_path / "sim/summary.json").read_text())["train"], {"sd": 0.1}

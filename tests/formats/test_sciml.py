@@ -82,6 +82,7 @@ def test_a_convolution_correlates_and_its_transpose_is_its_adjoint(tmp_path, x64
     assert np.vdot(back(y), x) == pytest.approx(np.vdot(y, forward(x)))
 
 
+@pytest.mark.slow
 def test_dropout_acts_only_with_a_key(tmp_path):
     x, key = np.random.default_rng(0).normal(size=(4000, 5)), jax.random.key(0)
     channels, alpha = layer(tmp_path, "Dropout1d", p=0.25), layer(tmp_path, "AlphaDropout", p=0.25)
