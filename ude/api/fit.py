@@ -35,6 +35,7 @@ def fit(
     weight_decay: float | None = None,
     holdout: float = 0.25,
     horizon: bool = True,
+    collocation: bool | None = None,
     shooting: int | None = None,
     batch: int | None = None,
     seconds: float | None = None,
@@ -79,6 +80,8 @@ def fit(
         holdout: The share of the training data by which starts and weight decay are chosen. The
             final model is fitted to all of it.
         horizon: Whether to fit the early rows first.
+        collocation: Whether to begin with a stage that needs no solver. By default it runs if the
+            first starts disagree or fit poorly.
         shooting: Segments for each trajectory in multiple shooting; 1 switches it off.
         batch: Trajectories in each first-order step.
         seconds: A budget, not counting compilation. At its end the best fit so far is returned.
@@ -98,6 +101,7 @@ def fit(
         weight_decay=weight_decay,
         holdout=holdout,
         horizon=horizon,
+        collocation=collocation,
         shooting=shooting,
         batch=batch,
         seconds=seconds,

@@ -26,6 +26,7 @@ class Options:
     weight_decay: float | None = None
     holdout: float = 0.25
     horizon: bool = True
+    collocation: bool | None = None
     shooting: int | None = None
     batch: int | None = None
     seconds: float | None = None
@@ -45,6 +46,8 @@ class Options:
             self._choose("loss", LOSSES)
         if not _is_optimizer(self.finish):
             self._choose("finish", FINISHES)
+        if self.collocation not in (None, True, False):
+            raise InputError(f"collocation must be True, False or None, not {self.collocation!r}.")
         self._choose("precision", ("float64", "float32"))
         self._choose("device", ("auto", "cpu", "gpu"))
         if self.optimizer is not None and not _is_optimizer(self.optimizer):

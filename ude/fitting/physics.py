@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ude.fitting.collocating import collocated_guess
 from ude.fitting.context import Context
 from ude.fitting.diagnosis import stop_on_bad_gradient
 from ude.fitting.finishing import finish_by_gradient
@@ -74,6 +75,7 @@ def _descend(context: Context) -> tuple[Context, Found]:
     """A user's first-order stage, in place of the search."""
     options, guess = context.options, guess_of(context.task)
     context = widen_solver(context, guess) or context
+    guess = collocated_guess(context) if options.collocation else guess
     count = options.starts or 1
     starts = [guess, *scatter(context, context.rng(1), max(count - 1, 1), 1.2)][:count]
     setting = first_setting(context.task)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ude.fitting.collocating import Collocated, collocated
 from ude.fitting.context import Context
 from ude.fitting.diagnosis import stop_on_bad_gradient
 from ude.fitting.marquardt import Outcome, Search, marquardt, minimise, race
@@ -98,6 +99,9 @@ def _search_few(context: Context, tied: np.ndarray, final: bool) -> Found:
     wanted = options.starts if final else None
     most = wanted or affordable
     planned = [(informed, shares), (guess, [])]
+    tries = [informed, *scatter(context, context.rng(11), 7 if final else 1, 1.2)]
+    smooth = collocated(context, tries) if options.collocation else None
+    planned = [(smooth.z, shares), (smooth.z, []), *planned] if smooth else planned
     for index, done in enumerate(range(0, most, WIDTH)):
         count = min(WIDTH, most - done)
         drawn = scatter(context, rng, count, 1.2 if index % 4 < 3 else 2.2)
@@ -108,7 +112,10 @@ def _search_few(context: Context, tied: np.ndarray, final: bool) -> Found:
         needed = options.shooting or (not settled and (final or observed_rows(context) > 40))
         if index == 0 and needed and not monitor.should_stop():
             seeds = [informed, contest.best.point.z, *drawn[-2:]][: 4 if final else 1]
-            if (chaotic := _shoot(context, contest, seeds, tied)) is not None:
+            if options.collocation is None and (smooth := collocated(context, tries)):
+                race(objective, [contest.descend(smooth.z, grow) for grow in (shares, [])])
+            seeds = [] if smooth and smooth.close else seeds
+            if (chaotic := _shoot(context, contest, seeds, tied, smooth)) is not None:
                 return Found(chaotic, True)
         enough = (done + count >= 16 and settled) or (
             done + count >= 64 and len(contest.agreeing) >= 6
@@ -123,13 +130,19 @@ def _search_few(context: Context, tied: np.ndarray, final: bool) -> Found:
 
 
 def _shoot(
-    context: Context, contest: _Contest, seeds: list[np.ndarray], tied: np.ndarray
+    context: Context,
+    contest: _Contest,
+    seeds: list[np.ndarray],
+    tied: np.ndarray,
+    smooth: Collocated | None,
 ) -> np.ndarray | None:
     """Enters what shooting finds in the contest. Returns it if no single run can match it."""
     shooting = make_shooting(context, weights=False, tied=tied)
     if shooting is None:
         return None
-    searches = [shooting.tighten(shooting.with_nodes(context, z), contest.setting) for z in seeds]
+    starts = [shooting.with_nodes(context, z) for z in seeds]
+    starts += [shooting.with_nodes(context, smooth.z, smooth.states)] if smooth else []
+    searches = [shooting.tighten(z, contest.setting) for z in starts]
     best = min((o.point for o in race(shooting.objective, searches)), key=lambda point: point.rank)
     context.monitor.report("shooting", 1, 1, best.cost / shooting.objective.points)
     z = best.z[: context.task.size]

@@ -20,8 +20,8 @@ class Shooting(NamedTuple):
     pieces: np.ndarray
     """Each piece's trajectory, first row and end row."""
 
-    def with_nodes(self, context: Context, z: np.ndarray) -> np.ndarray:
-        states = context.states(z)
+    def with_nodes(self, context: Context, z: np.ndarray, states: list | None = None) -> np.ndarray:
+        states = states or context.states(z)
         nodes = np.array([states[i][row] * (row > 0) for i, row, _ in self.pieces])
         return np.r_[z, (nodes / context.task.spread).ravel()]
 
