@@ -104,3 +104,20 @@ def test_the_lorenz_term_is_learned_from_ten_thousand_trajectories(lorenz_ude, o
     unseen = ys[10_000:].reshape(-1, 3)
     error = jax.vmap(result.model.net)(unseen)[:, 0] - unseen[:, 0]
     assert np.linalg.norm(error) < 0.02 * np.linalg.norm(unseen[:, 0])
+
+
+class Oscillator(eqx.Module):
+    force: ude.Network
+
+    def __call__(self, t, y, args):
+        return jnp.stack([y[1], self.force(y)[0]])
+
+
+@pytest.mark.slow
+def test_a_hidden_velocity_that_only_the_network_moves_is_given_its_size():
+    ts = np.linspace(0, 0.1, 121)
+    data = ude.Dataset(ts, np.exp(-15 * ts) * np.cos(300 * ts))
+    train, test = data.split(last=0.25)
+    model, y0 = Oscillator(ude.Network(2, hidden=[4])), [1.0, -15.0]
+    summary = ude.fit(model, train, y0=y0, observe=lambda t, y, a: y[0], test=test).summary
+    assert summary["test"]["rmse"] < 0.02 * summary["baselines"]["naive"]["rmse"]

@@ -53,6 +53,34 @@ def rates_of_change(context: Context, states: list[np.ndarray]) -> np.ndarray:
     return np.where(np.isnan(rate), np.where(change > 0.01, change, 1.0) * spread / time, rate)
 
 
+@eqx.filter_jit
+def _coupling(layout: Layout, shared: Any, points: Any, outputs: Any) -> Any:
+    def one(own: Any, t: Any, y: Any, *rest: Any) -> Any:
+        return jax.jacfwd(lambda y: tap(layout, shared, (own, t, y, *rest), outputs)[0])(y)
+
+    return jax.vmap(one)(*points)
+
+
+def _woken(
+    context: Context, still: np.ndarray, slopes: np.ndarray, usual: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Spreads and usual rates, with those of hidden states that only a network will move.
+
+    Such a state must grow large enough to move the others as they do move, and as quickly.
+    """
+    spread, usual, n = context.task.spread.copy(), usual.copy(), len(still)
+    pace = (usual[:n] / spread)[~still].max(initial=0.0)
+    known = np.r_[~still, np.ones(len(usual) - n, bool)]
+    slopes = np.sqrt(np.mean(np.nan_to_num(slopes, posinf=0.0, neginf=0.0) ** 2, axis=0))
+    for _ in range(still.sum()):
+        effect = (slopes / usual[:, None])[known].max(axis=0)
+        found = ~known[:n] & (effect > 0)
+        spread[found] = 1 / effect[found]
+        usual[:n] = np.where(still & (pace > 0), spread * pace, usual[:n])
+        known[:n] |= found
+    return spread, usual
+
+
 def scale_networks(context: Context, z: np.ndarray) -> Layout:
     """Inputs get zero mean and unit spread; an output of one moves a state at its usual rate."""
     layout = context.task.layout
@@ -68,6 +96,14 @@ def scale_networks(context: Context, z: np.ndarray) -> Layout:
     columns = [spread_of(y[np.isfinite(y)]) for y in np.concatenate(few.data.ys).T]
     usual = np.r_[rates_of_change(few, states), columns]
     outputs = [np.zeros(net.sizes[-1]) + net.rest for net in nets]
+    still = np.all([np.ptp(path, axis=0) == 0 for path in states], axis=0)
+    still[[state for state in layout.system.plan.direct if state is not None]] = False
+    if still.any():
+        with context.monitor.running("coupling"):
+            slopes = np.asarray(_coupling(layout, z[: layout.shared], points, outputs))
+        spread, usual = _woken(few, still, slopes, usual)
+        stirred = points[2] + still * spread * context.rng(6).normal(size=points[2].shape)
+        points = (*points[:2], stirred, *points[3:])
     scales: list[Any] = []
     # The second pass sees networks that multiply or feed each other, which zeros would hide.
     for _ in range(2):
