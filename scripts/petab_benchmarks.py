@@ -31,6 +31,7 @@ from ude.runs.folder import read_summary
 ACCURACY = 1e-5
 TOLERANCES = 10.0 ** -np.arange(4, 12)
 
+Calls = list[tuple[Callable[[], Any], str]]
 Way = Callable[[float], tuple[dict[str, float], Callable[[], Any]]]
 """From `rtol` to the gradient, and the call that is to be timed."""
 
@@ -64,9 +65,10 @@ def amici_ways(path: Path, at: dict[str, float], build: Path) -> Iterator[tuple[
     logging.disable(logging.INFO)
     problem = petab.v1.Problem.from_yaml(path)
     model = import_petab_problem(problem, build / path.stem, model_name=path.stem, verbose=False)
-    for mode in ("forward", "adjoint"):
+    # AMICI 1.2.0 was seen to hang with adjoints on two threads, reporting only the likelihood.
+    for mode, threads in (("forward", 1), ("forward", os.cpu_count() or 1), ("adjoint", 1)):
 
-        def way(rtol: float, mode: str = mode) -> Any:
+        def way(rtol: float, mode: str = mode, threads: int = threads) -> Any:
             solver = model.create_solver()
             solver.set_sensitivity_order(sundials.SensitivityOrder.first)
             solver.set_sensitivity_method(getattr(sundials.SensitivityMethod, mode))
@@ -76,16 +78,19 @@ def amici_ways(path: Path, at: dict[str, float], build: Path) -> Iterator[tuple[
             solver.set_relative_tolerance_quadratures(rtol)
             solver.set_absolute_tolerance_quadratures(rtol / 100)
             found = simulate_petab(problem, amici_model=model, solver=solver, problem_parameters=at)
-            solver.set_return_data_reporting_mode(sundials.RDataReporting.likelihood)
+            if mode == "forward":
+                solver.set_return_data_reporting_mode(sundials.RDataReporting.likelihood)
             gradient = {name: -(found["sllh"] or {}).get(name, np.nan) for name in at}
             return gradient, lambda: sundials.run_simulations(
-                model, solver, found["edatas"], num_threads=os.cpu_count()
+                model, solver, found["edatas"], num_threads=threads
             )
 
-        yield mode, way
+        yield f"{mode}, {threads} thread{'s' * (threads > 1)}", way
 
 
-def fastest(ways: dict[str, Way], at: dict[str, float], reference: dict[str, float]) -> str:
+def accurate(ways: dict[str, Way], at: dict[str, float], reference: dict[str, float]) -> Calls:
+    """Each way that reaches the accuracy, at the loosest tolerance at which it does."""
+
     def relative(gradient: dict[str, float]) -> np.ndarray:
         return np.array([gradient[name] * value for name, value in at.items()])
 
@@ -99,11 +104,15 @@ def fastest(ways: dict[str, Way], at: dict[str, float], reference: dict[str, flo
             if error < ACCURACY * np.linalg.norm(relative(reference)):
                 found.append((call, f"{name}, rtol {rtol:.0e}"))
                 break
-    timed = [(min(timeit.repeat(call, number=3, repeat=15)) / 3, how) for call, how in found]
+    return found
+
+
+def fastest(calls: Calls) -> str:
+    timed = [(min(timeit.repeat(call, number=1, repeat=30)), how) for call, how in calls]
     return f"{1e3 * min(timed)[0]:.2f} ms ({min(timed)[1]})" if timed else "not accurate enough"
 
 
-def gradients(path: Path, build: Path | None) -> Iterator[str]:
+def gradients(path: Path, build: Path | None) -> dict[str, Calls]:
     problem = ude.read_petab(path)
     table = problem._likelihood.table
     estimated = table.values(table.nominal, table.free)
@@ -111,9 +120,11 @@ def gradients(path: Path, build: Path | None) -> Iterator[str]:
     tools = {"ude": dict(ude_ways(path, at))}
     if build is not None:
         tools["AMICI"] = dict(amici_ways(path, at, build))
-    reference = (tools["AMICI"]["forward"] if build else tools["ude"]["rodas5p, reverse"])(1e-12)[0]
-    yield f"nominal NLL {problem.score()['nll']:.6f}"
-    yield from (f"{tool} {fastest(ways, at, reference)}" for tool, ways in tools.items())
+    reference = (
+        tools["AMICI"]["forward, 1 thread"] if build else tools["ude"]["rodas5p, reverse"]
+    )(1e-12)[0]
+    print(f"{path.stem}: nominal NLL {problem.score()['nll']:.6f}", flush=True)
+    return {tool: accurate(ways, at, reference) for tool, ways in tools.items()}
 
 
 def fit(path: Path, seed: int) -> str:
@@ -140,7 +151,7 @@ def main() -> None:
         if options.fit:
             lines = (fit(path, seed) for seed in range(options.fit))
         else:
-            lines = gradients(path, options.amici)
+            lines = (f"{k} {fastest(v)}" for k, v in gradients(path, options.amici).items())
         for line in lines:
             print(f"{path.stem}: {line}", flush=True)
 
