@@ -132,6 +132,7 @@ class Fit(Section):
     holdout: Annotated[Number, Field(ge=0, lt=1)] | None = None
     horizon: bool | None = None
     shooting: Count | None = None
+    collocation: bool | None = None
     batch: Count | None = None
     seconds: Positive | None = None
     cross_validate: CrossValidate | None = None
