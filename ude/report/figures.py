@@ -88,7 +88,6 @@ def _fit_labels(figure: Figure, ax: Axes) -> None:
     figure.subplots_adjust(left=max(0.17, 0.04 + 0.02 * widest + 0.06 * bool(ax.get_ylabel())))
     if ax.get_xscale() == "log":
         ax.xaxis.set_major_formatter(short)
-        ax.xaxis.set_minor_formatter("")
     if any(label.get_rotation() for label in ax.get_xticklabels()):
         figure.subplots_adjust(bottom=0.26)
     if len(figure.axes) > 1:

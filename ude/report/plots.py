@@ -126,6 +126,7 @@ def errors(ax: Axes, standings: Standings) -> None:
     style.label(ax, "error", measure(standings))
     if values and 0 < 30 * min(values) < max(values):
         ax.set_xscale("log")
+        ax.xaxis.set_minor_formatter("")
     else:
         ax.set_xlim(0, 1.08 * max(values, default=0.0) or 1.0)
     ax.set(yticks=[], ylim=(len(entries) - 0.6, -0.8))

@@ -10,6 +10,7 @@ from ude.report.standings import Entry, Standings, rms
 from ude.report.view import View
 
 _EXACT = 1e-4  # Of the data's spread: about the solver's own error.
+_BOTH_EXACT = "Both are about as close as the solver's own error, so the order means little."
 _TIE = 2.0  # In AICc.
 _OUTSIDE = 0.05
 
@@ -56,7 +57,7 @@ def _by_forecast(standings: Standings, group: list[Entry]) -> Iterator[str]:
         f'{b:.4g} for "{second.name}".'
     )
     if theirs.scaled < _EXACT:
-        yield "Both are about as close as the solver's own error, so the order means little."
+        yield _BOTH_EXACT
     elif not lead_is_clear(first, second, standings.scaled):
         yield f"On these {ours.points:,} points, that lead could be chance."
     if theirs.scaled >= _EXACT:
@@ -88,6 +89,8 @@ def _by_criteria(group: list[Entry], tested: list[list[Entry]]) -> Iterator[str]
     gap = second.criteria.aicc - first.criteria.aicc
     close = ": too little to choose between them." if gap < _TIE else "."
     yield f'"{first.name}" has the lowest AICc, {gap:,.1f} below that of "{second.name}"{close}'
+    if second.errors["train"].scaled < _EXACT:
+        yield _BOTH_EXACT
     strict = min(group, key=lambda entry: entry.criteria.bic)
     if strict is not first:
         lax = (strict.view.size.effective or 0) > strict.errors["train"].points / 4
