@@ -13,7 +13,8 @@ FOLDER = Path(__file__).parents[1] / "notebooks"
 # What replaces the cell that is tagged "parameters", and what must hold at the end.
 CASES = {
     "1_hare_lynx": (
-        "OVERRIDES = ['fit.starts=1', 'fit.holdout=0', 'fit.weight_decay=1e-3', 'solver.method=tsit5']",
+        "OVERRIDES = ['fit.starts=1', 'fit.holdout=0', 'fit.weight_decay=1e-3']\n"
+        "OVERRIDES += ['solver.method=tsit5']",
         "assert errors.notna().sum() == 4 and comparison.best == errors.idxmin()\n"
         "assert abs(errors['mechanistic'] - mechanistic.summary['test']['rmse']) < 1e-9",
     ),

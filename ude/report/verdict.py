@@ -12,6 +12,7 @@ from ude.report.view import View
 _EXACT = 1e-4  # Of the data's spread: about the solver's own error.
 _BOTH_EXACT = "Both are about as close as the solver's own error, so the order means little."
 _TIE = 2.0  # In AICc.
+_ALIKE = {"scaled": "squares", "gaussian": "squares", "lognormal": "log"}  # For one column.
 _OUTSIDE = 0.05
 
 
@@ -130,7 +131,8 @@ def _about_data(standings: Standings) -> Iterator[str]:
             f"The scores of {_names(steps)} are those of forecasts from each row to the next. They "
             "count as other data, since they do not compare with those of a free run."
         )
-    if len({entry.loss for entry in entries}) > 1:
+    alike = _ALIKE if all(len(entry.view.columns) == 1 for entry in entries) else {}
+    if len({alike.get(entry.loss, entry.loss) for entry in entries}) > 1:
         losses = ", ".join(f'"{entry.name}": {entry.loss}' for entry in entries)
         unit = "logs" if standings.log else "the data's units"
         yield (
