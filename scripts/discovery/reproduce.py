@@ -28,7 +28,7 @@ def timed(result: ude.Result) -> tuple[ude.Discovery, float]:
 
 def lotka_volterra(options: argparse.Namespace) -> None:
     rows = collections.defaultdict(list)
-    for seed in range(options.runs):
+    for seed in range(options.seed, options.seed + options.runs):
         for level in predator_prey.LEVELS:
             data = predator_prey.make_data(level, seed)
             path = options.keep / f"lv-{level}-{seed}"
@@ -115,6 +115,7 @@ if __name__ == "__main__":
     parser.add_argument("--odebench", type=Path, help="ODEBench's strogatz_extended.json")
     parser.add_argument("--systems", type=int, nargs="+", help="only these of ODEBench's ids")
     parser.add_argument("--runs", type=int, default=100, help="at each level of noise")
+    parser.add_argument("--seed", type=int, default=0, help="of the first of those runs")
     parser.add_argument("--keep", type=Path, help="a folder in which to keep the network fits")
     given = parser.parse_args()
     if unknown := set(given.studies) - set(STUDIES):

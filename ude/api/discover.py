@@ -16,6 +16,7 @@ from ude.api.candidate import Candidate, Source
 from ude.api.discovered_config import written_inputs
 from ude.api.discovery import Discovery
 from ude.api.outcome import Outcome
+from ude.api.petab_result import PetabResult
 from ude.api.result import Result, outcome_of
 from ude.core.errors import InputError
 from ude.fitting.devices import working_on
@@ -46,6 +47,8 @@ def discover(
         max_terms: The most terms in the formula for one output; by default 4.
         progress: As in `fit`.
     """
+    if isinstance(result, PetabResult):
+        raise InputError("Formulas cannot be found for a PEtab problem.")
     if not isinstance(result, Result):
         fix = "Pass what ude.fit, ude.train or ude.load returned."
         raise InputError(f"discover needs a fit, not a {type(result).__name__}.\n{fix}")

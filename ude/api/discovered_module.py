@@ -53,12 +53,15 @@ def fit_module(
             types.MethodType(entry.function, system.model) if isinstance(entry, Method) else entry
         )
 
+    y0 = jax.tree.unflatten(system.structure, list(map(given, system.y0, system.plan.shapes)))
+    if system.plan.stacked and is_parameter(y0):
+        y0 = [Parameter(value) for value in y0.value]
     original, args = outcome.record, outcome.record.args
     solver = original.task.solver
     return fit(
         system.model,
         outcome.data,
-        y0=jax.tree.unflatten(system.structure, list(map(given, system.y0, system.plan.shapes))),
+        y0=y0,
         args=jax.tree.map(lambda a: a[0], args) if outcome.data.single else args,
         observe=given(system.observer),
         states=original.states,
@@ -69,6 +72,7 @@ def fit_module(
         method=original.chosen_solver[0],
         max_steps=original.chosen_solver[1],
         rtol=float(solver.rtol),
+        atol=solver.atol,
         dt=solver.dt,
         engine=solver.engine,
         precision=solver.precision,
@@ -144,6 +148,9 @@ def model_keys(outcome: Outcome, model: Written) -> tuple[dict[str, Any], dict[s
         raise _not_written("it has args or a y0 for each trajectory, which are not in its table")
     if keys is None and not np.array_equal(data.t0, [t[0] for t in data.ts]):
         raise _not_written("its trajectories start before their first rows")
+    read = [column for column in plan.from_data if column is not None]
+    if keys is None and not np.array_equal(data.first[:, read], [y[0, read] for y in data.ys]):
+        raise _not_written("its initial values are not its first rows")
 
     def estimate(name: str) -> dict[str, Any]:
         slot, value = model.unknowns[name]

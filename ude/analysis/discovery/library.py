@@ -79,6 +79,8 @@ class Library:
         twice = len(factors) == 2 and factors[0].inputs == factors[1].inputs
         if twice and {self.shapes[f.shape].text for f in factors} != {"sin(u)", "cos(u)"}:
             return False
+        if any(powers) and any(self.shapes[f.shape].family == OWN for f in factors):
+            return False
         return not any(self.shapes[f.shape].alone and powers[f.inputs[0]] for f in factors)
 
     def _vanishes(self, factor: Factor) -> bool:

@@ -84,7 +84,7 @@ class Screen:
 
     def _is_power(self, factor: Factor, constants: np.ndarray) -> bool:
         """Whether its constants have gone to a limit in which it is a term with none."""
-        if not len(constants):
+        if not len(constants) or not self.libraries[factor.network].polynomial:
             return False
         values, u = self.factor(factor, constants), self.inputs[factor.network][factor.inputs[0]]
         powers = np.array([u**0, u, u * u])

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ude.analysis.discovery.beam import MARGIN, Beam, combine, simpler, varied
+from ude.analysis.discovery.beam import MARGIN, varied
 from ude.analysis.discovery.criterion import Criterion
 from ude.analysis.discovery.formulas import EMPTY, Form, Formula
 from ude.analysis.discovery.library import Library, values_of
 from ude.analysis.discovery.refit import Bench, Trial, with_templates
 from ude.analysis.discovery.response import Response, respond
-from ude.analysis.discovery.screen import Scored, Screen, beside
+from ude.analysis.discovery.screen import Scored, Screen
+from ude.analysis.discovery.shortlist import PATTERN, shortlist
 from ude.analysis.discovery.survey import Survey
-from ude.analysis.discovery.table import Tabulator
 from ude.analysis.discovery.template import Template
 from ude.core.errors import InputError, UdeError
 from ude.fitting.batches import Piece, segments
@@ -24,25 +24,18 @@ from ude.fitting.penalty import Setting, first_setting
 from ude.fitting.shooting import Shooting
 
 _ROUNDS = 5
-_SHORTLIST = 12
 FINALISTS = 10
-_PATTERN = 0.3  # A correlation of successive residuals that shows a model to be wrong.
 
 
 class Search:
     def __init__(self, survey: Survey, libraries: Sequence[Library]) -> None:
-        self.survey, self.libraries, self.physical = (
-            survey,
-            libraries,
-            survey.context.task.layout.physical,
-        )
-        context = survey.context
+        self.survey, self.libraries, context = survey, libraries, survey.context
+        self.physical = context.task.layout.physical
         self.templates = [Template(library) for library in libraries]
         layout = with_templates(context.task.layout, survey.sites, self.templates)
         self.whole = self.bench = Bench(
             context.with_task(layout=layout), self.templates, self.physical
         )
-        self.targets = [(k, o) for k, each in enumerate(libraries) for o in range(each.outputs)]
         self.pieces: list[Piece] = []
         """The segments, for as long as the search works on any."""
         self.trials: dict[Form, Trial] = {}
@@ -86,7 +79,7 @@ class Search:
                     )
             screen = Screen(response, self._criterion(none, response.squares))
             starts = []
-            for scored in self._shortlist(screen, about):
+            for scored in self._untried(screen, about):
                 start = others.copy()
                 start[self.bench.free] += response.moves(screen.outputs(scored.formula))
                 starts.append((scored.formula, start))
@@ -109,30 +102,9 @@ class Search:
             if monitor.stopped:
                 break
 
-    def _shortlist(self, screen: Screen, about: Trial | None) -> list[Scored]:
-        found: list[Scored] = []
-        tables = [Tabulator(screen, k) for k in range(len(self.libraries))]
-        if len(self.targets) > 1 and (about is None or screen.response.persistence > _PATTERN):
-            # The other outputs are not yet right, so each search leaves them room to change.
-            loose = {(k, o): _loose(screen, k, o) for k, o in self.targets}
-            lists = [
-                Beam(beside(screen, (k, o), loose), tables[k], o, EMPTY).search()
-                for k, o in self.targets
-            ]
-            found += combine(screen, lists)
-        leader = about.formula if about else found[0].formula if found else EMPTY
-        for k, o in self.targets if about or not found else ():
-            rest = leader.keeping([term for term in leader.terms if term.target != (k, o)])
-            found += Beam(screen, tables[k], o, rest).search([leader])
-            leader = min(found, key=lambda scored: scored.score).formula if found else EMPTY
-        for scored in sorted(found, key=lambda s: s.score)[:3]:
-            found += simpler(screen, scored.formula)
-        ranked = sorted({s.formula.terms: s for s in found}.values(), key=lambda s: s.score)
-        ranked = [s for s in ranked if self._in_bounds(screen, s.formula)]
-        close = sum(s.score < ranked[0].score + (MARGIN if about else np.inf) for s in ranked)
-        chosen = varied(ranked, min(max(close, 5), _SHORTLIST)) if ranked else []
-        if (none := screen.fit(EMPTY)) and all(s.formula.terms for s in chosen):
-            chosen.append(none)
+    def _untried(self, screen: Screen, about: Trial | None) -> list[Scored]:
+        """The shortlist, without those that a refit has already done as well with."""
+        chosen = shortlist(screen, None if about is None else about.formula)
 
         def wanted(scored: Scored) -> bool:
             old = self.trials.get(scored.formula.terms)
@@ -142,14 +114,6 @@ class Search:
             return scored.score < min(was - 3, chosen[0].score + MARGIN)
 
         return list(filter(wanted, chosen))
-
-    def _in_bounds(self, screen: Screen, formula: Formula) -> bool:
-        for role, values in zip(self.survey.roles, screen.outputs(formula), strict=True):
-            slack = 0.05 * np.abs(values).max(initial=0)
-            inside = (values >= role.bounds[0] - slack) & (values <= role.bounds[1] + slack)
-            if not inside.all():
-                return False
-        return True
 
     def _refit(
         self, starts: Sequence[tuple], criterion: Criterion, tolerance: float = 0.02
@@ -202,7 +166,7 @@ class Search:
         self._refit(starts, criterion)
         self.refits -= len(starts)
         worse = min(trial.squares(self.setting) for trial in self.trials.values()) / squares
-        if not np.isfinite(worse) or (worse > 2 and self.persistence < _PATTERN):
+        if not np.isfinite(worse) or (worse > 2 and self.persistence < PATTERN):
             self.bench, self.setting, self.trials, self.pieces = before
             return False
         self.persistence = 1.0
@@ -287,10 +251,3 @@ class Search:
         task = self.whole.context.task
         pooled = np.count_nonzero(self.setting.pool) * task.count
         return len(formula.constants) + int(self.whole.free.sum()) - pooled
-
-
-def _loose(screen: Screen, network: int, output: int) -> np.ndarray:
-    """Functions by which an output may be wrong: itself, and low powers of the inputs."""
-    entries = [e for e in screen.libraries[network].entries if not e.factors and sum(e.powers) <= 2]
-    functions = [screen.monomial(network, entry.powers) for entry in entries[:10]]
-    return np.vstack([screen.response.outputs[network][output], *functions])

@@ -144,7 +144,7 @@ def _values(kind: str, inputs: Sequence[np.ndarray]) -> np.ndarray:
 
 def _scattered(inputs: Sequence[np.ndarray], count: int) -> np.ndarray:
     """Nothing is known of a user's constants: each may be a number, a size or a rate."""
-    rng, shape = np.random.default_rng(0), (min(64 * 4 ** (count - 1), 1024), 1, count)
+    rng, shape = np.random.default_rng(0), (min(64 * 3 ** (count - 1), 576), 1, count)
     sizes = np.array([np.abs(u).max() or 1.0 for u in inputs])
     units = rng.choice(np.r_[np.ones(len(sizes)), sizes, 1 / sizes], shape)
     return units * np.exp(rng.normal(0, 1.3, shape)) * rng.choice([1, 1, 1, -1], shape)
