@@ -57,16 +57,18 @@ def conclude(search: Search) -> Findings:
         if wanted and not any(_same(search, trial.formula, other.formula) for other in trials):
             trials.append(trial)
     ranked = [_found(search, trial, criterion) for trial in trials]
+    ranked.sort(key=lambda found: found.criterion)
     best = ranked[0]
     rivals = [
         i
         for i, other in enumerate(ranked[1:], 1)
-        if other.criterion < best.criterion + _CLEAR or other.evidence < best.evidence + 2
+        if other.criterion < best.criterion + _CLEAR
+        or (best.formula.terms and other.evidence < best.evidence + 2)
     ]
     return Findings(
         ranked,
         rivals,
-        _excess(search, trials[0], criterion),
+        _excess(search, search.trials[best.formula.terms], criterion),
         criterion.repeats,
         bool(search.pieces),
         len(search.survey.context.data),
@@ -98,6 +100,7 @@ def _found(search: Search, trial: Trial, criterion: Criterion) -> Found:
     nodes = nodes[[piece.start == 0 for piece in search.pieces]] if search.pieces else nodes
     score = criterion(formula, trial.squares(search.setting))
     evidence = score - 2 * form_length(formula.terms, search.libraries)
+    score += _CLEAR * bool(formula.terms)  # that anything is missing has to be shown clearly
     rmse = np.sqrt((point.squares / trial.setting.weight**2).sum() / points)
     return Found(formula, limits, fit, nodes, score, evidence, float(rmse))
 
