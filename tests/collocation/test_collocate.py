@@ -39,6 +39,7 @@ def test_derivatives_match_finite_differences(x64):
     np.testing.assert_allclose(centre, around, rtol=1e-10)
 
 
+@pytest.mark.slow
 def test_the_heat_equation_in_awkward_units():
     def shape(x):
         return 20 * jnp.sin(np.pi * x / 1e-3)
@@ -138,6 +139,19 @@ def test_an_unknown_term_is_learned_from_data():
     )
     learned = [found.parameters["growth"](u)[0] for u in (0.2, 0.5, 0.8)]
     np.testing.assert_allclose(learned, [0.16, 0.25, 0.16], atol=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [1e-9, 1e4])
+def test_a_field_far_from_the_size_of_its_guess(size):
+    found = ude.collocate(
+        lambda v, d: d("u", "x", "x") + size * np.pi**2 * jnp.sin(np.pi * v.x),
+        {"x": (0, 1)},
+        ["u"],
+        constraints=[("boundary", lambda v, d: v.u)],
+        steps=60,
+    )
+    np.testing.assert_allclose(found("u", x=X) / size, np.sin(np.pi * X), atol=1e-4)
 
 
 @pytest.mark.gpu
