@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 import numpy as np
-import scipy.linalg
 from jaxtyping import Float
 
 from ude.core.errors import UdeError
@@ -70,5 +69,5 @@ def _orthonormal(rows: np.ndarray, basis: np.ndarray) -> np.ndarray:
         except np.linalg.LinAlgError:
             pass
         # Householder's is several times slower, but it stands rows that depend on each other.
-        rows = scipy.linalg.qr(rows.T, mode="economic", check_finite=False)[0].T
+        rows = np.linalg.qr(rows.T)[0].T
     return rows

@@ -76,12 +76,8 @@ def _between(values: Array, low: float, high: float) -> tuple[int, int, np.ndarr
         above = flat > high
         near = flat[(flat >= low) & ~above]
         inside = near[(near > low) & (near < high)]
-        return (
-            np.count_nonzero(above),
-            np.count_nonzero(near == high),
-            inside,
-            np.count_nonzero(near == low),
-        )
+        counts = [int(np.count_nonzero(test)) for test in (above, near == high, near == low)]
+        return counts[0], counts[1], inside, counts[2]
     counts, running = _census(values, low, high)
     above, at_high, count, at_low = np.asarray(counts).tolist()
     # Few sizes, so that few programs are compiled.

@@ -78,14 +78,16 @@ class Programs:
             return jax.vmap(pull)(mix)[0] * free
 
         def add(total: list[Array], part: tuple[Array, Array]) -> tuple[list[Array], None]:
-            taken = jax.tree.map(lambda a: a[jnp.minimum(part[0], count - 1)], (at.x, at.columns))
-            jacobian = jax.vmap(slopes)(*taken, part[1]).reshape(-1, self.size)
+            x, columns = jax.tree.map(
+                lambda a: a[jnp.minimum(part[0], count - 1)], (at.x, at.columns)
+            )
+            jacobian = jax.vmap(slopes)(x, columns, part[1]).reshape(-1, self.size)
             blocks = jax.vmap(lambda row: split(row, self.blocks))(jacobian)
             products = [jnp.einsum("nbi,nbj->bij", block, block) for block in blocks]
             return jax.tree.map(jnp.add, total, products), None
 
         padded = jnp.asarray(mixes) * jnp.asarray(order < count)[..., None, None]
-        return jax.lax.scan(add, total, (order, padded))[0]
+        return jax.lax.scan(add, total, (jnp.asarray(order), padded))[0]
 
     def _factor(self, curvature: list[Array], damping: Array) -> list[Array]:
         """Cholesky factors or, for the many uses that conjugate gradients make, their inverses."""

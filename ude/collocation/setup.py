@@ -42,7 +42,9 @@ def make_terms(
     for name in centres:
         if table and name in table:
             seen = np.ma.masked_invalid(table[name])
-            centres[name] = np.ma.filled(seen.mean(axis=0), centres[name])
+            centres[name] = np.where(
+                seen.count(axis=0), np.ma.filled(seen.mean(axis=0), 0.0), centres[name]
+            )
             spread = np.ma.filled(seen.std(axis=0), 0.0)
             scales[name] = np.where(spread > 1e-9 * np.abs(centres[name]), spread, scales[name])
     stacks = _make_stacks(domain, centres, hidden, activation)
@@ -103,17 +105,18 @@ def _make_stacks(
     if not callable(activation) and activation not in _SMOOTH:
         raise unknown_name(activation, "a smooth activation", _SMOOTH)
     usual = (12, 12) if len(domain.names) == 1 else (20, 20) if len(domain.names) == 2 else (32, 32)
-    each = hidden if isinstance(hidden, Mapping) else dict.fromkeys(guesses, hidden)
+    each: Any = hidden if isinstance(hidden, Mapping) else dict.fromkeys(guesses, hidden)
     for name in each:
         if name not in guesses:
             raise unknown_name(name, "a field", guesses)
     groups: dict[tuple[int, ...], dict[str, tuple[int, ...]]] = {}
     for name, guess in guesses.items():
-        widths = np.atleast_1d(usual if each.get(name) is None else each[name])
+        given: Any = each.get(name)
+        widths = np.atleast_1d(usual if given is None else given)
         if widths.dtype.kind != "i" or widths.ndim > 1 or (widths < 1).any():
             raise InputError(
                 f"hidden is {each[name]!r}. List whole numbers above 0, as in [32, 32]."
             )
         groups.setdefault(tuple(widths.tolist()), {})[name] = guess.shape
-    function = activation if callable(activation) else ACTIVATIONS[activation]
+    function: Any = activation if callable(activation) else ACTIVATIONS[activation]
     return tuple(Stack((domain.inputs, *w, 1), function, fields) for w, fields in groups.items())

@@ -55,7 +55,7 @@ class Term:
                 "the equation a = b."
             )
         found = jnp.concatenate([leaf.reshape(n, m, -1) for leaf in leaves], axis=2)
-        return found[:, 0] if m == 1 else self.unknowns.domain.quadrature(m)[1] @ found
+        return found[:, 0] if m == 1 else jnp.matmul(self.unknowns.domain.quadrature(m)[1], found)
 
     def place(self, count: int, rng: np.random.Generator) -> Points:
         """`count` points inside the domain, or a quarter as many on its faces."""

@@ -124,7 +124,9 @@ def _linearise(
 
         seen, observed = ~jnp.isnan(node.ys), jnp.nan_to_num(node.ys, nan=1.0)
         columns = jnp.where(seen, system.observe(node.t, y, third(0)), observed)
-        misfit = jnp.where(seen, task.loss.residuals(columns, observed, setting.weight), 0.0)
+        misfit = jnp.where(
+            seen, task.loss.residuals(columns, observed, jnp.asarray(setting.weight)), 0.0
+        )
         # The midpoint rule is linear in a parameter wherever the model is, which leaves few minima.
         rate = system.rate(node.t + node.gap / 2, (y + after) / 2, third(1))
         defect = jnp.where(node.link > 0, node.link * (after - y - node.gap * rate), 0.0)
@@ -145,7 +147,7 @@ class _Defects:
     def __init__(self, context: Context, mesh: Mesh) -> None:
         task, layout = context.task, context.task.layout
         self.task, self.mesh, self.monitor = task, mesh, context.monitor
-        self._operands = on_device((task.but(batches=()), mesh))
+        self._bare, self._mesh = on_device((task.but(batches=()), mesh))
         free = np.full(len(mesh.t) * len(task.spread), np.inf)
         low, high = (bound[: layout.head] for bound in layout.bounds(task.count))
         self.lower, self.upper = np.r_[low, -free], np.r_[high, free]
@@ -173,7 +175,7 @@ class _Defects:
         traced = setting._replace(link=np.array(setting.link), horizon=None)
         with self.monitor.running(("defects", pairs.shape, len(moving))):
             (some, local), r = jax.device_get(
-                _linearise(*self._operands, z[:p], pairs, moving, traced)
+                _linearise(self._bare, self._mesh, z[:p], pairs, moving, traced)
             )
         common = np.zeros((r.size, p))
         common[:, moving] = some.reshape(r.size, -1)
