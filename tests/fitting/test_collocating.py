@@ -25,6 +25,7 @@ def lorenz(y, p):
     return [p[0] * (y[1] - y[0]), y[0] * (p[1] - y[2]) - y[1], y[0] * y[1] - p[2] * y[2]]
 
 
+@pytest.mark.slow
 def test_the_stage_alone_finds_a_driven_oscillator_from_its_position():
     truth, ts = np.array([9.0, 0.2, 4.0]), np.linspace(0, 30, 301)
 
