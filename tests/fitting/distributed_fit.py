@@ -19,6 +19,7 @@ if count > 1:
         rank,
         cluster_detection_method="deactivate",
         coordinator_bind_address=address,
+        heartbeat_timeout_seconds=1500,  # A busy machine may hold a process up for minutes.
     )
 shares.SAMPLE = 64
 
