@@ -42,7 +42,7 @@ def run(part: str, options: argparse.Namespace) -> Iterator[compare.Row]:
         yield from compare.over_sizes(cases.case("A"), 10_000 if gpu else 100)
         yield from compare.over_sizes(cases.case("B"), 1_000_000 if gpu else 100_000)
     elif part == "neuron":
-        yield from neuron.sweep((0 if gpu else 256) if options.n is None else options.n)
+        yield from neuron.sweep((0 if gpu else 1024) if options.n is None else options.n)
     elif part == "precision":
         with jax.enable_x64():
             yield from precision.work_precision(options.reference)

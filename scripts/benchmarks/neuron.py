@@ -15,6 +15,7 @@ from .compare import Row
 from .measure import timed
 
 _EXAMPLE = Path(__file__).parents[2] / "examples" / "neuron.py"
+_TOLERANCES = {"float64": (1e-5, 1e-8), "float32": (1.2e-5, 1e-6)}
 _V_RANGE = np.array([-33.1365, 25.0645])
 
 
@@ -28,7 +29,7 @@ def sweep(sample: int) -> Iterator[Row]:
     every = np.stack(np.meshgrid(*grid.values(), indexing="ij"), -1).reshape(-1, len(grid))
     some = np.random.default_rng(0).permutation(every)[:sample]
 
-    def ours(starts: np.ndarray, precision: str = "float64") -> Row:
+    def ours(starts: np.ndarray, precision: str) -> Row:
         found, given = [], {"window": window, "until": end, "precision": precision}
         row = timed(lambda: found.append(ude.attractors(model, starts=starts, **given)), 0.5)
         table = found[-1].to_frame()
@@ -45,20 +46,26 @@ def sweep(sample: int) -> Iterator[Row]:
         return diffrax.diffeqsolve(
             *(diffrax.ODETerm(model), diffrax.Tsit5(), 0.0, end, None, y0),
             saveat=diffrax.SaveAt(ts=window, fn=lambda t, y, _: y[0]),
-            stepsize_controller=diffrax.PIDController(1e-5, 1e-8),
+            stepsize_controller=diffrax.PIDController(*_TOLERANCES[y0.dtype.name]),
             max_steps=None,
             throw=False,
         ).ys
 
-    if jax.default_backend() == "gpu":
-        yield from (ours(every, precision) for precision in ("float64", "float32"))
-    if not sample:
-        return
-    with jax.enable_x64():
-        theirs, voltages = jax.jit(jax.vmap(one)).lower(some).compile(), []
-        base = timed(lambda: voltages.append(np.asarray(theirs(some))), 0.5)
-    ranges = np.stack([voltages[-1].min(axis=1), voltages[-1].max(axis=1)], axis=1)
-    error = float(np.median(np.abs(ranges / _V_RANGE - 1).max(axis=1)))
-    yield {"case": "neuron", "n": sample, "route": "diffrax (Tsit5)", "error": error} | base
-    row = ours(some)
-    yield row | {"ratio": base["seconds"] / row["seconds"]}
+    for precision in _TOLERANCES:
+        if jax.default_backend() == "gpu":
+            yield ours(every, precision)
+        if not sample:
+            continue
+        with jax.enable_x64(precision == "float64"):
+            theirs, voltages = jax.jit(jax.vmap(one)).lower(some).compile(), []
+            base = timed(lambda f=theirs, v=voltages: v.append(np.asarray(f(some))), 0.5)
+        ranges = np.stack([voltages[-1].min(axis=1), voltages[-1].max(axis=1)], axis=1)
+        error = float(np.median(np.abs(ranges / _V_RANGE - 1).max(axis=1)))
+        yield {
+            "case": "neuron",
+            "n": sample,
+            "route": f"diffrax, {precision}",
+            "error": error,
+        } | base
+        row = ours(some, precision)
+        yield row | {"ratio": base["seconds"] / row["seconds"]}

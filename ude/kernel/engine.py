@@ -36,7 +36,10 @@ def _tables(problem: Problem[Array]) -> list[Array]:
 
 
 class FusedEngine:
-    def __init__(self, plan: Plan, platform: str | None, groups: int, members: int) -> None:
+    def __init__(
+        self, plan: Plan, platform: str | None, groups: int, members: int, *, long: bool = False
+    ) -> None:
+        """`long` says that the solves take many steps, so that a slower compilation pays."""
         if cause := runtime.obstacle(platform):
             raise UdeError(f'This solve cannot be fused here: {cause}. Pass engine="diffrax".')
         self.plan, self.lead, self.dtype = plan, (groups, members), plan.field.dtype
@@ -44,7 +47,7 @@ class FusedEngine:
         if platform == "cuda":
             self.target = Target(cuda=True, lanes=geometry.gpu_lanes(model))
         else:
-            spread, paired = members == 1 and model.widest > 1, geometry.is_paired(members)
+            spread, paired = members == 1 and model.widest > 1, geometry.is_paired(members, long)
             self.target = Target(cuda=False, spread=spread, paired=paired)
 
     def solve(

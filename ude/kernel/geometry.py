@@ -9,7 +9,7 @@ from ude.kernel.survey import Survey
 RADIX = 8
 """The base in which reverse.h counts chunks when it places checkpoints."""
 SHORTEST_TAPE = 8
-_FEWEST_PAIRED = 4096
+_FEWEST_PAIRED, _FEWEST_PAIRED_IF_LONG = 4096, 128
 _MOST_WARPS = 4096
 _GPU_SCRATCH = 2**28  # bytes
 
@@ -31,9 +31,9 @@ def gpu_lanes(model: Survey) -> int:
     )
 
 
-def is_paired(members: int) -> bool:
+def is_paired(members: int, long: bool = False) -> bool:
     """Whether a CPU thread steps two registers of trajectories, which takes longer to compile."""
-    return members >= _FEWEST_PAIRED
+    return members >= (_FEWEST_PAIRED_IF_LONG if long else _FEWEST_PAIRED)
 
 
 def checkpoint_size(states: int) -> int:

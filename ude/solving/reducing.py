@@ -28,6 +28,7 @@ _BLOCK = 2**24  # numbers that are stored at a time, where a kernel cannot do th
 class Reduced(NamedTuple):
     summaries: Float[Array, "n s"]
     status: Int[Array, " n"]
+    engine: str
 
 
 def reduce_ensemble(
@@ -50,7 +51,7 @@ def reduce_ensemble(
     engine, method = given.get("engine", "auto"), given.get("method")
     plan, _ = make_plan(field, engine, method, dt is not None, steps, y0s)
     if plan.engine != "fused" or given.get("breaks") is not None:
-        return _in_blocks(model, y0s, ts, args, update, summaries, given)
+        return Reduced(*_in_blocks(model, y0s, ts, args, update, summaries, given), plan.engine)
     control = options.read_control(given.get("rtol"), dt, layout.dtype)
     atol = options.read_atol(given.get("atol"), layout)
     saves = (ts[1:] - ts[0]).astype(layout.dtype)
@@ -62,7 +63,8 @@ def reduce_ensemble(
         atol and atol[0],
         jax.device_put(params, y0s.device),
     )
-    return _fused(*operands, plan, Fold(update, summaries.shape[1]), tuple(axes), platform_of(y0s))
+    fold = Fold(update, summaries.shape[1])
+    return Reduced(*_fused(*operands, plan, fold, tuple(axes), platform_of(y0s)), plan.engine)
 
 
 @functools.partial(jax.jit, static_argnums=(6, 7, 8, 9))
@@ -77,7 +79,7 @@ def _fused(
     fold: Fold,
     axes: tuple[int | None, ...],
     platform: str,
-) -> Reduced:
+) -> tuple[Array, Array]:
     def operand(value: Any, own: bool = False) -> Operand:
         return Operand(jnp.asarray(value)[None] if own else jnp.asarray(value)[None, None], own)
 
@@ -90,9 +92,9 @@ def _fused(
     start = operand(jnp.hstack([y0s, summaries]), True)
     weights = tuple(operand(x, axis is not None) for x, axis in zip(params, axes, strict=True))
     problem = Problem(start, operand(saves), none, none, none, operand(control), floor, weights)
-    engine = FusedEngine(plan, "cuda" if platform == "gpu" else platform, 1, len(y0s))
+    engine = FusedEngine(plan, "cuda" if platform == "gpu" else platform, 1, len(y0s), long=True)
     summaries, trail = engine.solve(problem, fold)
-    return Reduced(summaries[0], trail.status[0])
+    return summaries[0], trail.status[0]
 
 
 def _in_blocks(
@@ -103,14 +105,14 @@ def _in_blocks(
     update: Update,
     summaries: Array,
     given: dict[str, Any],
-) -> Reduced:
+) -> tuple[Array, Array]:
     status, length = jnp.zeros(len(y), jnp.int32), max(1, _BLOCK // y.size)
     for first in range(1, len(ts), length):
         times = ts[first : first + length]
         sol = solve_ensemble(model, y, times, args, t0=ts[first - 1], **given)
         summaries = _absorb(update, summaries, (times - ts[0]).astype(y.dtype), sol.ys)
         y, status = sol.ys[:, -1], jnp.where(status == Status.OK.value, sol.status, status)
-    return Reduced(summaries, status)
+    return summaries, status
 
 
 @functools.partial(jax.jit, static_argnums=0)

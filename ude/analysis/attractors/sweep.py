@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 from ude.analysis.attractors import features
 from ude.analysis.attractors.grouping import FAILED, IRREGULAR, UNSETTLED, Marks, group, mark
 from ude.core.solution import Status
-from ude.solving.reducing import reduce_ensemble
+from ude.solving.reducing import Update, reduce_ensemble
 from ude.solving.solve import solve_ensemble
 from ude.solving.tolerances import default_tolerances
 
@@ -30,6 +30,10 @@ class Found(NamedTuple):
     """Of one typical trajectory on each attractor, the commonest first."""
     traces: Float[np.ndarray, "k t d"]
     engine: str
+
+
+def _latest(t: Array, y: Array, summary: Array) -> Array:
+    return y
 
 
 def _device_for(count: int) -> contextlib.AbstractContextManager:
@@ -77,14 +81,20 @@ class Sweep:
         traces = np.zeros((0, len(self.window), self.starts.shape[1]))
         if len(kept):
             with _device_for(_MOST_TRACES):
-                traces = np.asarray(self._solve(entry[kept[:_MOST_TRACES]], self.window).ys)
+                first = entry[kept[:_MOST_TRACES]]
+                traces = np.asarray(
+                    solve_ensemble(self.model, first, self.window, **self.options).ys
+                )
         chosen = Marks(*(x[kept] for x in marks))
         return Found(labels, status, int(counts[~stable].sum()), chosen, traces, self.engine)
 
-    def _solve(self, ys: Any, ts: Any, **start: Any) -> Any:
-        sol = solve_ensemble(self.model, ys, ts, **start, **self.options)
-        self.engine = sol.engine
-        return sol
+    def _reduce(
+        self, ys: Array, ts: np.ndarray, update: Update, first: Array
+    ) -> tuple[Array, Array]:
+        *results, self.engine = reduce_ensemble(
+            self.model, ys, ts, None, update, first, **self.options
+        )
+        return results[0], results[1]
 
     def _resolution(self, size: Any) -> Any:
         """The least difference that counts, in states of this size. The starts size one at zero."""
@@ -96,7 +106,7 @@ class Sweep:
         """Each trajectory's marks, its state as the first window opens, and its status."""
         shift = max(self.window[-1] - self.window[0], self.until - self.window[-1])
         span = self.window[-1] + shift - self.t0
-        now, seen, entries, codes = self.t0, [], [], []
+        ys, now, seen, entries, codes = jnp.asarray(ys), self.t0, [], [], []
 
         def note(status: Array, time: float) -> None:
             """Wait for the solve before this one, so that the device is never idle."""
@@ -108,13 +118,11 @@ class Sweep:
         for window in (self.window, self.window + shift):
             count = int(np.ceil(_LEGS * (window[0] - now) / span - 1e-9))
             for end in np.linspace(now, window[0], (count if report else min(count, 1)) + 1)[1:]:
-                sol = self._solve(ys, [end], t0=now)
-                ys, now = sol.ys[:, 0], end
-                note(sol.status, now)
+                ys, status = self._reduce(ys, np.array([now, end]), _latest, ys)
+                note(status, now := end)
             entries.append(ys)
             first = features.begin(ys, self._resolution(ys) / 10)
-            given = (self.model, ys, window, None, features.update, first)
-            summaries, status = reduce_ensemble(*given, **self.options)
+            summaries, status = self._reduce(ys, window, features.update, first)
             seen.append(features.finish(summaries))
             ys, now = seen[-1].last, window[-1]
             note(status, now)
