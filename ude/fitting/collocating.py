@@ -108,9 +108,7 @@ def _system(task: Task, head: Array) -> Any:
 
 
 @eqx.filter_jit
-def _linearise(
-    task: Task, mesh: Mesh, head: Array, pairs: Array, moving: Any, setting: Setting
-) -> Any:
+def _linearise(task: Task, mesh: Mesh, head: Any, pairs: Any, moving: Any, setting: Setting) -> Any:
     """At each node, its residuals and their slopes in the head, in itself and in the next node."""
     estimated = np.isin(np.arange(len(task.spread)), task.layout.initial_states())
     given = ~estimated & np.array([c is None for c in task.layout.system.plan.from_data])
