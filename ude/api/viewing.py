@@ -93,7 +93,7 @@ class Viewer:
         early = np.arange(len(owner)) - np.searchsorted(owner, owner) < self.warmup[split]
         if self.outcome.record.loss == "transitions":
             predicted = self.outcome.predict(data, args=self.args[split], scored=True).columns
-            early = np.isnan(np.concatenate(forecast_rows(data).ys)).all(axis=1)
+            early = np.isfinite(np.concatenate(forecast_rows(data).ys)).sum(axis=1) == 0
         arrays = (np.concatenate(each) for each in (data.ts, data.ys, predicted))
         return Split(list(data.ids), owner, next(arrays), next(arrays), next(arrays), early)
 
