@@ -65,7 +65,6 @@ def amici_ways(path: Path, at: dict[str, float], build: Path) -> Iterator[tuple[
     logging.disable(logging.INFO)
     problem = petab.v1.Problem.from_yaml(path)
     model = import_petab_problem(problem, build / path.stem, model_name=path.stem, verbose=False)
-    # AMICI 1.2.0 was seen to hang with adjoints on two threads, reporting only the likelihood.
     for mode, threads in (("forward", 1), ("forward", os.cpu_count() or 1), ("adjoint", 1)):
 
         def way(rtol: float, mode: str = mode, threads: int = threads) -> Any:
@@ -78,8 +77,7 @@ def amici_ways(path: Path, at: dict[str, float], build: Path) -> Iterator[tuple[
             solver.set_relative_tolerance_quadratures(rtol)
             solver.set_absolute_tolerance_quadratures(rtol / 100)
             found = simulate_petab(problem, amici_model=model, solver=solver, problem_parameters=at)
-            if mode == "forward":
-                solver.set_return_data_reporting_mode(sundials.RDataReporting.likelihood)
+            solver.set_return_data_reporting_mode(sundials.RDataReporting.likelihood)
             gradient = {name: -(found["sllh"] or {}).get(name, np.nan) for name in at}
             return gradient, lambda: sundials.run_simulations(
                 model, solver, found["edatas"], num_threads=threads
@@ -108,7 +106,10 @@ def accurate(ways: dict[str, Way], at: dict[str, float], reference: dict[str, fl
 
 
 def fastest(calls: Calls) -> str:
-    timed = [(min(timeit.repeat(call, number=1, repeat=30)), how) for call, how in calls]
+    """A way that is far behind after one call is not repeated."""
+    once = [timeit.timeit(call, number=1) for call, _ in calls]
+    close = [each for each, seconds in zip(calls, once, strict=True) if seconds < 10 * min(once)]
+    timed = [(min(timeit.repeat(call, number=1, repeat=30)), how) for call, how in close]
     return f"{1e3 * min(timed)[0]:.2f} ms ({min(timed)[1]})" if timed else "not accurate enough"
 
 
