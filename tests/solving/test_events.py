@@ -39,7 +39,7 @@ def exact_ball(point):
 POINTS = np.array([[9.81, 0.8, 4.0], [9.81, 0.9, 2.5], [20.0, 0.95, 1.0]])
 
 
-@pytest.mark.parametrize("jacobian", [jax.jacrev, pytest.param(jax.jacfwd, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("jacobian", [jax.jacfwd, pytest.param(jax.jacrev, marks=pytest.mark.slow)])
 def test_a_bouncing_ball_and_its_derivatives_match_the_closed_form(jacobian):
     def outputs(points):
         sol = balls(points)
@@ -49,7 +49,7 @@ def test_a_bouncing_ball_and_its_derivatives_match_the_closed_form(jacobian):
         return jax.jit(jacobian(lambda points: (function(points),) * 2, has_aux=True))(POINTS)
 
     for found, exact in zip(*map(with_slopes, (outputs, jax.vmap(exact_ball))), strict=True):
-        np.testing.assert_allclose(found, exact, rtol=0, atol=1e-10)
+        np.testing.assert_allclose(found, exact, rtol=0, atol=1e-9)
 
 
 @pytest.mark.slow

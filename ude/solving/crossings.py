@@ -36,8 +36,8 @@ class Watch(NamedTuple):
 
 
 class Finding(NamedTuple):
-    time: Float[Array, ""]
-    """Of the first crossing, or the step's end."""
+    part: Float[Array, ""]
+    """How far into the step the first crossing is, or the step's size."""
     values: Float[Array, " e"]
     """The conditions at that time."""
     reach: Float[Array, " e"]
@@ -45,28 +45,29 @@ class Finding(NamedTuple):
     """The most by which the next step may grow. Below 1, this step was too long to follow."""
 
 
-def search(conditions: Conditions, watch: Watch, t0: Array, t1: Array, wanted: Array) -> Finding:
-    """Sample the step, so that a condition that crosses and comes back within it is seen too."""
-    shares = np.linspace(0, 1, _SAMPLES + 1, dtype=t0.dtype)
-    times = jnp.append(t0 + (t1 - t0) * shares[:-1], t1)
+def search(
+    conditions: Conditions, watch: Watch, size: Array, blur: Array, wanted: Array
+) -> Finding:
+    """Sample the step, so that a condition that crosses and comes back within it is seen too.
+
+    Times count from the step's start, since the clock's own are too coarse late in a solve. One
+    within `blur` of the step's end is the same time on the clock.
+    """
+    times = size * np.linspace(0, 1, _SAMPLES + 1, dtype=size.dtype)
     values = jax.vmap(conditions)(times)
-    growth = _growth(watch.margins(values), watch.reach)
-    dips = jnp.minimum(t0 + (t1 - t0) * _lowest(watch.margins(values)), t1)
+    growth, last = _growth(watch.margins(values), watch.reach), values[-1]
+    dips = size * _lowest(watch.margins(values))
     times = jnp.concatenate([times, dips])
     values = jnp.concatenate([values, jax.vmap(conditions)(dips)])
 
-    crossed = watch.crossed(values).any(axis=1) & (times > t0) & wanted
+    crossed = watch.crossed(values).any(axis=1) & (times > 0) & wanted
     high = jnp.where(crossed.any(), jnp.argmin(jnp.where(crossed, times, jnp.inf)), _SAMPLES)
     low = jnp.where(crossed.any(), jnp.argmax(jnp.where(times < times[high], times, -1)), high)
     time, found = _refine(conditions, watch, times[low], values[low], times[high], values[high])
     # An event that is set for a save time must not come before it by rounding.
-    snap = (t1 - time <= 8 * jnp.finfo(t1.dtype).eps * t1) & jnp.all(
-        watch.crossed(values[_SAMPLES]) >= watch.crossed(found)
-    )
+    snap = (size - time <= blur) & jnp.all(watch.crossed(last) >= watch.crossed(found))
     reach = jnp.fmax(watch.reach, jnp.where(times[:, None] < time, jnp.abs(values), 0).max(axis=0))
-    return Finding(
-        jnp.where(snap, t1, time), jnp.where(snap, values[_SAMPLES], found), reach, growth
-    )
+    return Finding(jnp.where(snap, size, time), jnp.where(snap, last, found), reach, growth)
 
 
 def _lowest(margins: Float[Array, "s e"]) -> Float[Array, " e"]:

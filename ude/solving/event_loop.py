@@ -135,37 +135,42 @@ class _Loop:
             t0, t1, now.y, y1, args, error, order, old
         )
 
-        def state(time: Array, y1: Array, dense: Any) -> Array:
-            inside = self.solver.interpolation_cls(t0=t0, t1=t1, **dense).evaluate(time)
-            return jnp.where(time < t1, inside, y1)
+        size, ulp = t1 - t0, jnp.finfo(t1.dtype).eps * t1
 
-        def conditions(time: Array) -> Array:
-            y = state(time, *jax.lax.stop_gradient((y1, dense)))
+        def point(part: Array, y1: Array, dense: Any) -> tuple[Array, Array]:
+            inside = self.solver.interpolation_cls(t0=0 * size, t1=size, **dense).evaluate(part)
+            return _select(part < size, (t0 + part, inside), (t1, y1))
+
+        def conditions(part: Array) -> Array:
+            time, y = point(part, *jax.lax.stop_gradient((y1, dense)))
             return self.system.conditions(time, y, now.crossed)
 
         keep &= active
-        found = crossings.search(conditions, now.watch, t0, t1, keep)
-        due, size, part = now.watch.crossed(found.values), t1 - t0, found.time - t0
+        found = crossings.search(conditions, now.watch, size, 8 * ulp, keep)
+        due, part, (time, y) = (
+            now.watch.crossed(found.values),
+            found.part,
+            point(found.part, y1, dense),
+        )
         # A coarse interpolant only says where to end the step when it is tried again.
         rough = (part < 0.99 * size) & (not self.interpolates)
         blurred = (found.growth < 1) & (not self.plan.fixed)
-        retry = keep & (rough | blurred) & (size > 1000 * jnp.finfo(size.dtype).eps * t1)
-        cut = t0 + jnp.where(blurred, size / 3, 1.003 * part)
+        retry = keep & (rough | blurred) & (size > 1000 * ulp)
+        cut = t0 + jnp.where(blurred, size / 3, 1.003 * part + 2 * ulp)
         shorter = jnp.where(retry & blurred, size / 3, old.step)
         keep &= ~retry
-        early = (found.time < t1) | (t1 == carry.cut)
+        early = (time < t1) | (t1 == carry.cut)
         if self.plan.fixed:
-            control = _select(early, control._replace(base=found.time, taken=0), control)
+            control = _select(early, control._replace(base=time, taken=0), control)
         else:
             step = jnp.where(t1 == carry.cut, jnp.maximum(control.step, old.step), control.step)
             most = jnp.maximum(found.growth * size, old.step)
             control = control._replace(step=jnp.where(keep, jnp.minimum(step, most), control.step))
 
         watch = now.watch.moved_to(found.values)._replace(reach=found.reach)
-        y = state(found.time, y1, dense)
-        later = Moment(found.time, y, now.crossed, watch, due, due, jnp.zeros_like(t0))
+        later = Moment(time, y, now.crossed, watch, due, due, jnp.zeros_like(t0))
         index = jnp.minimum(carry.saved, len(self.saves) - 1)
-        saves = keep & (found.time >= self.saves[index])
+        saves = keep & (time >= self.saves[index])
         trail = carry.trail
         carry = carry._replace(
             now=_select(keep, later, now),
