@@ -29,18 +29,14 @@ class Watch(NamedTuple):
     def crossed(self, values: Array) -> Array:
         return ~(self.margins(values) > 0)
 
-    def moved_to(self, values: Array) -> "Watch":
-        side = jnp.where(self.side == 0, jnp.sign(values), self.side)
-        slack = jnp.where((side * values > self.slack) | (self.side == 0), 0, self.slack)
-        return Watch(side, slack, self.reach)
-
 
 class Finding(NamedTuple):
     part: Float[Array, ""]
     """How far into the step the first crossing is, or the step's size."""
-    values: Float[Array, " e"]
-    """The conditions at that time."""
-    reach: Float[Array, " e"]
+    watch: Watch
+    due: Bool[Array, " e"]
+    """The conditions that have crossed by then."""
+    undefined: Bool[Array, ""]
     growth: Float[Array, ""]
     """The most by which the next step may grow. Below 1, this step was too long to follow."""
 
@@ -60,14 +56,22 @@ def search(
     times = jnp.concatenate([times, dips])
     values = jnp.concatenate([values, jax.vmap(conditions)(dips)])
 
-    crossed = watch.crossed(values).any(axis=1) & (times > 0) & wanted
+    # Once a condition has left zero it needs no slack, which would build up from event to event.
+    left = jnp.where(watch.side * values > watch.slack, times[:, None], jnp.inf).min(axis=0)
+    slacks = jnp.where(times[:, None] >= left, 0, watch.slack)
+    crossed = watch._replace(slack=slacks).crossed(values).any(axis=1) & (times > 0) & wanted
     high = jnp.where(crossed.any(), jnp.argmin(jnp.where(crossed, times, jnp.inf)), _SAMPLES)
     low = jnp.where(crossed.any(), jnp.argmax(jnp.where(times < times[high], times, -1)), high)
-    time, found = _refine(conditions, watch, times[low], values[low], times[high], values[high])
+    watch = watch._replace(slack=slacks[low])
+    bracket = times[low], values[low], times[high], values[high]
+    time, found, watch = _refine(conditions, watch, *bracket)
     # An event that is set for a save time must not come before it by rounding.
     snap = (size - time <= blur) & jnp.all(watch.crossed(last) >= watch.crossed(found))
     reach = jnp.fmax(watch.reach, jnp.where(times[:, None] < time, jnp.abs(values), 0).max(axis=0))
-    return Finding(jnp.where(snap, size, time), jnp.where(snap, last, found), reach, growth)
+    time, found = jnp.where(snap, size, time), jnp.where(snap, last, found)
+    side = jnp.where(watch.side == 0, jnp.sign(found), watch.side)
+    watch, due = Watch(side, watch.slack * jnp.abs(watch.side), reach), watch.crossed(found)
+    return Finding(time, watch, due, jnp.isnan(found).any(), growth)
 
 
 def _lowest(margins: Float[Array, "s e"]) -> Float[Array, " e"]:
@@ -92,7 +96,7 @@ def _growth(margins: Float[Array, "s e"], reach: Float[Array, " e"]) -> Array:
 
 def _refine(
     conditions: Conditions, watch: Watch, low: Array, below: Array, high: Array, above: Array
-) -> tuple[Array, Array]:
+) -> tuple[Array, Array, Watch]:
     """The Illinois method, to the last bits. It gives the end of the bracket that has crossed."""
     gap = jnp.finfo(high.dtype).eps * high
 
@@ -100,7 +104,7 @@ def _refine(
         return carry[2] - carry[0] > 3 * gap
 
     def narrow(carry: tuple) -> tuple:
-        low, below, high, above, found, last, count = carry
+        low, below, high, above, found, last, count, watch = carry
         shares = jnp.where(above > 0, 1, below / (below - above))
         # Every fourth try halves the bracket, which bounds the work on a condition that jumps.
         share = jnp.where((count % 4 == 3) | jnp.isnan(shares).any(), 0.5, shares.min())
@@ -113,8 +117,9 @@ def _refine(
             (low, below * damping, time, margins, values),
             (time, margins, high, above * damping, found),
         )
-        return *ends, crossed, count + 1
+        left = ~crossed & (watch.side * values > watch.slack)
+        return *ends, crossed, count + 1, watch._replace(slack=jnp.where(left, 0, watch.slack))
 
-    start = (low, watch.margins(below), high, watch.margins(above), above, False, 0)
-    _, _, time, _, found, _, _ = jax.lax.while_loop(is_open, narrow, start)
-    return time, found
+    start = (low, watch.margins(below), high, watch.margins(above), above, False, 0, watch)
+    _, _, time, _, found, _, _, watch = jax.lax.while_loop(is_open, narrow, start)
+    return time, found, watch

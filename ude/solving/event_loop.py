@@ -146,12 +146,9 @@ class _Loop:
             return self.system.conditions(time, y, now.crossed)
 
         keep &= active
-        found = crossings.search(conditions, now.watch, size, 8 * ulp, keep)
-        due, part, (time, y) = (
-            now.watch.crossed(found.values),
-            found.part,
-            point(found.part, y1, dense),
-        )
+        blur = jnp.where(t1 >= self.controller.limit(t0), 8 * ulp, 0)
+        found = crossings.search(conditions, now.watch, size, blur, keep)
+        part, (time, y) = found.part, point(found.part, y1, dense)
         # A coarse interpolant only says where to end the step when it is tried again.
         rough = (part < 0.99 * size) & (not self.interpolates)
         blurred = (found.growth < 1) & (not self.plan.fixed)
@@ -167,8 +164,7 @@ class _Loop:
             most = jnp.maximum(found.growth * size, old.step)
             control = control._replace(step=jnp.where(keep, jnp.minimum(step, most), control.step))
 
-        watch = now.watch.moved_to(found.values)._replace(reach=found.reach)
-        later = Moment(time, y, now.crossed, watch, due, due, jnp.zeros_like(t0))
+        later = Moment(time, y, now.crossed, found.watch, found.due, found.due, 0 * t0)
         index = jnp.minimum(carry.saved, len(self.saves) - 1)
         saves = keep & (time >= self.saves[index])
         trail = carry.trail
@@ -182,7 +178,7 @@ class _Loop:
             trail=trail._replace(steps=trail.steps + keep, attempts=trail.attempts + active),
             ys=carry.ys.at[index].set(y, pred=saves),
         )
-        carry = _fail(carry, keep & jnp.isnan(found.values).any(), Status.NOT_FINITE.value)
+        carry = _fail(carry, keep & found.undefined, Status.NOT_FINITE.value)
         for happened, status in ((keep, outcome), (active, result)):
             code = diffrax_parts.status_of(status)
             carry = _fail(carry, happened & (code != Status.OK.value), code)
