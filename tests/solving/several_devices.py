@@ -153,5 +153,6 @@ if HOST:
         int(HOST[1]),
         cluster_detection_method="deactivate",
         coordinator_bind_address=address,
+        heartbeat_timeout_seconds=900,  # a busy machine must not look like a crash
     )
 globals()[CHECK]()
