@@ -105,5 +105,5 @@ def add_seen_doses(ys: Float[Array, "t d"], line: Timeline) -> Float[Array, "t d
     if line.doses is None:
         return ys
     at, amounts, seen_from = line.doses
-    seen = (line.saves[:, None] == at) & (jnp.arange(len(ys))[:, None] >= seen_from)
+    seen = (line.saves[:, None] == at[None]) & (jnp.arange(len(ys))[:, None] >= seen_from[None])
     return ys + jnp.matmul(seen.astype(ys.dtype), amounts, precision="highest")
