@@ -97,8 +97,6 @@ def accurate(ways: dict[str, Way], at: dict[str, float], reference: dict[str, fl
         for rtol in TOLERANCES:
             gradient, call = way(rtol)
             error = np.linalg.norm(relative(gradient) - relative(reference))
-            if not np.isfinite(error) or not relative(gradient).any():
-                break
             if error < ACCURACY * np.linalg.norm(relative(reference)):
                 found.append((call, f"{name}, rtol {rtol:.0e}"))
                 break
