@@ -107,7 +107,7 @@ def starts():
     def results(weights):
         return jax.vmap(jax.jacfwd(loss), (0, None, None))(weights, Y0S[:3], TARGETS[:3])
 
-    weights = rng.normal(size=(7, 4, 4)) / 2
+    weights = rng.normal(size=(11, 4, 4)) / 2  # 33 trajectories are enough for four devices
     actual = jax.jit(results)(weights)
     assert len(actual.sharding.device_set) == 4
     assert_same(actual, on_one_device(jax.jit(results), weights))
