@@ -12,7 +12,9 @@ model:
     lambda: 1/11.2
   states: {S: 0.9*14e6, E: 0, I: 0, R: 0, N: 14e6, D: 0}
   networks:
-    X: {}
+    # The forecast takes I far past its training values. Of tanh, softplus and no hidden layer, the
+    # last has the least error on the held-out training days.
+    X: {hidden: []}
   define:
     exposure: X(S/N, I, D/N)
   equations: &equations

@@ -57,7 +57,9 @@ def recovers(case: Case, ys: np.ndarray) -> bool:
     """Whether any library, derivative and threshold leaves exactly the hidden term."""
     wanted = case.term.as_coeff_Mul()[1]
     for terms in (each for each in libraries(case.states) if wanted in each):
-        for table in regressions(case, ys, terms):
+        with warnings.catch_warnings(action="ignore"):
+            tables = regressions(case, ys, terms)
+        for table in tables:
             theta, target = table[:, :-1], table[:, -1:] / np.linalg.norm(table[:, -1])
             for threshold, alpha in itertools.product(
                 np.geomspace(0.01, 0.9, 10), (1e-6, 1e-3, 0.05)

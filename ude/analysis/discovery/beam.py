@@ -38,9 +38,12 @@ class Beam:
             done = all(offer.score > best.score for offer in self.effects.offers(best))
             budget = self.screen.criterion.penalty(best.formula) + 1.5 * MARGIN if done else np.inf
             plain = [s for s in ranked[_WIDTH:] if not any(map(len, s.formula.inner.values()))]
-            parents = ranked[:_WIDTH] + plain[:_PLAIN_WIDTH]
+            # Either term of u - u^2 fits poorly alone, so polynomials have places of their own.
+            powers = [s for s in plain[_PLAIN_WIDTH:] if self._is_polynomial(s.formula)]
+            parents = ranked[:_WIDTH] + plain[:_PLAIN_WIDTH] + powers[:_PLAIN_WIDTH]
             longer = done and len(best.formula.terms) <= len(self.others.terms) + count
-            parents = parents[:3] if longer else parents
+            if longer:
+                parents = parents[:3] + [s for s in parents[3:] if self._can_undercut(s, best)]
             offers = [offer for parent in parents for offer in self.effects.offers(parent, budget)]
             self._try(offers, count + 1, _TRIES // 4 if longer else _TRIES)
             for scored in () if longer else self._level(count + 1)[:2]:
@@ -49,9 +52,20 @@ class Beam:
                 for formula in self._shorter(scored.formula):
                     self._keep(formula)
             now = min(map(_score, self._level(count + 1)), default=np.inf)
-            if longer and now > best.score:
+            hopeful = any(self._can_undercut(s, best) for s in self._level(count + 1))
+            if longer and now > best.score and not hopeful:
                 break
         return sorted(self.found.values(), key=_score)
+
+    def _can_undercut(self, parent: Scored, best: Scored) -> bool:
+        """Several plain terms can be a shorter answer than one with constants inside it."""
+        criterion = self.screen.criterion
+        return criterion.penalty(parent.formula) + criterion.charge < criterion.penalty(
+            best.formula
+        )
+
+    def _is_polynomial(self, formula: Formula) -> bool:
+        return not any(term.factors for term in formula.terms if term.target == self.target)
 
     def _keep(self, formula: Formula, bar: float = np.inf) -> float:
         if not self.library.has_room_for(formula.terms):
@@ -68,13 +82,14 @@ class Beam:
     def _try(self, offers: list[Offer], count: int, most: int) -> None:
         """Fits the most promising offers. No one shape may crowd out the others."""
         bar = min(map(_score, self._level(count)), default=np.inf) + MARGIN
-        plain, shaped = 0, collections.Counter()
+        plain, powers, shaped = 0, 0, collections.Counter()
         for score, parent, entry, constants in sorted(offers, key=lambda offer: offer.score):
+            polynomial = not entry.factors and self._is_polynomial(parent)
             if len(constants):
                 shape = entry.factors[-1].shape
                 if shaped[shape] >= max(most // 8, 1) or shaped.total() >= most:
                     continue
-            elif plain >= (most if score < bar else most // 3):
+            elif powers >= most if polynomial else plain >= (most if score < bar else most // 3):
                 continue
             inner = {f: parent.inner.get(f, np.zeros(0)) for f in entry.factors}
             inner |= dict.fromkeys(entry.factors[-1:], constants)
@@ -84,6 +99,8 @@ class Beam:
                 bar = min(bar, self._keep(formula, bar) + MARGIN)
             if len(constants):
                 shaped[entry.factors[-1].shape] += len(self.found) > before
+            elif polynomial:
+                powers += len(self.found) > before
             else:
                 plain += len(self.found) > before
 

@@ -97,9 +97,11 @@ class Effects:
         self.effects = effects
         self.overlap = np.r_[np.einsum("cr,cr->c", effects[:-1], effects[1:]), 0][: len(effects)]
         self.overlap[table.ends] = np.nan
-        self.inner = np.array([grid.shape[1] for grid in table.constants])
+        inner = np.array([grid.shape[1] for grid in table.constants])
+        self.kinds = np.array([bool(entry.factors) for entry in table.entries], int) + (inner > 0)
+        """Powers alone, factors without constants, and factors with them."""
         lengths = np.array([entry.length for entry in table.entries])
-        self.penalties = 2 * lengths + (1 + self.inner) * screen.criterion.charge
+        self.penalties = 2 * lengths + (1 + inner) * screen.criterion.charge
 
     def offers(self, parent: Scored, budget: float = np.inf) -> list[Offer]:
         """The best entries whose penalty, with the parent's, is within the budget."""
@@ -114,8 +116,8 @@ class Effects:
         left = np.maximum(residual @ residual - best, 0) + self.screen.response.rest
         scores = criterion.misfit(left) + penalties
         useful, offers = (best > 0) & (penalties < budget), []
-        for plain in (True, False):
-            chosen = np.flatnonzero(useful & ((self.inner == 0) == plain))
+        for kind in range(3):
+            chosen = np.flatnonzero(useful & (self.kinds == kind))
             for i in chosen[np.argsort(scores[chosen])[:_OFFERS]]:
                 grid = table.constants[i]
                 at = gain[table.starts[i] :][: len(grid)].argmax()
