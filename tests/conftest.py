@@ -14,7 +14,10 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
+    listed = set(Path(__file__).with_name("slow.txt").read_text().splitlines())
     for item in items:
+        if item.nodeid.removeprefix("tests/") in listed:
+            item.add_marker(pytest.mark.slow)
         if item.get_closest_marker("slow") and not config.getoption("--slow"):
             item.add_marker(pytest.mark.skip(reason="needs --slow"))
         if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
