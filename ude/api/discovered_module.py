@@ -121,7 +121,7 @@ def written(outcome: Outcome, record: Fit, sites: Sequence[Site], laws: Sequence
             fixed if varied is None else varied,
         )
         third = (args, signals) if signals else args
-        start = system.initial(args, np.zeros(len(data.columns)), np.array(0))
+        start = system.initial(args, np.zeros(len(data.columns)), np.array(0))  # pyright: ignore[reportArgumentType]
         return system.rate(t, y, third), system.observe(t, y, third), start
 
     constants = {name: symbols(name, ()) for law in laws for name in law.constants}
@@ -135,7 +135,7 @@ def written(outcome: Outcome, record: Fit, sites: Sequence[Site], laws: Sequence
     except NotImplementedError as error:
         raise _not_written(f'it uses the operation "{error}"') from None
     named = (record.states, rates), (record.columns, observed), (record.states, initial)
-    return Written(*(dict(zip(*pair, strict=True)) for pair in named), unknowns)
+    return Written(*(dict(zip(*pair, strict=True)) for pair in named), unknowns)  # pyright: ignore[reportCallIssue]
 
 
 def model_keys(outcome: Outcome, model: Written) -> tuple[dict[str, Any], dict[str, str]]:

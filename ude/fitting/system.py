@@ -144,7 +144,7 @@ class System(eqx.Module):
                 reset=event.reset and (lambda *point: ravel(self._call(event.reset, *point))),
             )
 
-        return [flat(event) for event in given]
+        return [flat(event) for event in given]  # pyright: ignore[reportArgumentType]
 
     def _call(self, function: Any, t: Array, y: Float[Array, " n"], args: PyTree) -> Any:
         if isinstance(function, Method):

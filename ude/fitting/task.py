@@ -163,7 +163,7 @@ def _joined(rows: Solution) -> Solution:
     worst = jnp.argmin(rows.ok, axis=1, keepdims=True)
     return dataclasses.replace(
         rows,
-        ts=rows.ts[..., 0],
+        ts=rows.ts[..., 0],  # pyright: ignore[reportIndexIssue]
         ys=rows.ys[:, :, 0],
         steps=rows.steps.max(axis=1),
         stiff=rows.stiff.any(axis=1),

@@ -32,25 +32,25 @@ def _origins(complete: np.ndarray) -> np.ndarray:
 
 
 def last_complete(ys: np.ndarray) -> np.ndarray:
-    return ys[_origins(np.isfinite(ys).all(axis=1))]
+    return ys[_origins(np.isfinite(ys).all(axis=1))]  # pyright: ignore[reportArgumentType]
 
 
 def forecast_rows(data: Dataset) -> Dataset:
     """Without the observations that no earlier row leads to."""
-    origins = [_origins(np.isfinite(y).all(axis=1)) for y in data.ys]
+    origins = [_origins(np.isfinite(y).all(axis=1)) for y in data.ys]  # pyright: ignore[reportArgumentType]
     return data.hiding([(o < 0) | (t[o] == t) for o, t in zip(origins, data.ts, strict=True)])
 
 
 def row_by_row(batch: Batch, plan: Plan) -> Batch:
     ts, seen = np.asarray(batch.ts), np.asarray(batch.seen)
-    origins = _origins(seen.all(axis=-1))
+    origins = _origins(seen.all(axis=-1))  # pyright: ignore[reportArgumentType]
     t0 = np.where(origins < 0, ts, np.take_along_axis(ts, origins, axis=1))
     columns = [plan.direct.index(state) for state in range(len(plan.states))]
     y0 = np.take_along_axis(np.asarray(batch.ys), origins[..., None], axis=1)[..., columns]
     seen = seen & (ts > t0)[..., None]
     ends = np.where(seen.any(axis=-1), ts, t0)
     inputs = {name: _stretches(signal, t0, ends) for name, signal in batch.inputs.items()}
-    return dataclasses.replace(batch, seen=seen, transitions=Transitions(t0, y0, inputs))
+    return dataclasses.replace(batch, seen=seen, transitions=Transitions(t0, y0, inputs))  # pyright: ignore[reportArgumentType]
 
 
 def _stretches(signal: Input, starts: np.ndarray, ends: np.ndarray) -> Input:

@@ -114,7 +114,7 @@ def _advance_all(optimizer: Any, bounds: Any, rate: Any, *starts: Any) -> Walker
     def refuse(z: Array) -> Array:
         raise InputError('Across hosts an optimiser cannot search a line. Use finish="lbfgs".')
 
-    return jax.vmap(lambda *start: _advance(optimizer, bounds, rate, *start, refuse))(*starts)
+    return jax.vmap(lambda *start: _advance(optimizer, bounds, rate, *start, refuse))(*starts)  # pyright: ignore[reportCallIssue]
 
 
 def walk_together(

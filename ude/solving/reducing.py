@@ -64,7 +64,8 @@ def reduce_ensemble(
         jax.device_put(params, y0s.device),
     )
     fold = Fold(update, summaries.shape[1])
-    return Reduced(*_fused(*operands, plan, fold, tuple(axes), platform_of(y0s)), plan.engine)
+    summaries, status = _fused(*operands, plan, fold, tuple(axes), platform_of(y0s))
+    return Reduced(summaries, status, plan.engine)
 
 
 @functools.partial(jax.jit, static_argnums=(6, 7, 8, 9))

@@ -92,7 +92,7 @@ def group(marks: Marks) -> tuple[Int[np.ndarray, " n"], list[int]]:
         some = members[:: len(members) // 1000 + 1]
         offsets = marks.values[some] - np.median(marks.values[some], axis=0)
         centre = some[np.abs(offsets / marks.reach[some[0]]).max(axis=(1, 2)).argmin()]
-        members = np.union1d(members, near(centre))
+        members = np.union1d(members, near(int(centre)))
         labels[members], free[members] = len(typical), False
         typical.append(int(centre))
     return labels, typical

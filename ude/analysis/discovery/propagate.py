@@ -54,7 +54,7 @@ def propagate(
     state[..., known + n : known + n + width] = start[..., n + known :]
     out = np.zeros((count, bins, columns, state.shape[2]))
     sums, counts = np.zeros((2, count, bins, columns))
-    for j, moving in enumerate(steps.any(axis=0)):
+    for j, moving in enumerate(steps.any(axis=0)):  # pyright: ignore[reportArgumentType]
         stop = known + n + (group[j] + 1) * width
         if moving:
             state[..., :stop] = moves[:, j, :, :n] @ state[..., :stop]

@@ -74,7 +74,7 @@ def respond(
         slopes = slopes_along(survey, task, fine, z, setting.weight, laws)
         part = propagate(slopes, fine, steps, outputs, pieces, task.spread)
         at_rows = slopes.residuals[:, parts :: parts + 1]
-        runs.append(Run(at_rows, at_rows, batch.seen, slopes.ok, slopes.states[:, 0], None))
+        runs.append(Run(at_rows, at_rows, batch.seen, slopes.ok, slopes.states[:, 0], None))  # pyright: ignore[reportArgumentType]
         link = (setting.link * (batch.linked & slopes.ok))[:, None]
         nodes = task.size + batch.piece[:, None] * n + np.arange(n)
         gap = (

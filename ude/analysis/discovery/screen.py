@@ -136,7 +136,7 @@ def _solve(matrix: np.ndarray, right: np.ndarray) -> np.ndarray:
     """For a symmetric matrix with a diagonal of about one."""
     if not len(right):
         return right
-    _, x, fault = scipy.linalg.lapack.dposv(matrix + 1e-13 * np.eye(len(right)), right)
+    _, x, fault = scipy.linalg.lapack.dposv(matrix + 1e-13 * np.eye(len(right)), right)  # pyright: ignore[reportAttributeAccessIssue]
     return 0 * right if fault else x
 
 

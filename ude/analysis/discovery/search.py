@@ -77,7 +77,7 @@ class Search:
                         f'The network "{role.name}" has no effect on the observations, so no '
                         "formula can be found for it. Remove it, or observe what it acts on."
                     )
-            screen = Screen(response, self._criterion(none, response.squares))
+            screen = Screen(response, self._criterion(none, response.squares))  # pyright: ignore[reportArgumentType]
             starts = []
             for scored in self._untried(screen, about):
                 start = others.copy()
@@ -250,4 +250,4 @@ class Search:
         """Linked nodes and pooled values are held by more than the data, and are not counted."""
         task = self.whole.context.task
         pooled = np.count_nonzero(self.setting.pool) * task.count
-        return len(formula.constants) + int(self.whole.free.sum()) - pooled
+        return len(formula.constants) + int(self.whole.free.sum() - pooled)

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -91,7 +91,7 @@ class Shape:
         root = builder.add(parse(self.text, Place("terms"), "the term"))
         return builder.graph(), root
 
-    def __call__(self, inputs: Sequence[Any], constants: Sequence[Any]) -> np.ndarray:
+    def __call__(self, inputs: Iterable[Any], constants: Iterable[Any]) -> np.ndarray:
         """In NumPy, with broadcasting. It is NaN outside its domain."""
         (graph, root), values = self.graph, []
         leaves = dict(zip((*self.inputs, *self.constants), (*inputs, *constants), strict=True))

@@ -81,7 +81,7 @@ def slopes_along(
 ) -> Slopes:
     """`task` holds the networks or the templates, and `laws` computes the same on the host."""
     shared, local = split(task, batch, z, np)
-    ok, ys, r, steep = jax.device_get(_path(task.but(batches=()), batch, shared, local, weight))
+    ok, ys, r, steep = jax.device_get(_path(task.but(batches=()), batch, shared, local, weight))  # pyright: ignore[reportArgumentType]
     (count, times, n), layout = ys.shape, survey.context.task.layout
     each = local[:, : layout.own], batch.args, batch.first, batch.trajectory
     points = (
@@ -101,7 +101,7 @@ def slopes_along(
         ):
             break
         tangents = [_tangent(*each) for each in zip(laws, calls, survey.roles, strict=True)]
-    slopes = slopes.reshape(count, times, *slopes.shape[1:])
+    slopes = slopes.reshape(count, times, *slopes.shape[1:])  # pyright: ignore[reportPossiblyUnboundVariable]
     calls = [np.dstack([x, tangent.outputs]) for x, tangent in zip(calls, tangents, strict=True)]
     return Slopes(
         ok,
@@ -109,7 +109,7 @@ def slopes_along(
         r,
         slopes[:, :, :n],
         slopes[:, :, n:] * steep[..., None],
-        start[::times] * batch.opens[:, None, None],
+        start[::times] * batch.opens[:, None, None],  # pyright: ignore[reportPossiblyUnboundVariable]
         [each.reshape(count, times, *each.shape[1:]) for each in calls],
     )
 
@@ -121,7 +121,7 @@ def _tangent(law: Function | None, x: np.ndarray, role: Role) -> Tangent:
     values = np.zeros((len(moved), role.outputs)) if law is None else law(moved.T).T
     values = np.nan_to_num(values, posinf=0, neginf=0).reshape(count + 1, *x.shape[:2], -1)
     slopes = np.moveaxis(values[1:] - values[0], 0, -1) / steps
-    return Tangent(np.nan_to_num(x, nan=1e100), values[0], slopes, role.signature.out)
+    return Tangent(np.nan_to_num(x, nan=1e100), values[0], slopes, role.signature.out)  # pyright: ignore[reportArgumentType]
 
 
 @eqx.filter_jit

@@ -31,8 +31,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 
 def _holds(value: Any) -> Any:
-    if isinstance(value, sympy.Piecewise) and [pair[0] for pair in value.args] == [1, 0]:
-        return value.args[0][1]
+    if isinstance(value, sympy.Piecewise) and [pair[0] for pair in value.args] == [1, 0]:  # pyright: ignore[reportIndexIssue]
+        return value.args[0][1]  # pyright: ignore[reportIndexIssue]
     return sympy.Ne(value, 0)
 
 
@@ -89,7 +89,7 @@ class _ConfigPrinter(StrPrinter):
     def _print_Symbol(self, expr: Any) -> str:
         return quoted(expr.name)
 
-    def _print_Exp1(self, expr: Any) -> str:
+    def _print_Exp1(self, expr: Any) -> str:  # pyright: ignore[reportIncompatibleMethodOverride]
         return "exp(1)"
 
     def _print_Piecewise(self, expr: Any) -> str:

@@ -60,7 +60,7 @@ def _run(closed: Any, args: list[np.ndarray]) -> list[np.ndarray]:
 
     def read(atom: Any) -> np.ndarray:
         return (
-            np.asarray(atom.val, atom.aval.dtype)
+            np.asarray(atom.val, atom.aval.dtype)  # pyright: ignore[reportAttributeAccessIssue]
             if isinstance(atom, core.Literal)
             else np.asarray(known[atom])
         )
