@@ -23,7 +23,7 @@ def _devices(platform: str) -> list[Any]:
 def choose_device(wanted: str, trajectories: int) -> Any:
     gpus, cpus = _devices("gpu"), _devices("cpu")
     if wanted != "auto" and not (gpus if wanted == "gpu" else cpus):
-        fix = "Install ude[cuda12] or ude[cuda13], or use" if wanted == "gpu" else "Use"
+        fix = "Install the extra cuda12 or cuda13, or use" if wanted == "gpu" else "Use"
         raise InputError(f'device is "{wanted}", but JAX finds none. {fix} device "auto".')
     large = wanted == "gpu" or (wanted == "auto" and trajectories >= GPU_TRAJECTORIES)
     return ((gpus + cpus) if large else (cpus + gpus) or jax.local_devices())[0]
