@@ -14,6 +14,8 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
+    # The notebooks take longest. Left to the end, they would keep one worker waiting for another.
+    items.sort(key=lambda item: "test_notebooks" not in item.nodeid)
     listed = set(Path(__file__).with_name("slow.txt").read_text().splitlines())
     for item in items:
         if item.nodeid.removeprefix("tests/") in listed:
