@@ -66,7 +66,7 @@ def _prepare(platform: str | None) -> str | None:
             raise Unsupported("fused kernels run on CPUs and NVIDIA GPUs only")
         if platform == "cuda":
             _gpu()
-        function = getattr(_handler(), f"ude_{platform}")
+        function = getattr(handler(), f"ude_{platform}")
     except Unsupported as error:
         return str(error)
     except (CompileError, OSError) as error:
@@ -77,10 +77,10 @@ def _prepare(platform: str | None) -> str | None:
 
 
 @functools.cache
-def _handler() -> ctypes.CDLL:
+def handler() -> ctypes.CDLL:
     parts = [
         f"// jaxlib {jaxlib.version.__version__}",
-        *map(header, ("launch.h", "pool.h", "handler.h")),
+        *map(header, ("launch.h", "pool.h", "signals.h", "handler.h")),
     ]
     flags = (f"-I{jax.ffi.include_dir()}", "-O1", "-pthread", "-ldl")
     library = ctypes.CDLL(str(compiler().build("\n".join(parts), *flags)))

@@ -54,7 +54,7 @@ static void work(const Launch& launch, Workspace& space) {
     Stepper lanes = {};
     lanes.group = group;
     space.w.load_shared(cell(launch, SHARED, group, 0));
-    for (i64 first = slice * size, keys[WINDOW]; first < last; first += WINDOW) {
+    for (i64 first = slice * size, keys[WINDOW]; first < last && !cancelled(launch); first += WINDOW) {
       const int count = sort_by_attempts(launch, group, first, least(last, first + WINDOW), keys);
       if (count) space.sums.clear();
       for (int i = 0; i < count; i += W) {
@@ -83,7 +83,7 @@ static void drain(const Launch& launch, Weights& w, i64 group) {
   i64 next = 0, last = 0;
   bool more = true;
   V nowhere[1];
-  for (int wasted = 0; more || any(lanes.active);) {
+  for (int wasted = 0; (more || any(lanes.active)) && !cancelled(launch);) {
     const int idle = __builtin_popcount(lanes_of(no(lanes.active)));
     wasted += idle;
     if (more && (wasted >= W * REFILL_COST || idle == W)) {

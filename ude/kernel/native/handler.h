@@ -127,7 +127,13 @@ template <class Device> bool launch_kernel(Device& device, i64 id, Launch& launc
     if (!built || !(kernel = device.load(built, failure))) return false;
     registry.add(id, kernel);
   }
-  return device.run(kernel, launch, failure);
+  launch.signals = &signals;
+  launch.signals_before = __atomic_load_n(&signals_handled, __ATOMIC_SEQ_CST);
+  const auto calm = [&] {
+    return __atomic_load_n(&signals, __ATOMIC_SEQ_CST) == launch.signals_before ||
+           failure.say("A signal ended a fused solve.");
+  };
+  return calm() && device.run(kernel, launch, failure) && calm();
 }
 
 Table to_table(const XLA_FFI_Buffer& buffer) {
@@ -187,6 +193,11 @@ template <class Device> XLA_FFI_Error* handle(XLA_FFI_CallFrame* frame) {
 EXPORT void ude_configure(Resolver ask, i64 threads) {
   pool.limit = threads;
   __atomic_store_n(&resolver, ask, __ATOMIC_RELEASE);
+}
+EXPORT int ude_hook(int number) { return hook(number); }
+EXPORT void ude_unhook(int number) { unhook(number); }
+EXPORT void ude_go_on() {
+  __atomic_store_n(&signals_handled, __atomic_load_n(&signals, __ATOMIC_SEQ_CST), __ATOMIC_SEQ_CST);
 }
 EXPORT XLA_FFI_Error* ude_cpu(XLA_FFI_CallFrame* frame) { return handle<Cpu>(frame); }
 EXPORT XLA_FFI_Error* ude_cuda(XLA_FFI_CallFrame* frame) { return handle<Cuda>(frame); }

@@ -87,3 +87,8 @@ template <class T> FN EveryLane<T> every_lane(T& x) { return {x}; }
 FN bool leader() { return true; }
 FN void settle() {}
 constexpr int TAPE_STRIDE = 1;
+
+// The handler then reports an error, so what the kernel has written is never read.
+FN bool cancelled(const Launch& launch) {
+  return __atomic_load_n(launch.signals, __ATOMIC_RELAXED) != launch.signals_before;
+}

@@ -43,3 +43,6 @@ FN int part() { return threadIdx.x % G; }
 FN bool leader() { return part() == 0; }
 FN void settle() { __syncwarp(); }
 constexpr int TAPE_STRIDE = 32 / G;
+
+// The handler does not wait for a GPU kernel, so it could not report that one gave up.
+FN bool cancelled(const Launch&) { return false; }

@@ -33,5 +33,7 @@ struct Launch : Settings {
   i64 pass;        // 1 when the stiff kernel takes over
   int* left_over;  // set when a trajectory is left for pass 1
   i64* counters;   // CPU only: one for the tasks, then one for each group
+  const int* signals;  // CPU only: a kernel gives up once this differs from `signals_before`
+  i64 signals_before;
   Table table[TABLES];
 };

@@ -112,6 +112,7 @@ FN void differentiate(const Launch& launch, Stepper& lanes, Weights& w, Sums& su
   int top = 0;
   i64 wanted = attempts > 0 ? (attempts - 1) / capacity : 0, chunk = 0, next_kept = 0;
   while (true) {
+    if (cancelled(launch)) return;
     if (chunk == next_kept && chunk < wanted) {
       if ((top == 0 || stack[top - 1].chunk < chunk) && top < launch.checkpoints) {
         stack[top++] = {lanes, chunk};
