@@ -60,7 +60,7 @@ def write_attractors(config: Config, path: Path) -> Basins:
     with jax.enable_x64():
         starts = parts.initial(data.covariates, data.first)
     options = spec.model_dump(include={"until", "tolerance"}, exclude_none=True)
-    options |= config.keys.solver.model_dump()
+    options |= config.keys.solver.model_dump(exclude={"max_events"})
     try:
         options |= {"window": window, "progress": True}
         basins = attractors(parts.model, starts=starts, states=parts.states, **options)

@@ -36,7 +36,6 @@ class Assembled:
     """For each state, a number, a `Parameter`, an `InitialValue` or "data"."""
     sources: dict[str, int]
     """For each state that a column observes directly, that column."""
-    max_events: int | None = None
 
     @property
     def observe(self) -> Callable | None:
@@ -150,7 +149,7 @@ def assemble(declared: Declarations, dataset: Dataset, *, python: Any = None) ->
             raise config.blame(at, error) from None
     equations = Equations(parameters | shared, networks, dict.fromkeys(states, 0.0), system)
     model = equations if python is None else python
-    return Assembled(model, equations, states, y0, sources, spec.max_events if triggers else None)
+    return Assembled(model, equations, states, y0, sources)
 
 
 def _parameter(declared: Declarations, section: str, name: str, spec: Any, label: str = "") -> Any:

@@ -19,7 +19,7 @@ PETAB_KEYS = {
     "fit": ("starts", "seed", "nominal", "seconds", "optimizer", "steps", "finish"),
     "solver": ("method", "rtol", "atol", "max_steps", "engine", "device"),
 }
-_METHODS = (*tableaus.METHODS, "kvaerno5", "heun", "euler")
+METHODS = (*tableaus.METHODS, "kvaerno5", "heun", "euler")
 
 
 @dataclass(frozen=True)
@@ -61,8 +61,8 @@ def read_config(path: "str | os.PathLike[str]", overrides: Sequence[str] = ()) -
     for assignment in [overrides] if isinstance(overrides, str) else overrides:
         document.override(assignment)
     config = Config(validate(schema.Config, document, document.data), document)
-    if (method := config.keys.solver.method) and method.lower() not in _METHODS:
-        fix = suggestion(method, _METHODS, "Choices")
+    if (method := config.keys.solver.method) and method.lower() not in METHODS:
+        fix = suggestion(method, METHODS, "Choices")
         raise document.value_error(("solver", "method"), f'there is no method "{method}".', fix)
     if config.keys.petab is not None:
         _check_petab(config)

@@ -128,7 +128,6 @@ def simulate(parts: Assembled, data: Dataset, solver: schema.Solver, seed: int =
                 doses=batch.doses,
                 breaks=times,
                 events=parts.equations.events() or None,
-                max_events=parts.max_events,
                 **options,
             )
             ys = np.asarray(solution.ys)
@@ -167,7 +166,7 @@ def explain_failure(parts: Assembled, data: Dataset, solver: schema.Solver, run:
     status = Status(run.status[i])
     message = f"{'The solve stopped' if len(data) == 1 else who} by t = {end:g}: {status}."
     if status == Status.EVENT_LIMIT:
-        return f"{message} Raise model.max_events, unless the events come ever faster there."
+        return f"{message} Raise solver.max_events, unless the events come ever faster there."
     if not (parts.is_python or parts.equations.system.noise) and end >= data.t0[i]:
         with on_device(solver):
             one = data.take([i]).at(np.linspace(data.t0[i], end, 2001))

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from ude.runs.values import Bound, Count, Names, Number, Positive, Section, Seed, Text, either
+from ude.runs.values import Bound, Count, Names, Number, Positive, Section, Text, Whole, either
 
 Pair = Annotated[list[Number], Field(min_length=2, max_length=2)]
 Share = Annotated[Number, Field(gt=0, lt=1)]
@@ -53,7 +53,6 @@ class Model(Section):
     define: dict[str, Text] = {}
     equations: dict[str, Text] = {}
     events: dict[str, Event] = {}
-    max_events: Count | None = None
     noise: dict[str, Text] = {}
     python: str | None = None
     sbml: str | None = None
@@ -75,7 +74,7 @@ class Variation(OneOf):
 class Simulate(Section):
     times: Annotated[list[float] | Range, either(mapping=Range, items=list[Number])]
     trajectories: Count | None = None
-    seed: Seed = 0
+    seed: Whole = 0
     vary: dict[str, Variation] = {}
 
 
@@ -88,7 +87,7 @@ class Test(Section):
     path: str | None = None
     last: Share | None = None
     ids: Annotated[list[str], Names] | None = None
-    warmup: Annotated[int, Field(ge=0)] = 0
+    warmup: Whole = 0
 
 
 class Data(Section):
@@ -123,10 +122,10 @@ class Fit(Section):
     """Keys left out are chosen by `ude.fit`."""
 
     loss: str = "scaled"
-    seed: Seed = 0
+    seed: Whole = 0
     starts: Annotated[Count, Field(le=100_000)] | None = None
     optimizer: Optimizer | None = None
-    steps: Seed | None = None
+    steps: Whole | None = None
     finish: Optimizer | None = None
     weight_decay: Annotated[Number, Field(ge=0)] | None = None
     holdout: Annotated[Number, Field(ge=0, lt=1)] | None = None
@@ -145,6 +144,7 @@ class Solver(Section):
     atol: Annotated[Number, Field(ge=0)] | None = None
     dt: Positive | None = None
     max_steps: Count | None = None
+    max_events: Count | None = None
     engine: Literal["auto", "fused", "diffrax"] = "auto"
     precision: Literal["float64", "float32"] = "float64"
     device: Literal["auto", "cpu", "gpu"] = "auto"

@@ -65,7 +65,6 @@ class Setup:
             fix = "Remove it, and set fit.loss to transitions. To make data, see data.generate."
             raise self.config.document.key_error(("model", "noise"), cause, fix)
         options = keys.fit.model_dump(exclude_none=True) | keys.solver.model_dump()
-        options |= keys.model.model_dump(include={"max_events"}, exclude_none=True)
         if folds := options.pop("cross_validate", None):
             try:
                 list(make_folds(self.data, **folds, seed=keys.fit.seed))

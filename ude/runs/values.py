@@ -58,7 +58,7 @@ Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_number)]
 Bound = Annotated[float, BeforeValidator(_number)]
 Positive = Annotated[Number, Field(gt=0)]
 Count = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_number)]
-Seed = Annotated[int, Field(ge=0, lt=2**32), BeforeValidator(_number)]
+Whole = Annotated[int, Field(ge=0, lt=2**32), BeforeValidator(_number)]
 Text = Annotated[str, Field(min_length=1)]
 Names = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 """Lets one value stand for a list of one."""
