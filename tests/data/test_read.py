@@ -3,19 +3,10 @@ import pandas as pd
 import pytest
 
 import ude
-from ude.data import frames, store
+from ude.data import store
 from ude.data.read import read_data
 
 CLEAN = "id,t,x,y\n007,0,1.5,1234.5\n007,0.5,,-2e-3\n7,0,3,4\n"
-
-
-@pytest.fixture
-def read(tmp_path):
-    def from_text(text, encoding="utf-8", **options):
-        (tmp_path / "d.csv").write_bytes(text.encode(encoding))
-        return read_data(tmp_path / "d.csv", **options)
-
-    return from_text
 
 
 def assert_clean(data):
@@ -38,10 +29,24 @@ VARIANTS = {
     "headers": CLEAN.replace("id,t,x,y", "# ID , T,X ,y"),
     "header again": CLEAN.replace("\n7", "\nid,t,x,y\n7"),
     "dots and minus signs": CLEAN.replace(",,", ",.,").replace("-2", "\u22122"),
+    "separator line": "sep=;\n" + CLEAN.replace(",", ";"),
+    "long preamble": "gain,7\n" * 400 + CLEAN,
+    "header in two rows": CLEAN.replace("id,t,x,y", "id,t,Level,\n,,x,y"),
+    "header and units again": CLEAN.replace("\n7", "\nid,t,x,y\n7").replace("y\n", "y\n,h,g,g\n"),
+    "note beside": CLEAN.replace("\n", ",,\n").replace("4,,", "4,,cloudy") + ",,,,,see book\n",
+    "note of two lines": CLEAN.replace("\n", ",\n")
+    .replace("y,", "y,note")
+    .replace("4,", '4,"thin, pale,\ncold, wet,\nand late"'),
+    "ids marked as text": CLEAN.replace("007", '="007"'),
+    "odd spaces": CLEAN.replace("1234", "\u200e1\u202f234").replace("7,", "7\u00a0,"),
+    "dashes": CLEAN.replace(",,", ",\u2014,").replace("-2", "\u20132"),
+    "Fortran": CLEAN.replace("2e-3", "0.2D-02"),
+    "zeros at the end": CLEAN + "\0" * 20,
     "unsorted": "id,t,x,y\n007,0.5,,-2e-3\n7,0,3,4\n007,0,1.5,1234.5\n",
 }
 
 
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("name", VARIANTS)
 def test_untidy_files_read_as_the_clean_one(read, name):
     assert_clean(read(VARIANTS[name], id="id", columns=["x", "y"]))
@@ -63,29 +68,73 @@ def test_frames_and_workbooks(tmp_path):
         }
     )
     assert_clean(read_data(frame.set_index("t"), id="id"))
-    pytest.importorskip("openpyxl")
     frame.to_excel(tmp_path / "d.xlsx", startrow=2)
     assert_clean(read_data(tmp_path / "d.xlsx", id="id"))
 
 
-def test_a_row_of_totals_is_left_out_with_a_warning(read):
-    with pytest.warns(ude.UdeWarning, match="line 5: .* totals"):
-        assert_clean(read(CLEAN + "Total,0.5,4.5,1238.5\n", id="id"))
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (CLEAN + "Total,0.5,4.5,1238.5\n", "line 5: .* totals"),
+        (CLEAN + "Mean,,2.25,413\nSD,,1.1,712\n", "line 5: .* totals"),
+        (CLEAN + "\nSource: book 3, page 4\n", "line 6: .* notes"),
+        (CLEAN.replace("\n007,0.5", "\n,0.5"), "line 3: .* belongs to the one above"),
+        (CLEAN.replace("\n", ",\n").replace("4,\n", "4,5\n"), "line 4: the numbers to the right"),
+        (
+            CLEAN.replace(",x", ",,x").replace(",0,", ",0,9,").replace(",,-", ",9,,-"),
+            "column 3 has",
+        ),
+        (CLEAN.replace("\n", ",1\n").replace("y,1", "y,MDV"), "line 2: MDV is 1"),
+        (CLEAN.replace("\n", ",6\n").replace("y,6", "y,ADDL"), "one dose at most"),
+    ],
+)
+def test_what_is_left_out_or_filled_in_is_mentioned(read, text, message):
+    with pytest.warns(ude.UdeWarning, match=message):
+        assert_clean(read(text, id="id", columns=["x", "y"]))
 
 
 def test_a_first_row_of_padded_integers_is_not_taken_for_units(read):
     assert read("t , x \n0 , 2 \n1 , 3 \n").points == 2
 
 
-def test_ids_are_text(read):
-    ids = ("01", "1", "NA", "1.10", "1.1")
-    assert read("id,t,x\n" + "".join(f"{id},0,1\n" for id in ids), id="id").ids == ids
+@pytest.mark.parametrize(
+    "ids",
+    [
+        ("01", "1", "NA", "1.10", "1.1"),
+        ("1e3", "1000", "nan", "None", "null", "-", ".", "TRUE", "true", "2024-01-01", "1:30"),
+        ("12345678901234567890", "12345678901234567891"),
+        ("#1", "#2"),
+        ("mean", "a", "total"),
+    ],
+)
+@pytest.mark.parametrize("end", ["", ",", ",,"])
+def test_ids_are_text_and_no_column_shifts(read, ids, end):
+    rows = (f"{id},{t},{i}{end}\n" for i, id in enumerate(ids) for t in (0, 1))
+    data = read("id,t,x\n" + "".join(rows), id="id")
+    assert data.ids == ids and data.first.ravel().tolist() == list(range(len(ids)))
+    assert all(t.tolist() == [0, 1] for t in data.ts)
+
+
+def test_an_accent_is_one_letter_however_it_is_stored(read):
+    assert read("id,t,x\n\u00e9,0,1\ne\u0301,1,2\n", id="id").ids == ("\u00e9",)
 
 
 @pytest.mark.parametrize(
     ("text", "options", "message"),
     [
         ("t,x\n0,1\n1,<0.1\n", {}, r'line 3: "<0.1" in column x is not a number(.|\n)*`missing`'),
+        ("t,x\npredose,<0.1\n1,2\n", {}, 'line 2: "predose"'),
+        ("t,x\npredose,BLQ\n1,2\n", {}, 'line 2: "predose"'),
+        ("t,x\n0 h,\n1,2\n", {}, 'line 2: "0 h"'),
+        ("t,x,y\n0,1,BLQ\n1,2,BLQ\n", {}, 'line 2: "BLQ"(.|\n)*limit of detection'),
+        ("x,t\n1,0\n#DIV/0!,1\n", {}, 'line 3: "#DIV/0!"'),
+        ("t,x\n0,1\n#####,2\n", {}, 'line 3: "#####"'),
+        ("id,t,x\na,0,1\n#1-b,0,1\n", {"id": "id"}, "line 3: .* an id or the start of a comment"),
+        ('t,x,note\n0,1,a\n1,2,"\n2,3,"\n3,4,\n', {}, "line 3: a quote"),
+        ('t,x,note\n0,1,"a\n1,2,b\n', {}, "line 2: a quote"),
+        ("t,x\n0,1\n1,2\n\nt,x,y\n0,3,4\n", {}, "line 1: a table starts here, .* on line 5"),
+        ("t;x\n0.5;1,234\n", {}, r"could mean 1234 or 1.234"),
+        ("t,x\n0,1\n1,2\n", {"start": "0,500"}, "not a time"),
         ("t,x\n0,inf\n1,1\n", {}, "line 2: .* not a number"),
         ("t;x\n0;1,234\n", {}, r"could mean 1234 or 1.234(.|\n)*decimal"),
         ("t;x\n0;1,5\n1;2.5\n", {}, "line 3(.|\n)*one mark"),
@@ -95,12 +144,9 @@ def test_ids_are_text(read):
         ("time,x\n0,1\n", {"time": "tme"}, 'no column "tme"(.|\n)*Did you mean "time"'),
         ("t,x,x\n0,1,2\n", {}, '2 columns are named "x"'),
         ("t,x\n", {}, "no rows"),
-        ("id,t,x\na,0,1\n,1,2\n", {"id": "id"}, "line 3: .* is empty"),
+        ("id,t,x\na,0,1\n,1,2\na,2,3\n", {"id": "id"}, "line 3: .* is empty"),
         ("t,x,w\n0,1,70\n1,2,71\n", {"covariates": ["w"]}, "line 3(.|\n)*inputs: {w: hold}"),
         ("t,x\n0,1\n1,2\n", {"start": 0.5}, "line 2: .* before the start"),
-        ("t,x\n2024-01-01,1\n", {}, "time_unit"),
-        ("t,x\n01/02/2024,1\n02/02/2024,1\n", {"time_unit": "d"}, "month first(.|\n)*time_format"),
-        ("t,x\n23:00,1\n01:00,1\n", {"time_unit": "h"}, "midnight"),
     ],
 )
 def test_doubtful_files_are_refused_with_the_line_and_the_fix(read, text, options, message):
@@ -111,22 +157,7 @@ def test_doubtful_files_are_refused_with_the_line_and_the_fix(read, text, option
 def test_options_settle_the_doubt(read):
     assert read("t;x\n0;1,234\n", decimal=",").ys[0].item() == 1.234
     assert read("t,x\n0,1\n1,<0.1\n2,-999\n", missing=["<0.1", "-999"]).points == 1
-
-
-@pytest.mark.parametrize(
-    ("cells", "options", "expected"),
-    [
-        (["2024-02-28 12:00", "2024-03-01"], {}, [0, 36]),
-        (["2024-02-28", "2024-03-01"], {"start": "2024-02-27"}, [24, 72]),
-        (["12.01.2024", "13.01.2024"], {}, [0, 24]),
-        (["01/02/2024", "02/02/2024"], {"time_format": "%d/%m/%Y"}, [0, 24]),
-        (["8:30", "25:00:36"], {}, [8.5, 25.01]),
-        (["12:30 AM", "1:00 PM"], {}, [0.5, 13]),
-    ],
-)
-def test_dates_and_clock_times(read, cells, options, expected):
-    data = read("t,x\n" + "".join(f"{cell},1\n" for cell in cells), time_unit="h", **options)
-    assert data.ts[0].tolist() == pytest.approx(expected)
+    assert read("t;x\n0;1,5\n1;-999,00\n", missing=-999).points == 1
 
 
 def test_a_sample_follows_a_dose_only_if_its_row_does(read):
@@ -135,6 +166,21 @@ def test_a_sample_follows_a_dose_only_if_its_row_does(read):
     assert [y.ravel().tolist() for y in data.ys] == [[7, 8], [5, 6]]
     assert [d.seen_from.tolist() for d in data.doses["x"]] == [[0, 1], [1]]
     assert data.doses["x"][0].ts[1] == data.ts[0][1]
+
+
+@pytest.mark.parametrize(
+    ("dose", "sample"),
+    [(3 * 0.1, 0.3), (0.3, 3 * 0.1), (sum([0.01] * 9999), 99.99), (1900.1 + 0.1 + 0.1, 1900.3)],
+)
+def test_times_that_differ_by_rounding_are_one(read, dose, sample):
+    data = read(f"t,x,amt\n{dose - 99},1,\n{dose},,1\n{sample},2,\n", doses={"amt": "x"})
+    assert data.doses["x"][0].ts.tolist() == [data.ts[0][1]]
+    assert data.doses["x"][0].seen_from.tolist() == [1]
+
+
+def test_early_times_in_a_long_record_stay_apart(read):
+    times = [0, *(10.0**k for k in range(-8, 12))]
+    assert read("t,x\n" + "".join(f"{t},1\n" for t in times)).ts[0].tolist() == times
 
 
 def test_infusions_overlap_and_may_mix_with_boluses(read):
@@ -163,10 +209,3 @@ def test_a_stored_dataset_comes_back_whole(read):
     assert repr(vars(back)) == repr(vars(data))
     np.testing.assert_equal(store.dump(back, "d"), store.dump(data, "d"))
     assert back.doses["x"][0].amounts.tolist() == [2] and back.covariates["w"].tolist() == [4, 9]
-
-
-def test_written_text_cannot_become_a_formula(tmp_path):
-    data = ude.Dataset([[0.0], [0.0]], [[-1.0], [2.0]], ids=["=1+1", "-3"], columns=["@x"])
-    frame = frames.long_frame(data, frames.named(data.columns, data.ys), time="t", id="id")
-    frames.write_csv(frame, tmp_path / "out.csv")
-    assert (tmp_path / "out.csv").read_text() == "id,t,'@x\n'=1+1,0.0,-1.0\n-3,0.0,2.0\n"

@@ -13,19 +13,45 @@ Decimal = Literal[".", ","]
 CellError = Callable[[int, str, str], InputError]
 """Makes the error for a row, from what is wrong with its cell and the fix."""
 
-MISSING = ("", ".", "-", "na", "n/a", "#n/a", "nan", "null", "none", "<na>", "nat")
+MISSING = (
+    "",
+    ".",
+    "-",
+    "\u2013",
+    "\u2014",
+    "na",
+    "n/a",
+    "#n/a",
+    "nan",
+    "null",
+    "none",
+    "<na>",
+    "nat",
+)
+CENSORED = re.compile(
+    r"[<>\u2264\u2265].*|(below |above )?(blq|bql|bdl|bld|alq|[abul]?lo[dq]|n\.?[dq]\.?|tntc)",
+    re.IGNORECASE,
+)
+"""A measurement that lies outside its assay's range."""
+SHEET_ERROR = re.compile(r"#[A-Z/0]+[!?]|#N/A|#NV|#{3,}", re.IGNORECASE)
 _SPACES = "[ '\u00a0\u2009\u202f\u2019]"
 _NUMBER = {
     point: re.compile(
         rf"[-+]?(?:(?:[0-9]+|[1-9][0-9]{{0,2}}(?:(?:[{group}]|{_SPACES})[0-9]{{3}})+)"
-        rf"(?:[{point}][0-9]*)?|[{point}][0-9]+)(?:[eE][-+]?[0-9]+)?"
+        rf"(?:[{point}][0-9]*)?|[{point}][0-9]+)(?:(?:[eE][-+]?|[dD][-+])[0-9]+)?"
     )
     for point, group in (".,", ",.")
 }
+_MARKS = {".": re.compile(f",|{_SPACES}"), ",": re.compile(rf"\.|{_SPACES}")}
+_PLAIN = str.maketrans({"\u2212": "-", "\u2013": "-", "d": "e", "D": "e", ",": "."})
 
 
 def as_text(values: Iterable[str]) -> np.ndarray:
     return np.array(values, dtype=StringDType())
+
+
+def holding(cells: np.ndarray, mark: str) -> np.ndarray:
+    return np.strings.find(cells, mark) >= 0
 
 
 def blank(cells: np.ndarray, missing: Iterable[str] = ()) -> np.ndarray:
@@ -41,24 +67,27 @@ def blank(cells: np.ndarray, missing: Iterable[str] = ()) -> np.ndarray:
 
 
 def reading(cell: str, decimal: Decimal) -> float | None:
-    cell = cell.replace("\u2212", "-")
-    if not _NUMBER[decimal].fullmatch(cell):
+    if not _NUMBER[decimal].fullmatch(cell.replace("\u2212", "-").replace("\u2013", "-")):
         return None
-    digits = re.sub(f"[{',' if decimal == '.' else '.'}]|{_SPACES}", "", cell)
-    return float(digits.replace(",", "."))
+    return float(_MARKS[decimal].sub("", cell).translate(_PLAIN))
 
 
 def decimal_mark(columns: Iterable[np.ndarray], separator: str) -> Decimal | None:
-    """The mark shown by the first cell that has only one reading. None if every cell has two."""
+    """The mark shown by the first cell that has only one reading. None if that leaves doubt."""
     columns = list(columns)
-    commas = [cells[np.strings.find(cells, ",") >= 0] for cells in columns]
+    commas = [cells[holding(cells, ",")] for cells in columns]
     if separator != ";" and not any(map(len, commas)):
         return "."
-    for cells in (*commas, *(c[np.strings.find(c, ".") >= 0] for c in columns)):
+    doubt = False
+    for position, cells in enumerate((*commas, *(c[holding(c, ".")] for c in columns))):
         for cell in cells:
             point, comma = reading(cell, "."), reading(cell, ",")
-            if (point is None) != (comma is None):
-                return "." if comma is None else ","
+            if point is not None and comma is None:
+                # Semicolons come with decimal commas, so one typed point does not make 1,234 big.
+                return None if doubt and "," not in cell else "."
+            if comma is not None and point is None:
+                return ","
+            doubt |= separator == ";" and point is not None and position < len(commas)
     return None
 
 
@@ -70,18 +99,21 @@ def to_numbers(
     rows = np.flatnonzero(~blank(cells, missing))
     given = cells[rows]
     # Python reads 1_000, and reads 1.234 in one way only, so such cells go the slow way.
-    if not any((np.strings.find(given, c) >= 0).any() for c in ("_" if decimal == "." else "_.")):
+    if not any(holding(given, mark).any() for mark in ("_" if decimal == "." else "_.")):
         try:
-            values[rows] = given.astype(np.float64)
+            plain = np.strings.replace(given, ",", ".") if decimal == "," else given
+            with np.errstate(all="ignore"):
+                values[rows] = plain.astype(np.float64)
             rows = rows[~np.isfinite(values[rows])]
         except ValueError:
             pass
     for row in rows.tolist():
         cell = cells[row]
         value = reading(cell, decimal or ".")
-        if value is not None and decimal is None and value != (other := reading(cell, ",")):
+        if decimal is None and (other := reading(cell, ",")) not in (None, value):
             fix = 'Say which with `decimal: "."` or `decimal: ","`.'
-            raise error(row, f"could mean {value:g} or {other:g}", fix)
+            also = "" if value is None else f"{value:g} or "
+            raise error(row, f"could mean {also}{other:g}", fix)
         if value is None or not np.isfinite(value):
             raise error(row, "is not a number", _advice(cell, decimal))
         values[row] = value
@@ -90,5 +122,12 @@ def to_numbers(
 
 def _advice(cell: str, decimal: Decimal | None) -> str:
     if decimal and reading(cell, "." if decimal == "," else ",") is not None:
-        return f'The decimal mark in this table is "{decimal}". Use one mark throughout.'
+        return f'`decimal`, or the rest of the table, gives "{decimal}". Use one mark throughout.'
+    if cell.startswith("="):
+        return "The formula has no saved value. Open the file in a spreadsheet, and save it again."
+    if CENSORED.fullmatch(cell):
+        return (
+            "A value beyond a limit of detection cannot be fitted as such. Put a number in its "
+            f'place, or leave such cells out by listing them under `missing`: ["{cell[:60]}"].'
+        )
     return "Write a number or leave the cell empty; to read it as empty, list it under `missing`."

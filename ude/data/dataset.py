@@ -12,6 +12,8 @@ from ude.core.forcing import Doses, Input
 from ude.data.arrays import each_doses, each_input, one_each, trajectories
 
 Floats = NDArray[np.float64]
+MAX_VALUES = 500_000_000
+"""The most that one simulation or prediction may give: 4 GB of them."""
 
 
 class Dataset:
@@ -100,7 +102,12 @@ class Dataset:
         """The same trajectories at other times, shared or one array each, with no observations."""
         each: Any = times if isinstance(times, list | tuple) else np.atleast_1d(np.asarray(times))
         if len(each) == 0 or np.ndim(each[0]) == 0:
-            each = [each] * len(self)
+            each = [np.asarray(each)] * len(self)
+        if (size := sum(map(np.size, each)) * max(len(self.columns), 1)) > MAX_VALUES:
+            raise InputError(
+                f"These times ask for {size:,} values, and the limit is {MAX_VALUES:,}. "
+                "Ask for fewer times, or for some of the trajectories at once."
+            )
         new = Dataset(
             list(each),
             columns=self.columns,

@@ -1,6 +1,5 @@
 """Tables for the user: one row for each trajectory and time."""
 
-import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, TextIO
@@ -9,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from ude.data.dataset import Dataset
+from ude.data.inert import inert
 
 
 def long_frame(
@@ -43,17 +43,13 @@ def covariate_columns(data: Dataset) -> list[tuple[str, np.ndarray]]:
 
 def write_csv(frame: pd.DataFrame, target: Path | TextIO) -> None:
     """Text that a spreadsheet would run as a formula is marked as text, with an apostrophe."""
-    frame = frame.rename(columns=_inert)
+    header = [inert(str(name)) for name in frame.columns]
+    frame = frame.set_axis(range(len(header)), axis=1)
     for name in frame.select_dtypes(exclude=["number", "bool"]):
-        frame[name] = frame[name].astype("category").map(_inert)
+        frame[name] = frame[name].astype("category").map(inert)
     # Spelling numbers is most of the work, and times and covariates repeat.
     for name in frame.select_dtypes("floating") if len(frame) > 10_000 else ():
         if len(pd.unique(frame[name].to_numpy()[:10_000])) < 2500:
             codes, values = pd.factorize(frame[name].to_numpy())
             frame[name] = pd.Categorical.from_codes(codes, pd.Index(values.astype(str)))
-    frame.to_csv(target, index=False, lineterminator="\n")
-
-
-def _inert(text: Any) -> Any:
-    risky = isinstance(text, str) and re.match(r"\s*[=+\-@]|[\t\r]", text)
-    return f"'{text}" if risky and not re.fullmatch(r"[-+][0-9.]+", text) else text
+    frame.to_csv(target, header=header, index=False, lineterminator="\n")

@@ -1,5 +1,6 @@
 """`read_data`: from a table to a Dataset."""
 
+import datetime
 import os
 import warnings
 from collections.abc import Mapping, Sequence
@@ -12,11 +13,13 @@ from ude.core.errors import InputError, UdeWarning
 from ude.data import cells
 from ude.data.clock import TimeUnit, read_times
 from ude.data.dataset import Dataset
+from ude.data.dates import is_date_or_clock
+from ude.data.hints import mention_flags, mention_ids
 from ude.data.layout import fold
 from ude.data.rows import Rows, group
-from ude.data.table import Table, read_table
+from ude.data.sources import read_table
+from ude.data.table import Table
 
-_ID_NAMES = ("id", "subject", "trajectory", "patient", "experiment", "treatment")
 _ROW_NAMES = ("", "unnamed: 0", "rownames")
 
 
@@ -41,7 +44,7 @@ def read_data(
     """Read a CSV, TSV, xlsx or Parquet file, or a DataFrame, with one row for each time.
 
     Args:
-        time: The column of times: numbers, dates or clock times.
+        time: The column of times: numbers, dates or clock times. "date + clock" joins two.
         id: The column that has one value for each trajectory.
         columns: The observed columns, in order. By default, all other columns of numbers.
         start: The time of the initial values. By default, each trajectory's first row.
@@ -53,12 +56,14 @@ def read_data(
         decimal: The decimal mark, where the file leaves it in doubt.
         missing: More spellings of a missing value, such as "<0.1" or "-999".
         time_unit: The unit in which to count dates and clock times.
-        time_format: How dates are written, in `strptime` codes, where that is in doubt.
+        time_format: How dates are written, in `strptime` codes, or "excel" or "unix".
         sheet: The sheet to read, in a workbook that has several.
     """
     if decimal not in (None, ".", ","):
         raise InputError(f'decimal is "." or ",", not {decimal!r}.')
     columns = None if columns is None else _listed(columns)
+    time, id, sheet = str(time), *(None if name is None else str(name) for name in (id, sheet))
+    start = str(start) if isinstance(start, datetime.date | np.datetime64) else start
     covariates = _listed(covariates)
     timing = [
         v for v in (*(rates or {}).values(), *(durations or {}).values()) if isinstance(v, str)
@@ -91,11 +96,11 @@ def read_data(
 
 
 def _listed(names: Sequence[str]) -> list[str]:
-    return [names] if isinstance(names, str) else [str(name) for name in names]
+    return [str(name) for name in ([names] if np.isscalar(names) else names)]
 
 
 def unclaimed(table: Table, claimed: Sequence[str | None]) -> list[str]:
-    """The columns with no other role, but for those of row numbers and those of words alone."""
+    """The columns with no other role, but for those of row numbers, words or dates."""
     for name in filter(None, claimed):
         table.column(name)
     taken = {table.find(name) for name in claimed if name}
@@ -110,7 +115,10 @@ def _is_words(column: np.ndarray) -> bool:
     if column.dtype.kind != "T":
         return column.dtype.kind in "mM"
     given = column[~cells.blank(column)]
-    return len(given) > 0 and all(cell[0].isalpha() for cell in given)
+    return len(given) > 0 and all(
+        (cell[0].isalpha() and not cells.CENSORED.fullmatch(cell)) or is_date_or_clock(cell)
+        for cell in given
+    )
 
 
 def tabulate(
@@ -142,7 +150,7 @@ def tabulate(
     times, start = read_times(table, time, groups, start=start, unit=time_unit, format=time_format)
     rows = Rows.sort(table, ids, groups, times, start)
     if id is None and (np.diff(rows.times) == 0).any():
-        _mention_ids(table, [*columns, *covariates])
+        mention_ids(table, [*columns, *covariates])
 
     empty = np.full(len(table), np.nan)
     ys = [empty if optional and table.find(c) is None else rows.numbers(c) for c in columns]
@@ -156,6 +164,7 @@ def tabulate(
         dosed |= values != 0
     for values in signals.values():
         driven |= ~np.isnan(values)
+    mention_flags(table, rows.order[observed], [*columns, *covariates, *inputs])
     early = rows.times < rows.t0[rows.groups]
     unobserved = (np.bincount(rows.groups, observed) == 0)[rows.groups]
     samples = (observed | ~(dosed | driven) | unobserved) & ~early
@@ -198,13 +207,3 @@ def _durations(
     else:
         raise InputError(f"A rate or a duration is a column, or a number above 0, not {given}.")
     return values if rate is None else np.abs(amounts) / np.where(values > 0, values, np.inf)
-
-
-def _mention_ids(table: Table, used: Sequence[str]) -> None:
-    for name in table.names:
-        if fold(name) in _ID_NAMES and name not in used and len(set(table.text(name))) > 1:
-            message = (
-                f"{table.file}: rows that share a time are read as replicates of one trajectory. "
-                f"For one trajectory for each {name}, set `id` to {name}."
-            )
-            warnings.warn(message, UdeWarning, stacklevel=4)

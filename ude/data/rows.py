@@ -1,5 +1,6 @@
 """Sorts a table's rows into trajectories, and reads what acts on each from its columns."""
 
+import unicodedata
 import warnings
 from dataclasses import dataclass
 from typing import Literal
@@ -17,11 +18,31 @@ def group(table: Table, id: str | None) -> tuple[list[str] | None, np.ndarray]:
         return None, np.zeros(len(table), np.int64)
     cells = table.text(id)
     if (empty := cells == "").any():
-        raise table.error(id, int(empty.argmax()), "is empty", "Give every row its id.")
+        # Merged cells, or a tidy hand, leave each id on the first row of its block alone.
+        if empty[0] or len(set(cells[~empty].tolist())) < (~empty).sum():
+            raise table.error(id, int(empty.argmax()), "is empty", "Give every row its id.")
+        message = f"from here on, a row with no {id} belongs to the one above it."
+        warnings.warn(f"{table.place(int(empty.argmax()))}: {message}", UdeWarning, stacklevel=4)
+        cells = cells[~empty][np.cumsum(~empty) - 1]
     starts = np.flatnonzero(np.append(True, cells[1:] != cells[:-1]))
     known: dict[str, int] = {}
-    runs = [known.setdefault(name, len(known)) for name in cells[starts].tolist()]
+    names = (unicodedata.normalize("NFC", name) for name in cells[starts].tolist())
+    runs = [known.setdefault(name, len(known)) for name in names]
     return list(known), np.repeat(runs, np.diff(starts, append=len(cells)))
+
+
+def _rounding(times: np.ndarray, groups: np.ndarray, first: np.ndarray) -> np.ndarray:
+    """How far rounding alone may have moved each of the sorted times, as 3 x 0.1 is from 0.3.
+
+    A sum of steps errs in proportion to the time that has passed. At the start none has, so the
+    gap to the next time sets the scale. The whole span cannot: times may be 1e-6, 1e-5, ..., 1e11.
+    """
+    near = np.maximum(
+        4 * np.finfo(float).eps * np.abs(times), 1e-12 * (times - times[first][groups])
+    )
+    new = first | (np.diff(times, prepend=times[0]) > 0)
+    ahead = np.append(np.diff(times[new]) * ~first[new][1:], 0)
+    return np.maximum(near, 1e-14 * ahead[np.cumsum(new) - 1])
 
 
 @dataclass
@@ -47,15 +68,13 @@ class Rows:
         order = np.lexsort((times, groups))
         groups, times = groups[order], times[order]
         first = np.append(True, groups[1:] != groups[:-1])
-        span = times[np.roll(first, -1)] - times[first]
-        # Times that differ by rounding alone, such as 0.3 and 3 x 0.1, are one time.
-        near = np.maximum(4 * np.finfo(float).eps * np.abs(times), 1e-14 * span[groups])
+        near = _rounding(times, groups, first)
         if start is not None:
             times = np.where(np.abs(times - start) <= near, start, times)
         new = first | (np.diff(times, prepend=times[0]) > near)
         moment = np.cumsum(new) - 1
         times, order = times[new][moment], order[np.lexsort((order, moment))]
-        t0 = times[first] if start is None else np.full(len(span), start)
+        t0 = times[first] if start is None else np.full(first.sum(), start)
         return cls(table, ids, order, groups, times, t0)
 
     def numbers(self, name: str) -> np.ndarray:

@@ -1,10 +1,8 @@
-"""A table from a file or a DataFrame, with columns that are typed only when they are asked for."""
+"""A table whose columns are typed only when they are asked for."""
 
-import io
-import os
-import zipfile
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import datetime
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,8 +11,8 @@ import numpy as np
 import pandas as pd
 
 from ude.core.errors import InputError
-from ude.data import cells, layout
-from ude.data.text import decode, read_bytes
+from ude.data import cells
+from ude.data.layout import fold
 from ude.models.source import Place, suggestion
 
 
@@ -27,6 +25,8 @@ class Table:
     lines: np.ndarray | None = None
     header: int = 0
     separator: str = ","
+    typed: dict[int, np.ndarray] = field(default_factory=dict)
+    """By column, the cells of text that their source held as numbers. The others are NaN."""
     decimal: cells.Decimal | None = "."
     missing: Sequence[str] = ()
 
@@ -35,38 +35,59 @@ class Table:
 
     def find(self, name: str) -> int | None:
         """The column of that name, or else the one that differs only in case and spaces."""
-        for spell in (str, layout.fold):
-            found = [i for i, own in enumerate(self.names) if spell(own) == spell(name)]
+        for change in (str, fold):
+            wanted = change(name)
+            found = [i for i, own in enumerate(self.names) if change(own) == wanted]
             if len(found) > 1:
                 cause = f'{len(found)} columns are named "{name}".'
-                raise self._heading().error(cause, "Rename all but one.")
+                fix = "Rename all but one. Replicates go in rows of their own, at the same time."
+                raise self._heading().error(cause, fix)
             if found:
                 return found[0]
         return None
+
+    def index(self, name: str) -> int:
+        if (index := self.find(name)) is None:
+            raise self._heading().error(f'there is no column "{name}".', self.hint(name))
+        return index
 
     def hint(self, name: str) -> str:
         return suggestion(name, filter(None, self.names), f"Columns in {Path(self.file).name}")
 
     def column(self, name: str) -> np.ndarray:
-        if (index := self.find(name)) is None:
-            raise self._heading().error(f'there is no column "{name}".', self.hint(name))
-        return self.columns[index]
+        return self.columns[self.index(name)]
+
+    def untyped(self, index: int) -> np.ndarray:
+        """A column as text, with the cells that are known to be numbers left empty."""
+        text = _as_text(self.columns[index])
+        return np.where(np.isnan(self.typed[index]), text, "") if index in self.typed else text
 
     def numbers(self, name: str) -> np.ndarray:
-        column = self.column(name)
-        if column.dtype.kind not in "fiub":
-            text = self.text(name)
-            return cells.to_numbers(text, self.decimal, self.missing, partial(self.error, name))
-        values = column.astype(np.float64)
+        index = self.index(name)
+        column = self.columns[index]
+        if column.dtype.kind in "fiub":
+            values = column.astype(np.float64)
+        else:
+            error = partial(self.error, name)
+            values = cells.to_numbers(self.untyped(index), self.decimal, self.missing, error)
+            if index in self.typed:
+                values = np.where(np.isnan(self.typed[index]), values, self.typed[index])
+        # A code such as -999 is the same code when it is saved as -999.00.
+        kind = column.dtype if column.dtype.kind == "f" else np.dtype(np.float64)
         for word in self.missing:
-            values[values == cells.reading(word, ".")] = np.nan
+            code = cells.reading(word, "," if "," in word and self.decimal == "," else ".")
+            if code is not None:
+                with np.errstate(over="ignore"):
+                    values[values == kind.type(code)] = np.nan
+            elif word.lower().lstrip("+-") in ("inf", "infinity") and word.count("-") < 2:
+                values[values == (-np.inf if word[0] == "-" else np.inf)] = np.nan
         if np.isinf(values).any():
-            raise self.error(name, int(np.isinf(values).argmax()), "is not a finite number")
+            fix = "To read it as empty, list it under `missing`."
+            raise self.error(name, int(np.isinf(values).argmax()), "is not a finite number", fix)
         return values
 
     def text(self, name: str) -> np.ndarray:
-        column = self.column(name)
-        return column if column.dtype.kind == "T" else cells.as_text([_spell(v) for v in column])
+        return _as_text(self.column(name))
 
     def place(self, row: int) -> Place:
         if self.lines is None:
@@ -76,8 +97,8 @@ class Table:
 
     def error(self, name: str, row: int, problem: str, fix: str = "") -> InputError:
         """An error about one cell."""
-        cell, place = _spell(self.column(name)[row]), self.place(row)
-        start = sum(len(_spell(column[row])) + 1 for column in self.columns[: self.find(name)])
+        cell, place = spell(self.column(name)[row]), self.place(row)
+        start = sum(len(spell(column[row])) + 1 for column in self.columns[: self.find(name)])
         subject = f'"{cell[:60]}"' if cell else "the cell"
         place = Place(place.file, place.line, start, place.text)
         return place.error(f"{subject} in column {name} {problem}.", fix, width=len(cell) or 1)
@@ -86,94 +107,21 @@ class Table:
         return Place(self.file, self.header, 0, self.separator.join(self.names) * bool(self.header))
 
 
-def read_table(
-    source: "str | os.PathLike[str] | pd.DataFrame",
-    *,
-    time: str,
-    id: str | None = None,
-    wanted: Sequence[str] = (),
-    more: bool = False,
-    decimal: cells.Decimal | None = None,
-    missing: Sequence[str] = (),
-    sheet: str | None = None,
-) -> Table:
-    """Read a table. `wanted` names columns of numbers; with `more`, any other may be one too."""
-    if isinstance(source, pd.DataFrame):
-        table = _from_frame(source, "the DataFrame")
-    elif isinstance(source, str | os.PathLike):
-        names = [time, *([id] if id else []), *wanted]
-        table = _from_file(Path(source), names, id, sheet)
-    else:
-        raise InputError(f"the data must be a path or a DataFrame, not {type(source).__name__}.")
-    used = {layout.fold(name) for name in (time, *(table.names if more else wanted)) if name != id}
-    texts = [
-        column
-        for name, column in zip(table.names, table.columns, strict=True)
-        if layout.fold(name) in used and column.dtype.kind == "T"
-    ]
-    table.decimal, table.missing = decimal or cells.decimal_mark(texts, table.separator), missing
-    if not len(table):
-        raise Place(table.file).error("the table has no rows of numbers under its header.")
-    return table
+def _as_text(column: np.ndarray) -> np.ndarray:
+    if column.dtype.kind == "T":
+        return column
+    values, codes = np.unique(column, return_inverse=True)
+    return cells.as_text([spell(value) for value in values])[codes]
 
 
-def _from_file(path: Path, wanted: list[str], id: str | None, sheet: str | None) -> Table:
-    raw, separator = read_bytes(path), ","
-    if raw.startswith(b"PAR1"):
-        try:
-            return _from_frame(pd.read_parquet(io.BytesIO(raw)), str(path))
-        except ImportError:
-            raise _needs_extra(path) from None
-        except (ValueError, OSError) as error:
-            raise InputError(f"{path}: this Parquet file cannot be read: {error}") from None
-    if raw.startswith(b"PK\x03\x04"):
-        rows = _sheet_rows(raw, path, sheet)
-    elif raw.startswith(b"\xd0\xcf\x11\xe0"):
-        raise InputError(f"{path}: old Excel files are not read.\nSave it as .xlsx or .csv.")
-    else:
-        text = decode(raw, str(path))
-        del raw
-        separator = layout.find_separator(text, wanted)
-        rows = layout.split_rows(text, separator, str(path))
-    (header, names), columns, lines = layout.gather(rows, str(path), wanted, separator, id)
-    return Table(str(path), names, columns, lines, header, separator)
-
-
-def _sheet_rows(raw: bytes, path: Path, sheet: str | None) -> Iterator[layout.Row]:
-    try:
-        import openpyxl  # pyright: ignore[reportMissingModuleSource]
-    except ImportError:
-        raise _needs_extra(path) from None
-    try:
-        book = openpyxl.load_workbook(io.BytesIO(raw), data_only=True)
-    except (zipfile.BadZipFile, KeyError, ValueError, OSError):
-        raise InputError(f"{path}: this is not an .xlsx workbook.\nSave it as .csv.") from None
-    filled = [page.title for page in book.worksheets if page.max_row > 1]
-    if sheet not in book.sheetnames and (sheet is not None or len(filled) != 1):
-        fix = suggestion(sheet or "", filled, "Sheets with data")
-        raise InputError(f"{path}: say which sheet to read, with `sheet`.\n{fix}")
-    for line, row in enumerate(book[sheet or filled[0]].iter_rows(values_only=True), 1):
-        yield line, [_spell(value) for value in row]
-
-
-def _needs_extra(path: Path) -> InputError:
-    fix = "Install it with `pip install openpyxl pyarrow`, or save the table as .csv."
-    return InputError(f"{path}: the reader for this kind of file is not installed.\n{fix}")
-
-
-def _from_frame(frame: pd.DataFrame, file: str) -> Table:
-    levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
-    frame = frame.reset_index(levels) if levels else frame
-    columns = []
-    for _, series in frame.items():
-        plain = isinstance(series.dtype, np.dtype) and series.dtype.kind in "fiubmM"
-        columns.append(series.to_numpy() if plain else cells.as_text([_spell(v) for v in series]))
-    return Table(file, [str(name).strip() for name in frame.columns], columns)
-
-
-def _spell(value: Any) -> str:
-    if pd.isna(value) is True or pd.isna(value) is np.True_:
+def spell(value: Any) -> str:
+    """The value of a DataFrame or a workbook, as its cell in a CSV file."""
+    if isinstance(value, str):
+        return value.strip()
+    if value is None or pd.isna(value) is True or pd.isna(value) is np.True_:
         return ""
     if isinstance(value, float | np.floating | bool | np.bool_) and float(value).is_integer():
         return str(int(value))
+    if isinstance(value, datetime.timedelta | np.timedelta64):
+        return str(pd.Timedelta(value))
     return str(value).strip()

@@ -56,8 +56,11 @@ def decode(raw: bytes, name: str) -> str:
             text = raw.decode("cp1252")
         except UnicodeDecodeError:
             text = "\0"
+    # Old DOS tools end a file with Ctrl-Z, and loggers with zeros.
+    text = text[:1] + text[1:].rstrip("\x1a\0") if text.endswith(("\x1a", "\0")) else text
     if "\0" in text:
         raise InputError(f"{name}: this is not text in a known encoding.\nSave it as UTF-8.")
-    # Old DOS tools end a file with Ctrl-Z, and joined files keep their byte-order marks.
-    text = text.rstrip("\x1a").replace("\ufeff", "")
+    # Joined files keep their byte-order marks, and pasted text its invisible ones.
+    for mark in "\ufeff\u200b\u200e\u200f":
+        text = text.replace(mark, "")
     return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")

@@ -1,6 +1,7 @@
 """A validated config, with the document that it came from."""
 
 import os
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,15 +34,19 @@ class Config:
 
     def file(self, text: str, *at: str | int) -> Path:
         """An existing file, relative to the config; in an override, to the current folder first."""
-        path = Path(os.path.expanduser(text))
+        path = Path(text if "\0" in text else os.path.expanduser(text))
         overridden = any(at[: len(done)] == done for done in self.document.overridden)
         if not (overridden and is_file(path)):
             path = self.document.folder / path
-        if not is_file(path) and is_file(Path(str(path).replace("\\", "/"))):
-            path = Path(str(path).replace("\\", "/"))
-        if not is_file(path):
-            raise self.document.value_error(at, f"there is no file {path}.", missing_file(path))
-        return path
+        # As it is written, as Windows writes it, and as macOS stores its accents.
+        decomposed = self.document.folder / unicodedata.normalize("NFD", text)
+        for found in (path, Path(str(path).replace("\\", "/")), decomposed):
+            if is_file(found):
+                return found
+        fix = missing_file(path)
+        if not text.isprintable():
+            fix = "In double quotes, a backslash changes the next letter. Write the path with /."
+        raise self.document.value_error(at, f"there is no file {path}.", fix)
 
     def with_sbml(self, model: schema.Model, *at: str) -> schema.Model:
         """The model, with the contents of its SBML file written out."""

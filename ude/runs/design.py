@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ude.core.errors import InputError
-from ude.data.dataset import Dataset
+from ude.data.dataset import MAX_VALUES, Dataset
 from ude.models.source import suggestion
 from ude.runs import schema
 from ude.runs.assemble import start_name
@@ -14,15 +14,22 @@ from ude.runs.declarations import Declarations
 from ude.runs.document import KeyPath
 
 MAX_TRAJECTORIES = 5_000_000
-MAX_VALUES = 500_000_000
+MAX_GRID = 50_000_000
+
+
+def _steps(start: float, to: float, step: float) -> float:
+    count = (to - start) / step if step else -1
+    asked = f"from {start:g} to {to:g} in steps of {step:g}"
+    if count < -1e-9:
+        raise InputError(f"{asked} never gets there. Give the step the sign of its direction.")
+    if count > MAX_GRID:
+        raise InputError(f"{asked} gives over {MAX_GRID:,} values. Take a larger step.")
+    return max(count, 0)
 
 
 def grid(start: float, to: float, step: float) -> np.ndarray:
     """Evenly spaced values, with both ends."""
-    count = (to - start) / step if step else math.inf
-    if not -1e-9 <= count <= MAX_VALUES // 10:
-        problem = "never gets there" if count < 0 or not step else "gives too many values"
-        raise InputError(f"from {start:g} to {to:g} in steps of {step:g} {problem}.")
+    count = _steps(start, to, step)
     # Rounding undoes the error of the product, so that 3 x 0.1 is 0.3.
     digits = 14 - math.floor(math.log10(max(abs(start), abs(to), abs(step))))
     values = start + step * np.arange(math.floor(count + 1e-9) + 1)
@@ -35,7 +42,8 @@ def grid(start: float, to: float, step: float) -> np.ndarray:
 
 def sample_times(declared: Declarations, spec: schema.Simulate, at: KeyPath) -> np.ndarray:
     if isinstance(spec.times, schema.Range):
-        times = _grid(declared, spec.times, (*at, "times"))
+        _size(declared, spec.times, (*at, "times"))
+        times = grid(spec.times.start, spec.times.to, spec.times.step)
     else:
         times = np.array(spec.times)
     gaps, may_fall = np.diff(times), not isinstance(spec, schema.Generate)
@@ -45,11 +53,13 @@ def sample_times(declared: Declarations, spec: schema.Simulate, at: KeyPath) -> 
     return times
 
 
-def _grid(declared: Declarations, spec: schema.Range, at: KeyPath) -> np.ndarray:
+def _size(declared: Declarations, spec: schema.Range, at: KeyPath) -> int:
+    """How many values a grid has, found without making it."""
     try:
-        return grid(spec.start, spec.to, spec.step)
+        count = _steps(spec.start, spec.to, spec.step)
     except InputError as error:
         raise declared.config.blame(at, error) from None
+    return math.ceil(count - 1e-9 * max(count, 1)) + 1
 
 
 def draw(declared: Declarations, spec: schema.Simulate, at: KeyPath) -> tuple[int, dict]:
@@ -59,32 +69,31 @@ def draw(declared: Declarations, spec: schema.Simulate, at: KeyPath) -> tuple[in
     each point is repeated that often, with its own random draws.
     """
     model, document = declared.spec, declared.config.document
-    grids = {}
+    ranges, count = {}, spec.trajectories or 1
     for name, way in spec.vary.items():
         known = [*model.parameters, *model.states]
         if name not in known and name not in declared.free_names() and model.python is None:
             cause = f'"{name}" is to vary, but is not a parameter or a state.'
             raise document.key_error((*at, "vary", name), cause, suggestion(name, known, "Names"))
         if way.grid:
-            grids[name] = _grid(declared, way.grid, (*at, "vary", name, "grid"))
-        elif (way.uniform and way.uniform[0] > way.uniform[1]) or (
+            ranges[name] = way.grid
+            count *= _size(declared, way.grid, (*at, "vary", name, "grid"))
+        elif (way.uniform and not 0 <= way.uniform[1] - way.uniform[0] < math.inf) or (
             way.normal and way.normal[1] < 0
         ):
             cause = "write uniform: [low, high], or normal: [mean, sd] with an sd of 0 or more."
             raise document.key_error((*at, "vary", name), cause)
-    repeats = spec.trajectories or 1
-    count = repeats * math.prod(map(len, grids.values()))
-    size = count * len(sample_times(declared, spec, at)) * max(len(model.states), 1)
+    width = max(len(model.states), len(declared.observed), 1)
+    size = count * max(len(sample_times(declared, spec, at)) * width, len(spec.vary))
     if count > MAX_TRAJECTORIES or size > MAX_VALUES:
-        cause = f"this asks for {count:,} trajectories and {size:,} values."
+        cause = f"this asks for {_many(count)} trajectories and {_many(size)} values."
         fix = (
             f"The limits are {MAX_TRAJECTORIES:,} and {MAX_VALUES:,}. Save fewer times, or call "
             "ude.solve_ensemble on one part at a time."
         )
         raise document.key_error(at, cause, fix)
 
-    points = dict(zip(grids, np.meshgrid(*grids.values(), indexing="ij"), strict=True))
-    values = {}
+    values, repeats = {}, count
     for name, way in spec.vary.items():
         # Each name has its own stream, so adding a name leaves the others' draws as they were.
         rng = np.random.default_rng([spec.seed, *name.encode()])
@@ -93,9 +102,15 @@ def draw(declared: Declarations, spec: schema.Simulate, at: KeyPath) -> tuple[in
         elif way.normal:
             drawn = rng.normal(way.normal[0], way.normal[1], count)
         else:
-            drawn = np.repeat(points[name].ravel(), repeats)
+            points = grid(ranges[name].start, ranges[name].to, ranges[name].step)
+            repeats //= len(points)
+            drawn = np.resize(np.repeat(points, repeats), count)
         values[start_name(name) if name in model.states else name] = drawn
     return count, values
+
+
+def _many(count: int) -> str:
+    return f"{count:,}" if count < 10**18 else "over 10^18"
 
 
 def blank_data(

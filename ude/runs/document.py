@@ -5,6 +5,7 @@ says what they are.
 """
 
 import re
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,6 +23,12 @@ MAX_ENTRIES = 200_000
 
 KeyPath = tuple[str | int, ...]
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_PLAIN = {
+    **dict.fromkeys((0xA0, 0x2009, 0x202F, 0x3000), " "),
+    **dict.fromkeys((0x201C, 0x201D, 0x201E), '"'),
+    **dict.fromkeys((0x85, 0x2028, 0x2029), "\n"),
+    0x200B: None,
+}
 _QUOTE = 'Put the expression in quotes, as in {x: "min(a, b)"}, or on a line of its own.'
 
 
@@ -95,18 +102,24 @@ def read_document(path: Path) -> Document:
     return document
 
 
+def _as_typed(text: str) -> str:
+    """Without what word processors, web pages and chats put in: odd spaces, quotes and fences."""
+    text = unicodedata.normalize("NFC", text).translate(_PLAIN)
+    text = re.sub(r"(?<=[\s\[{,])\u2018([^\u2018\u2019\n]*)\u2019", r"'\1'", text)
+    return re.sub(r"(?m)^```\w* *$", "", text)
+
+
 class _Reader:
     """Builds values from the parser's events. `prefix` is the start of an override."""
 
     def __init__(self, document: Document, text: str, prefix: str = "") -> None:
         self.document, self.prefix = document, prefix
-        # Word processors and web pages put in no-break spaces and curly quotes.
-        self.text = text.translate({0xA0: " ", 0x201C: '"', 0x201D: '"', 0x200B: None})
+        self.text = _as_typed(text)
         self.lines = self.text.split("\n")
         self.anchors: dict[str, list[yaml.Event]] = {}
         self.recording: list[list[yaml.Event]] = []
         self.sources: list[Iterator[yaml.Event]] = []
-        self.count = 0
+        self.count = self.size = 0
 
     def read(self, path: KeyPath) -> Any:
         try:
@@ -139,6 +152,11 @@ class _Reader:
         if self.count > MAX_ENTRIES:
             cause = f"the config has over {MAX_ENTRIES:,} entries, counting those behind aliases."
             raise self.place(event.start_mark).error(cause, "Keep long lists in a data file.")
+        self.size += len(getattr(event, "value", ""))
+        if self.size > MAX_BYTES:
+            cause = f"the config has over {MAX_BYTES // 2**20} MB of text, counting its aliases."
+            fix = "Name a repeated expression once, under `define`."
+            raise self.place(event.start_mark).error(cause, fix)
         for events in self.recording:
             events.append(event)
         return event
@@ -153,7 +171,7 @@ class _Reader:
     def value(self, event: Any, path: KeyPath, *, flow: bool) -> Any:
         place = self.place(event.start_mark)
         if len(path) > MAX_DEPTH:
-            raise place.error(f"the config is nested over {MAX_DEPTH} deep.")
+            raise place.error(f"the config is nested over {MAX_DEPTH} deep.", "Check its brackets.")
         if event.tag and not re.fullmatch(r"tag:yaml.org,2002:(str|int|float|map|seq)", event.tag):
             raise place.error("YAML tags are not read.", "Remove the tag.", width=1)
         if event.anchor:
@@ -212,6 +230,8 @@ class _Reader:
             fix = f"Check that the bracket opened at {opened} is closed. {_QUOTE}"
         elif re.search(r": +- ", place.text):
             fix = "Remove the space after the first minus sign, or put the expression in quotes."
+        elif re.search(r'"\w:\\', place.text):
+            fix = "Write the path with /, or in single quotes."
         elif "quoted" in (error.context or ""):
             place, fix = self.place(error.context_mark), "Close the quotes; write paths with /."
         return place.error(f"this is not valid YAML: {error.problem}.", fix, width=1)

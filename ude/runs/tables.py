@@ -11,7 +11,8 @@ import pandas as pd
 from ude.core.errors import UdeWarning
 from ude.data.dataset import Dataset
 from ude.data.read import tabulate, unclaimed
-from ude.data.table import Table, read_table
+from ude.data.sources import read_table
+from ude.data.table import Table
 from ude.models.source import listing, suggestion
 from ude.runs import schema
 from ude.runs.declarations import Declarations

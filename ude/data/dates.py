@@ -1,0 +1,128 @@
+"""Reads a column of dates."""
+
+import re
+import warnings
+
+import numpy as np
+import pandas as pd
+from pandas.tseries.api import guess_datetime_format
+
+from ude.core.errors import InputError
+from ude.data.table import Table
+
+DATE = re.compile(
+    r"\d{1,4}([-/.])\d{1,2}\1\d{1,4}|\d{4}-\d\d$|(?=.{0,40}[A-Za-z]{3})(?=.{0,40}\d\D{1,12}\d\d)"
+)
+CLOCK = re.compile(
+    r"(?:(?P<days>-?\d{1,6}) days?,? \+?)?(?P<sign>[-\u2212])?(?P<a>\d{1,9}):(?P<b>[0-5]\d)"
+    r"(?::(?P<c>[0-5]\d))?(?P<fraction>[.,]\d+)?\s?(?P<half>[ap]m)?",
+    re.IGNORECASE,
+)
+_CLOCK_AT_END = re.compile(rf",? (?=\d\d?:\d\d(?![.,])){CLOCK.pattern}$", re.IGNORECASE)
+COUNTS = {"excel": (86400, "1899-12-30"), "unix": (1, "1970-01-01")}
+"""Dates that are kept as numbers: the seconds in their unit, and their zero."""
+_ZONE = re.compile(r"[T ]\d\d?(:?\d\d){0,2}(\.\d+)? ?(?:[AP]M )?(Z|UTC|GMT|[-+]\d\d(:?\d\d)?)$")
+_FIX = 'Say how the dates are written, with `time_format`, such as "%d/%m/%Y %H:%M".'
+
+
+def is_date_or_clock(cell: str) -> bool:
+    return bool(CLOCK.fullmatch(cell) or DATE.match(cell))
+
+
+def seconds_of(match: re.Match[str], minutes: bool) -> float:
+    """With `minutes`, 1:30 is 90 seconds. So is 1:30.0, as a stopwatch writes it."""
+    a, b, half = int(match["a"]), int(match["b"]), (match["half"] or "").lower()
+    fraction = float("0" + (match["fraction"] or "").replace(",", "."))
+    if match["c"] is None and (minutes or match["fraction"]):
+        seconds = 60 * a + b + fraction
+    else:
+        hours = a % 12 + 12 * (half == "pm") if half else a
+        seconds = 3600 * hours + 60 * b + int(match["c"] or 0) + fraction
+    return 86400 * int(match["days"] or 0) + (-seconds if match["sign"] else seconds)
+
+
+def read_dates(table: Table, name: str, format: str | None) -> tuple[pd.DatetimeIndex, bool]:
+    """The dates in UTC, and whether they were given with a time zone."""
+    column = table.column(name)
+    if column.dtype.kind == "M":
+        return pd.to_datetime(column, utc=True), False
+    if format in COUNTS:
+        unit, zero = COUNTS[format]
+        seconds = table.numbers(name) * unit
+        if (bad := ~(np.abs(seconds) < 9e9)).any():
+            raise table.error(name, int(bad.argmax()), f"is not a date in the form {format}")
+        # A spreadsheet's fractions of a day are good to a millisecond.
+        ticks = np.round(seconds, 3 if unit > 1 else 6) * 1e6
+        return pd.to_datetime(
+            np.datetime64(zero, "us") + ticks.round().astype("m8[us]"), utc=True
+        ), False
+    codes, text = pd.factorize(table.text(name).astype(object))
+
+    def refuse(bad: np.ndarray, problem: str, fix: str) -> None:
+        if bad.any():
+            raise table.error(name, int(bad[codes].argmax()), problem, fix)
+
+    # Pandas would read "now" and "today".
+    refuse(np.array([not re.search(r"\d", cell) for cell in text]), "is not a date", _FIX)
+    readings = [_parse(text, format)] if format else _readings(text)
+    whole = [dates for dates in readings if not dates.isna().any()]
+    if not whole:
+        furthest = max((dates.isna() for dates in readings), key=np.argmax)
+        refuse(furthest, "cannot be read as a date", _FIX)
+    for other in whole[1:]:
+        refuse(whole[0] != other, "could have its day or its month first", _FIX)
+    zoned = np.array([bool(_ZONE.search(cell)) for cell in text])
+    problem = (
+        "has no time zone, but the first row has"
+        if zoned[0]
+        else "has a time zone, but the first row has none"
+    )
+    refuse(zoned != zoned[0], problem, "Give every row its zone, or none.")
+    return whole[0][codes], bool(zoned[0])
+
+
+def _readings(text: np.ndarray) -> list[pd.DatetimeIndex]:
+    """The dates under each order of day, month and year that the first could have."""
+    if re.match(r"\d{4}[-/.]", text[0]) and not re.search("[A-Za-z]{2}", text[0]):
+        return [_parse(text, "ISO8601")]
+    # Rows differ in how much of the clock they show, so it is read apart.
+    clocks = [_CLOCK_AT_END.search(cell) for cell in text]
+    days = np.array([c[: m.start()] if m else c for c, m in zip(text, clocks, strict=True)], object)
+    seconds = pd.to_timedelta([seconds_of(m, False) if m else 0 for m in clocks], "s")
+    return [_parse(days, format) + seconds for format in _formats(days[0])]
+
+
+def _formats(first: str) -> list[str]:
+    if short := re.fullmatch(r"\d\d?([-/. ])(\d\d?|[A-Za-z]{3})\1\d\d", first):
+        orders = ("dmy", "mdy", "ymd") if short[2].isdigit() else ("dby",)
+        return [short[1].join(f"%{code}" for code in order) for order in orders]
+    with warnings.catch_warnings(action="ignore"):
+        orders = (False,) if re.match(r"\d{4}", first) else (True, False)
+        try:
+            guesses = [guess_datetime_format(first[:100], dayfirst=order) for order in orders]
+        except (ValueError, ArithmeticError):
+            guesses = []
+    # Without its year, a date cannot say whether February has 29 days.
+    return list(dict.fromkeys(g for g in guesses if g and "%y" in g.lower())) or ["ISO8601"]
+
+
+def _parse(text: np.ndarray, format: str) -> pd.DatetimeIndex:
+    try:
+        if "%" not in format and format != "ISO8601":
+            raise ValueError("write it in strptime's codes, or as excel or unix")
+        return pd.to_datetime(text, format=format, utc=True, errors="coerce")
+    except (ValueError, OverflowError, re.error) as error:
+        raise InputError(f'time_format "{format}" cannot be used: {error}.') from None
+
+
+def read_start(start: str, zoned: bool) -> pd.Timestamp:
+    origin = pd.to_datetime(start, format="ISO8601", utc=True, errors="coerce")
+    if pd.isna(origin):
+        raise InputError(f'start is "{start}". Write a date as 2024-01-31 or 2024-01-31 08:00.')
+    if bool(_ZONE.search(start)) != zoned:
+        fix = "Add it, as in 2024-01-31 08:00+01:00." if zoned else "Remove it."
+        cause = (
+            "has no time zone, but the rows have" if zoned else "has a time zone, but no row has"
+        )
+        raise InputError(f'start is "{start}", which {cause}. {fix}')
+    return origin
