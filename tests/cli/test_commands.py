@@ -177,6 +177,78 @@ def test_bad_input_exits_with_2_and_leaves_nothing(project, tmp_path, arguments,
     assert not (tmp_path / "run").exists()
 
 
+@pytest.fixture(scope="module")
+def interrupted(project, trained):
+    lines = []
+
+    def press_control_c(line):
+        lines.append(line)
+        if len(lines) == 5:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        ude.train(project / "c.yaml", "fit.seed=1", out=project / "cut", progress=press_control_c)
+    return project / "cut"
+
+
+def test_a_resumed_fit_ends_as_the_whole_one(project, trained, interrupted, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    path = shutil.copytree(interrupted, tmp_path / "runs" / "c-2")
+    shutil.copytree(trained, tmp_path / "runs" / "c")
+    (path / ".writing-left").mkdir()
+    status, _, err = run("train", project / "c.yaml", "fit.seed=1", "--resume")
+    assert status == 0 and "from its checkpoint" in err and "search, step 1:" not in err
+    assert sorted(os.listdir(path)) == sorted(os.listdir(trained))
+    for name in ("weights.safetensors", "predictions.csv"):
+        assert (path / name).read_bytes() == (trained / name).read_bytes()
+    whole, resumed = (pd.read_csv(each / "history.csv") for each in (trained, path))
+    assert resumed.drop(columns="seconds").equals(whole.drop(columns="seconds"))
+    status, _, err = run("train", project / "c.yaml", "fit.seed=1", "--resume")
+    assert status == 2 and "runs/c, runs/c-2" in err
+
+
+def test_only_the_same_fit_is_resumed(project, trained, interrupted, tmp_path):
+    (tmp_path / "d.csv").write_text((project / "d.csv").read_text().replace(",10,", ",11,"))
+    before = {p: p.read_bytes() for run in (trained, interrupted) for p in run.rglob("*.*")}
+    for path, arguments, words in [
+        (interrupted, [], "--resume"),
+        (interrupted, ["--resume", "--overwrite"], "either"),
+        (interrupted, ["--resume"], "fit.seed was 1, and is now 0"),
+        (interrupted, ["--resume", "fit.seed=1", f"data.path={tmp_path}/d.csv"], "data changed"),
+        (trained, ["--resume", "fit.seed=1", "fit.loss=log"], "fit.loss was scaled"),
+        (tmp_path, ["--resume"], "no run"),
+    ]:
+        status, _, err = run("train", project / "c.yaml", "--out", path, *arguments)
+        assert status == 2 and words in err
+    status, out, _ = run("train", project / "c.yaml", "fit.seed=1", "--out", trained, "--resume")
+    assert status == 0 and "already ended" in out
+    assert before == {p: p.read_bytes() for run in (trained, interrupted) for p in run.rglob("*.*")}
+
+
+def test_a_damaged_checkpoint_is_refused(project, interrupted, tmp_path):
+    file = shutil.copytree(interrupted, tmp_path / "run") / "checkpoint" / "progress.safetensors"
+    raw = file.read_bytes()
+    for bad in (raw[:-9], raw[:-200] + bytes([raw[-200] ^ 1]) + raw[-199:]):
+        file.write_bytes(bad)
+        with pytest.raises(ude.InputError, match="damaged"):
+            ude.train(project / "c.yaml", "fit.seed=1", out=tmp_path / "run", resume=True)
+
+
+def test_a_full_disk_leaves_the_checkpoint_whole(project, interrupted, tmp_path):
+    resource = pytest.importorskip("resource")
+    file = shutil.copytree(interrupted, tmp_path / "run") / "checkpoint" / "progress.safetensors"
+    before, limits = file.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+    try:
+        status, _, err = run(
+            "train", project / "c.yaml", "fit.seed=1", "--out", tmp_path / "run", "--resume"
+        )
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert status == 1 and "File too large" in err and "go on with --resume" in err
+    assert file.read_bytes() == before and os.listdir(tmp_path / "run") == ["checkpoint"]
+
+
 def test_an_existing_run_is_refused_before_any_work(project, trained):
     status, _, err = run("train", project / "c.yaml", "--out", trained)
     assert status == 2 and "step" not in err

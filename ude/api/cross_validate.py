@@ -1,5 +1,6 @@
 """`cross_validate`: one fit for each fold, scored on what it did not see."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,7 +11,9 @@ from jaxtyping import PyTree
 from ude.api.fit import fit
 from ude.core.errors import InputError
 from ude.data.dataset import Dataset
+from ude.fitting import journal
 from ude.fitting.folds import make_folds
+from ude.fitting.monitor import Monitor
 from ude.fitting.planning import trajectory_args
 
 
@@ -41,12 +44,12 @@ def cross_validate(
         rows = np.array([place[name] for name in part.ids])
         return jax.tree.map(lambda a: a[rows], trajectory_args(args, data))
 
-    table = []
-    for train, test in list(make_folds(data, by, folds, seed)):
+    def scores(train: Dataset, test: Dataset) -> dict[str, Any]:
         given = {"args": args_of(train), "test": test, "test_args": args_of(test), "seed": seed}
         summary = fit(model, train, **given, **options).summary
         baselines = {name: score["rmse"] for name, score in summary["baselines"].items()}
-        table.append(
-            {key: summary["test"][key] for key in ("rmse", "points", "failed")} | baselines
-        )
+        return {key: summary["test"][key] for key in ("rmse", "points", "failed")} | baselines
+
+    monitor, parts = Monitor(journal=journal.active()), list(make_folds(data, by, folds, seed))
+    table = [monitor.once("fold", k, partial(scores, *each)) for k, each in enumerate(parts)]
     return pd.DataFrame(table).rename_axis("fold")

@@ -9,7 +9,7 @@ from ude.api.result import Result, outcome_of
 from ude.core.errors import InputError
 from ude.formats.sbml_export import sbml_text
 from ude.models.syntax import Expression
-from ude.runs import folder, schema
+from ude.runs import folder, opening, schema
 from ude.runs.config import Config, read_config
 from ude.runs.declarations import declare
 from ude.runs.values import as_number
@@ -46,9 +46,9 @@ def _model_of(source: Any) -> tuple[Config, Mapping[str, Any]]:
         return origin.setup.config, result.summary
     if not (run := Path(source)).is_dir():
         return read_config(source), {}
-    summary, config = folder.read_summary(run), read_config(run / "config.yaml")
+    summary, config = opening.whole_summary(run), opening.own_config(run)
     if config.keys.model.networks and (run / "discovered.yaml").is_file():
-        return read_config(run / "discovered.yaml"), {}
+        return opening.own_config(run, "discovered.yaml"), {}
     return config, summary
 
 

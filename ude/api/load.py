@@ -1,30 +1,31 @@
 """`load`: from a run folder to a result."""
 
-import hashlib
 import os
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import safetensors
 import safetensors.numpy
 from jaxtyping import PyTree
 
 from ude.api import saving
 from ude.api.outcome import Origin, Outcome
-from ude.api.petab_result import open_petab
+from ude.api.petab_result import PetabResult
 from ude.api.result import Result, result_of
 from ude.api.viewing import Viewer
-from ude.core.errors import InputError
+from ude.core.errors import InputError, UdeWarning
 from ude.data import store as data_store
-from ude.data.text import decode, read_bytes
+from ude.data.text import decode, is_file, read_bytes
 from ude.fitting import store as fit_store
+from ude.fitting.predict import aligned, predict
+from ude.fitting.scores import score
 from ude.report import store as view_store
 from ude.report.view import View
-from ude.runs import folder
+from ude.runs import folder, opening, provenance
 from ude.runs.code import load_model, split_reference
-from ude.runs.config import read_config
 from ude.runs.declarations import declare
+from ude.runs.petab import restore_fit
 from ude.runs.setup import rebuild
 
 
@@ -39,23 +40,26 @@ def load(
 ) -> Result:
     """Open a run folder. None of its contents is run as code.
 
+    A fit that has not ended gives the estimates in its checkpoint.
+
     Args:
         model: For a run whose model is Python code: that model, or "file.py:make_model".
         y0, observe, breaks, events: For a run that `fit` made: as they were given to it.
     """
-    path = Path(path)
-    if folder.read_summary(path).get("loss") == "petab":
-        return open_petab(path, model, y0, observe, breaks, events)
-    state = folder.read_json(path / saving.STATE)
     problem = {"y0": y0, "observe": observe, "breaks": breaks, "events": events}
+    with opening.blaming(Path(path)):
+        run = opening.read_run(Path(path))
+        if run.state.get("petab"):
+            if model is not None or any(value is not None for value in problem.values()):
+                fix = "Open it on its own."
+                raise InputError(f"{path}: this run's model is in its PEtab problem.\n{fix}")
+            config = opening.own_config(run.home)
+            return PetabResult(restore_fit(config, run.weights, run.fit, run.summary))
+        outcome = _open(run, model, problem)
+    if run.summary is None:
+        return result_of(_scored(outcome))
     try:
-        outcome = _open(path, state, model, problem)
-    except (KeyError, IndexError, safetensors.SafetensorError) as error:
-        raise InputError(
-            f"{path}: the run is damaged ({type(error).__name__}: {error})."
-        ) from error
-    try:
-        view = stored_view(path)
+        view = stored_view(run.home)
     except InputError:
         view = None  # It only saves time: the fit itself can give all of it again.
     if view is not None:
@@ -65,18 +69,17 @@ def load(
 
 def stored_view(path: Path) -> View | None:
     """What the run's report shows, if that was written. It needs no model."""
-    summary, file = folder.read_summary(path), path / saving.VIEW
-    return view_store.restore(file, path.resolve().name, summary) if file.exists() else None
+    if not (is_file(path / folder.SUMMARY) and is_file(path / saving.VIEW)):
+        return None
+    return view_store.restore(path / saving.VIEW, path.resolve().name, opening.whole_summary(path))
 
 
-def _open(path: Path, state: dict[str, Any], model: Any, problem: dict[str, Any]) -> Outcome:
-    raw = read_bytes(path / saving.DATA)
-    if hashlib.sha256(raw).hexdigest() != state["data_sha256"]:
-        raise InputError(f"{path / saving.DATA}: the file is not the one that was saved.")
-    arrays, origin = safetensors.numpy.load(raw), None
+def _open(run: opening.Run, model: Any, problem: dict[str, Any]) -> Outcome:
+    path, state, origin = run.home, run.state, None
+    arrays = safetensors.numpy.load(opening.verified(path / saving.DATA, state["data_sha256"]))
     data = data_store.restore(arrays, state["train"], "train")
     test = data_store.restore(arrays, state["test"], "test") if "test" in state else None
-    config = read_config(path / "config.yaml")
+    config = opening.own_config(path)
     needs_code = config.keys.model.python is not None
     if needs_code and model is None:
         raise InputError(
@@ -91,11 +94,24 @@ def _open(path: Path, state: dict[str, Any], model: Any, problem: dict[str, Any]
     if state["name"] is not None:
         if given := [name for name, value in problem.items() if value is not None]:
             raise InputError(f"{path}: this run's config sets {given[0]}.\nOpen it without that.")
+        text = decode(read_bytes(path / folder.CONFIG), str(path))
+        if provenance.sha256(text.encode()) != state["config_sha256"]:
+            cause = "has been edited since the fit, and its model is the one that now predicts."
+            warnings.warn(f"{path / folder.CONFIG} {cause}", UdeWarning, stacklevel=3)
         setup = rebuild(declare(config), data, test, {}, model)
         model, problem = setup.parts.model, setup.problem()
-        text = decode(read_bytes(path / "config.yaml"), str(path))
         kept = [p for p in path.iterdir() if p.name in state["tables"] and not p.is_symlink()]
-        origin = Origin(setup, state["name"], text, {p.name: read_bytes(p) for p in kept})
-    weights = safetensors.numpy.load(read_bytes(path / saving.WEIGHTS))
-    record = fit_store.restore(weights, state["fit"], model, **problem)
-    return Outcome(record, data, test, None, state["warmup"], origin, state["cross_validation"])
+        tables = {p.name: read_bytes(p) for p in kept}
+        origin = Origin(setup, state["name"], text, tables, state["model_sha256"])
+    record = fit_store.restore(run.weights, run.fit, model, **problem)
+    return Outcome(record, data, test, None, state["warmup"], origin, state.get("cross_validation"))
+
+
+def _scored(outcome: Outcome) -> Outcome:
+    """A checkpoint holds no scores."""
+    fit, data, warmup = outcome.record, outcome.data, outcome.warmup
+    fit.train = score(predict(fit, data, scored=True), data, fit.loss)
+    if outcome.test is not None:
+        test = aligned(outcome.test, fit.columns)
+        fit.test = score(predict(fit, test, warmup=warmup, scored=True), test, fit.loss, warmup)
+    return outcome

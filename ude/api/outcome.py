@@ -30,6 +30,8 @@ class Origin:
     text: str
     tables: dict[str, bytes]
     """The data files, by their names in the run folder."""
+    source: str | None = None
+    """A hash of the file of a model that is Python code."""
 
 
 @dataclass(frozen=True)

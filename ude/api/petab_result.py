@@ -22,8 +22,7 @@ from ude.formats.petab.problem import PetabProblem
 from ude.report import store
 from ude.report.view import View
 from ude.runs import folder
-from ude.runs.config import read_config
-from ude.runs.petab import PetabFit, read_fit, write_fit
+from ude.runs.petab import PetabFit, write_fit
 
 
 class PetabResult(Result):
@@ -95,10 +94,3 @@ def write_run(result: PetabResult, path: Path) -> None:
     folder.write_files(
         path, {"report.html": fit_page(result._view), VIEW: store.dump(result._view)}
     )
-
-
-def open_petab(path: Path, *given: Any) -> PetabResult:
-    """`given` holds the options of `load`, none of which applies."""
-    if any(value is not None for value in given):
-        raise InputError(f"{path}: this run's model is in its PEtab problem.\nOpen it on its own.")
-    return PetabResult(read_fit(read_config(path / "config.yaml"), path))

@@ -1,8 +1,7 @@
 """Writes a run folder of format 1."""
 
 import dataclasses
-import hashlib
-from importlib import metadata
+import json
 from pathlib import Path
 from typing import Any
 
@@ -10,48 +9,60 @@ import numpy as np
 import pandas as pd
 import safetensors.numpy
 
-from ude.api.outcome import Outcome
+from ude.api.outcome import Origin, Outcome
 from ude.api.viewing import Viewer, config_of
 from ude.data import frames
 from ude.data import store as data_store
+from ude.data.dataset import Dataset
 from ude.fitting import store as fit_store
 from ude.report import store as view_store
-from ude.runs import folder
+from ude.runs import folder, provenance
+from ude.runs.folder import CONFIG, STATE, WEIGHTS
 
-WEIGHTS, DATA, STATE = "weights.safetensors", "data.safetensors", "state.json"
-VIEW = "report.safetensors"
+DATA, VIEW = "data.safetensors", "report.safetensors"
 _DERIVED = ("predictions.csv", "report.html", VIEW, "discovered.yaml", "discovered.json")
+
+
+def inputs(
+    data: Dataset, test: Dataset | None, warmup: int, config: str, origin: Origin | None
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The files and the state of a run that are known before its fit."""
+    tables = origin.tables if origin else {}
+    state: dict[str, Any] = {
+        "format": folder.FORMAT,
+        "name": origin.name if origin else None,
+        "versions": provenance.versions(),
+        "warmup": warmup,
+        "tables": list(tables),
+    }
+    arrays: dict[str, np.ndarray] = {}
+    for name, each in (("train", data), ("test", test)):
+        if each is not None:
+            own, state[name] = data_store.dump(each, name)
+            arrays |= own
+    raw = safetensors.numpy.save(arrays)
+    state |= {
+        "data_sha256": provenance.sha256(raw),
+        "config_sha256": provenance.sha256(config.encode()),
+        "model_sha256": origin.source if origin else None,
+    }
+    return {**tables, CONFIG: config, DATA: raw}, json.loads(folder.to_json(state))
 
 
 def write_run(outcome: Outcome, path: Path) -> None:
     """What reopens the fit goes first, so a fault in the plots cannot lose it."""
-    weights, facts = fit_store.dump(outcome.record)
-    state: dict[str, Any] = {"format": folder.FORMAT, "fit": facts, "warmup": outcome.warmup}
-    arrays: dict[str, np.ndarray] = {}
     # A test set with its own args cannot be predicted again without them.
-    for name, data in (("train", outcome.data), ("test", outcome.test)):
-        if data is not None and (name == "train" or outcome.test_args is None):
-            own, state[name] = data_store.dump(data, name)
-            arrays |= own
-    data_bytes = safetensors.numpy.save(arrays)
-    origin = outcome.origin
-    tables: dict[str, Any] = dict(origin.tables) if origin else {}
-    state |= {
-        "name": origin.name if origin else None,
-        "tables": list(tables),
-        "cross_validation": outcome.cross_validation,
-        "data_sha256": hashlib.sha256(data_bytes).hexdigest(),
-        "versions": {name: _version(name) for name in ("ude", "jax", "diffrax", "numpy")},
-    }
-    if not any(name.startswith("data.") for name in tables):
-        tables["data.csv"] = lambda file: frames.write_csv(_observations(outcome), file)
-    files = {
-        **tables,
-        "config.yaml": config_of(outcome),
+    origin, test = outcome.origin, outcome.test if outcome.test_args is None else None
+    files, state = inputs(outcome.data, test, outcome.warmup, config_of(outcome), origin)
+    arrays, facts = fit_store.dump(outcome.record)
+    weights = safetensors.numpy.save(arrays)
+    state |= {"weights_sha256": provenance.sha256(weights), "fit": facts}
+    if not any(name.startswith("data.") for name in state["tables"]):
+        files["data.csv"] = lambda file: frames.write_csv(_observations(outcome), file)
+    files |= {
         "history.csv": lambda file: frames.write_csv(outcome.history(), file),
-        WEIGHTS: safetensors.numpy.save(weights),
-        DATA: data_bytes,
-        STATE: folder.to_json(state),
+        WEIGHTS: weights,
+        STATE: folder.to_json(state | {"cross_validation": outcome.cross_validation}),
         folder.SUMMARY: folder.to_json(outcome.summary()),
     }
     folder.write_files(path, files, stale=_DERIVED)
@@ -79,11 +90,3 @@ def _shown(outcome: Outcome, title: str) -> dict[str, folder.Content]:
         "report.html": fit_page(view),
         VIEW: view_store.dump(view),
     }
-
-
-def _version(package: str) -> str | None:
-    """None for a checkout that is run without being installed."""
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return None

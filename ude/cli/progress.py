@@ -1,11 +1,11 @@
 """Shows a fit's progress on stderr, and turns Ctrl-C into a request to stop."""
 
 import contextlib
-import signal
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
+
+from ude.cli.signals import handled
 
 _QUIET_SECONDS = 5.0
 
@@ -65,24 +65,19 @@ def _lines() -> Callable[[Any], None]:
 class Watcher:
     """A `progress` function for `ude.fit`. It asks the fit to stop once a signal has come."""
 
-    def __init__(self) -> None:
-        self.interrupted = False
+    def __init__(self, *, second_discards: bool = True) -> None:
+        self.interrupted, self._second_discards = False, second_discards
         self._stack = contextlib.ExitStack()
 
     def __enter__(self) -> "Watcher":
         self._show = self._stack.enter_context(_bar()) if sys.stderr.isatty() else _lines()
-        self._armed = threading.current_thread() is not threading.main_thread()
+        self._stack.enter_context(handled(self._interrupt))
         return self
 
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
     def __call__(self, line: Any) -> bool:
-        # Until the first report there is nothing to save, so signals keep their usual effect.
-        if not self._armed:
-            self._armed = True
-            for number in (signal.SIGINT, signal.SIGTERM):
-                self._stack.callback(signal.signal, number, signal.signal(number, self._interrupt))
         self._show(line)
         return self.interrupted
 
@@ -90,9 +85,9 @@ class Watcher:
         self._show(None)
 
     def _interrupt(self, *_: object) -> None:
-        if self.interrupted:
+        if not self.interrupted:
+            self.interrupted = True
+            again = " Ctrl-C again discards it." * self._second_discards
+            print(f"Stopping, and saving the best so far.{again}", file=sys.stderr)
+        elif self._second_discards:
             raise KeyboardInterrupt
-        self.interrupted = True
-        print(
-            "Stopping, and saving the best fit so far. Ctrl-C again discards it.", file=sys.stderr
-        )

@@ -19,6 +19,7 @@ def simulate(
 ) -> None:
     """Solve a config's model at its written values, or a PEtab problem at its nominal ones."""
     from ude.api.simulate import write_simulation
+    from ude.fitting.devices import stoppable
     from ude.runs import folder, petab
     from ude.runs.config import read_config
     from ude.runs.summary import likelihood
@@ -26,7 +27,7 @@ def simulate(
     keys = read_config(config, overrides or ())
     if gradient and keys.keys.petab is None:
         raise InputError("--gradient is for PEtab problems.")
-    with folder.claim_for(keys.name, out, overwrite=overwrite) as path:
+    with stoppable(), folder.claim_for(keys.name, out, overwrite=overwrite) as path:
         if keys.keys.petab is None:
             summary, table = write_simulation(keys, path), "simulation.csv"
         else:

@@ -2,12 +2,15 @@
 
 import contextlib
 import os
-from typing import Annotated
+import shlex
+import sys
+from typing import Annotated, Any
 
 import typer
 
 from ude.cli.arguments import ConfigPath, OutFolder, Overrides, Overwrite
 from ude.cli.progress import Watcher
+from ude.cli.signals import Deadline
 from ude.core.errors import InputError, UdeError
 
 _LAUNCHERS = {"ompi": "OMPI_COMM_WORLD_RANK", "slurm": "SLURM_STEP_NODELIST"}
@@ -18,6 +21,9 @@ def train(
     overrides: Overrides = None,
     out: OutFolder = None,
     overwrite: Overwrite = False,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Go on from the run's checkpoint, if it has one.")
+    ] = False,
     distributed: Annotated[
         bool,
         typer.Option(
@@ -27,7 +33,8 @@ def train(
 ) -> None:
     """Fit a config's model to its data, or a PEtab problem, and write a run folder."""
     leads = not distributed or _join() == 0
-    from ude.api.train import fitter, write_run
+    from ude.api import training
+    from ude.api.jobs import read_job
     from ude.runs import folder
     from ude.runs.config import read_config
 
@@ -35,22 +42,52 @@ def train(
     if distributed and keys.keys.petab is not None:
         raise InputError("A PEtab problem is fitted in one process.\nRemove --distributed.")
     if not leads:
-        with open(os.devnull, "w") as unseen:  # the first process reports for all
-            fit = fitter(keys)
-            with contextlib.redirect_stderr(unseen), Watcher() as watcher:
-                fit(watcher)
+        job = read_job(keys)
+        # The first process reports for all.
+        with (
+            open(os.devnull, "w") as unseen,
+            contextlib.redirect_stderr(unseen),
+            Watcher(second_discards=False) as watcher,
+            Deadline(lambda: None, ""),
+        ):
+            training.follow(job, watcher)
         return
-    with folder.claim_for(keys.name, out, overwrite=overwrite) as path:
-        fit = fitter(keys)
-        with Watcher() as watcher:
-            result = fit(watcher)
-            watcher.writing()
-            write_run(result, path)
-    print(f"{result}\n\nWrote {path / 'report.html'}")
-    if watcher.interrupted:
-        raise UdeError("The fit was interrupted; the run folder holds the best one so far.")
+    with folder.claim_for(keys.name, out, overwrite=overwrite, resume=resume) as path:
+        job = read_job(keys)
+        checkpoint = training.open_checkpoint(job, path, resume)
+        if distributed:
+            training.lead(checkpoint)
+        if checkpoint is None:
+            result = training.reopen(job, path)
+            print(f"{result}\n\nThe fit in {path} has already ended.")
+        else:
+            if resume:
+                start = "from its checkpoint" if checkpoint.resumed else "from the beginning"
+                print(f"Fitting {path} {start}.", file=sys.stderr)
+            result = _fit(job, checkpoint)
     if result.summary["train"]["sse"] is None:
         raise UdeError("The fitted model cannot be solved over all of the training data.")
+
+
+def _fit(job: Any, checkpoint: Any) -> Any:
+    from ude.api.training import fit_into
+
+    path = checkpoint.path
+    farewell = f"The fit was interrupted. It goes on with --out {shlex.quote(str(path))} --resume"
+    with (
+        Watcher(second_discards=False) as watcher,
+        Deadline(checkpoint.try_to_save, farewell) as deadline,
+    ):
+
+        def writing() -> None:
+            deadline.writing = True
+            watcher.writing()
+
+        result = fit_into(job, checkpoint, watcher, writing)
+    print(f"{result}\n\nWrote {path / 'report.html'}")
+    if watcher.interrupted and checkpoint.journal.closed:
+        raise UdeError(farewell)
+    return result
 
 
 def _join() -> int:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ude.fitting.marquardt import minimise, race
+from ude.fitting.marquardt import minimise
 from ude.fitting.objective import Objective, Quadratic
 from ude.fitting.optimum import Optimum
 from ude.fitting.penalty import Setting, first_setting
@@ -32,7 +32,7 @@ def shoot(whole: Trainer, candidate: Candidate) -> Shot | None:
     if context.monitor.should_stop() or (shooting := make_shooting(context)) is None:
         return None
     objective, start = shooting.objective, shooting.with_nodes(context, candidate.start)
-    point = race(objective, [shooting.tighten(start, _setting(whole, candidate))])[0].point
+    point = shooting.tighten(start, _setting(whole, candidate))
     context.monitor.report("shooting", 1, 1, point.cost / objective.points)
     candidate = candidate._replace(z=point.z[: context.task.size], finished=False)
     return Shot(candidate, shooting, point, shooting.chaos(point) > 3)

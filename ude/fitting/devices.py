@@ -1,6 +1,7 @@
 """Where a fit or a prediction runs."""
 
 import contextlib
+import signal
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,6 +9,7 @@ import jax
 import threadpoolctl
 
 from ude.core.errors import InputError
+from ude.kernel.interrupts import interruptible
 
 # Below this, a GPU's cores stand idle and each optimiser step waits on a launch.
 GPU_TRAJECTORIES = 1024
@@ -39,6 +41,13 @@ def usual_batch() -> int:
     if getattr(devices[0], "platform", devices[0]) == "gpu":
         return GPU_TRAJECTORIES * len(devices)
     return 64
+
+
+def stoppable() -> contextlib.AbstractContextManager[None]:
+    """Lets Ctrl-C end a long solve. A caller who handles signals may want the fit to go on."""
+    usual = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    usual = usual and not callable(signal.getsignal(signal.SIGTERM))
+    return interruptible() if usual else contextlib.nullcontext()
 
 
 @contextlib.contextmanager

@@ -10,8 +10,9 @@ from jaxtyping import PyTree
 from ude.core.errors import UdeError
 from ude.core.solution import Status
 from ude.data.dataset import Dataset
+from ude.fitting import journal, store
 from ude.fitting.context import Context
-from ude.fitting.devices import working_on
+from ude.fitting.devices import stoppable, working_on
 from ude.fitting.finishing import minimise_own_loss
 from ude.fitting.learning import Learned, learn
 from ude.fitting.monitor import Monitor, Progress
@@ -24,6 +25,7 @@ from ude.fitting.preparing import guess_of, prepare, scale_states, scale_zero_gu
 from ude.fitting.record import Fit
 from ude.fitting.shares import Shares, divide
 from ude.fitting.starts import informed_guess
+from ude.fitting.task import Task
 from ude.fitting.together import briefly, on_all_shares, overall
 from ude.fitting.uncertainty import add_uncertainty
 from ude.fitting.verdict import add_scores, check_test
@@ -48,8 +50,9 @@ def run_fit(
     events: Any = None,
 ) -> Fit:
     parts = {"y0": y0, "observe": observe, "states": states, "breaks": breaks, "events": events}
-    monitor = Monitor(progress, options.seconds)
-    with working_on(options.device, len(data) if isinstance(data, Dataset) else 0) as device:
+    monitor = Monitor(progress, options.seconds, journal.active())
+    count = len(data) if isinstance(data, Dataset) else 0
+    with stoppable(), working_on(options.device, count) as device:
         context = prepare(model, data, options, monitor, args=args, **parts)
 
         shares = divide(context)
@@ -58,10 +61,23 @@ def run_fit(
             context = shares.given.place(context) if shares else context
             return _record(context, z, setting, device, args is not None)
 
+        def standing(task: Task, z: np.ndarray, setting: Any) -> Any:
+            layout = task.layout
+            z = z[: task.size] if task.count == count else layout.expand(z[: layout.head], count)
+            fit = record(dataclasses.replace(context, task=task.but(count=count)), z, setting)
+            fit.seconds, fit.stopped = monitor.seconds, True
+            return store.dump(fit)
+
+        if journal.active() is not None:
+            monitor.describe = standing
+            # The start of a run shows a change in any code that the model uses.
+            rows = [run.columns[:, :2].ravel() for run in context.run(guess_of(context.task))]
+            monitor.once(f"the guesses, on the {device}", np.concatenate(rows), lambda: None)
         if test is not None:
             # Before the work, so that a fault in the test data cannot cost a finished fit.
             check_test(place(record(context, guess_of(context.task)), test, test_args)[0], options)
         physics, best, learned = _optimise(context, shares)
+        monitor.reached(best.context.task, best.unknowns, best.setting)
         baseline = learned and record(physics.context, physics.unknowns, physics.setting)
         fit = record(best.context, best.unknowns, best.setting)
         runs = best.context.run(best.unknowns)
@@ -82,8 +98,7 @@ def run_fit(
                 fit.notes.append("The problem is too large for intervals and bands to be computed.")
             else:
                 add_uncertainty(fit, *part)
-    fit.history, fit.stopped = monitor.history, monitor.stopped
-    fit.seconds = {"compile": monitor.compiling, "fit": monitor.elapsed - monitor.compiling}
+    fit.history, fit.stopped, fit.seconds = monitor.history, monitor.stopped, monitor.seconds
     if fit.stopped:
         fit.notes.insert(0, "The fit was stopped early. This is the best that it had found.")
     return fit
@@ -148,5 +163,6 @@ def _record(context: Context, z: np.ndarray, setting: Any, device: str, keep_arg
         args=context.args if keep_args else None,
         chosen_solver=(options.method, options.max_steps),
         loss="custom" if callable(options.loss) else options.loss,
+        seed=int(options.seed),
         device=device,
     )

@@ -23,15 +23,23 @@ _evaluate = eqx.filter_jit(value_and_grad)
 
 def lbfgs(context: Context, z: np.ndarray, setting: Setting, iterations: int) -> np.ndarray:
     """The best point met. None with more failed trajectories than `z` can be that."""
+    return context.monitor.once("L-BFGS", z, lambda: _lbfgs(context, z, setting, iterations))
+
+
+def _lbfgs(context: Context, z: np.ndarray, setting: Setting, iterations: int) -> np.ndarray:
     task, monitor = on_device(context.task), context.monitor
     points = context.data.points
     setting = jax.tree.map(lambda a: np.asarray(a, float), setting)
 
-    def evaluate(z: np.ndarray) -> tuple[tuple[int, float], np.ndarray]:
+    def solve(z: np.ndarray) -> tuple[tuple[int, float], np.ndarray]:
         with monitor.running(("gradient", *signature(task, task.batches[0]))):
             slope = jax.device_get(_evaluate(task, z, setting))
         cost, gradient = of_all_hosts(slope, points) if monitor.joint else slope
         return (int(cost.failed), float(cost.value)), gradient
+
+    def evaluate(z: np.ndarray) -> tuple[tuple[int, float], np.ndarray]:
+        """SciPy hides its state, so a resumed fit leads it through the same answers again."""
+        return monitor.call(z, lambda: solve(z))
 
     first, gradient = evaluate(z)
     if not np.isfinite(gradient).all():
@@ -48,6 +56,7 @@ def lbfgs(context: Context, z: np.ndarray, setting: Setting, iterations: int) ->
         return rank[1] / scale, gradient / scale
 
     def report(_: np.ndarray) -> None:
+        monitor.reached(context.task, best[1], setting)
         monitor.report("l-bfgs", next(steps), None, best[0][1])
         if monitor.should_stop():
             raise StopIteration

@@ -64,7 +64,8 @@ def descend(
         # Minibatches are noisy, so their rate falls from the outset, and in all processes alike.
         rates = rates * np.maximum(1 - share, 0.02) * 0.5
     rates, optimizer = (rates, ADAM) if optimizer is None else (np.ones_like(rates), optimizer)
-    bounds, seeds = task.layout.bounds(task.count), context.rng(4)
+    bounds, rng = task.layout.bounds(task.count), context.rng(4)
+    seeds = [np.array(rng.integers(2**31)) for _ in range(steps // _CHUNK + 2)]
     # Rounded for the same reason as the gradients are; see `coarse`.
     start, ones = np.clip(np.round(np.array(zs) * _GRID) / _GRID, *bounds), np.ones(len(zs))
     state = jax.device_get(_begin(optimizer, start))
@@ -73,26 +74,33 @@ def descend(
     run = walk_together if monitor.joint else walk
 
     def take(walkers: Walker, done: int, count: int) -> Walker:
-        seed = np.array(seeds.integers(2**31))
+        seed = seeds[done // _CHUNK + bool(count)]
         schedule = Schedule(horizon[done : done + _CHUNK], rates[done : done + _CHUNK], seed)
         return jax.device_get(
             run(task, optimizer, walkers, stacked, bounds, schedule, np.array(count), batch)
         )
 
-    with monitor.running((stage, len(zs), *signature(task, task.batches[0]))):
-        take(walkers, 0, 0)
-    checked = False
-    for done in range(0, steps, _CHUNK):
-        if monitor.should_stop():
-            break
-        count = min(_CHUNK, steps - done)
-        walkers = take(walkers, done, count)
-        spoiled = np.flatnonzero(~np.isnan(walkers.spoiled).all(axis=1))
-        if len(spoiled) and not checked:
-            stop_on_bad_gradient(context, np.asarray(walkers.spoiled[spoiled[0]]))
-            checked = True
-        leader = int(np.argmin(np.nan_to_num(walkers.loss, nan=np.inf)))
-        failed, held_out = error(np.asarray(walkers.safe[leader])) if error else (1, np.nan)
-        loss = float(walkers.loss[leader])
-        monitor.report(stage, done + count, steps, loss, np.nan if failed else held_out / 2)
-    return list(np.asarray(walkers.safe))
+    def work(walkers: Walker) -> list[np.ndarray]:
+        leaves, structure = jax.tree.flatten(walkers)
+        begun, checked, leaves = monitor.kept() or (0, False, leaves)
+        walkers = structure.unflatten(leaves)
+        with monitor.running((stage, len(zs), *signature(task, task.batches[0]))):
+            take(walkers, 0, 0)
+        for done in range(begun, steps, _CHUNK):
+            if monitor.should_stop():
+                break
+            count = min(_CHUNK, steps - done)
+            walkers = take(walkers, done, count)
+            spoiled = np.flatnonzero(~np.isnan(walkers.spoiled).all(axis=1))
+            if len(spoiled) and not checked:
+                stop_on_bad_gradient(context, np.asarray(walkers.spoiled[spoiled[0]]))
+                checked = True
+            leader = int(np.argmin(np.nan_to_num(walkers.loss, nan=np.inf)))
+            z, loss = np.asarray(walkers.safe[leader]), float(walkers.loss[leader])
+            failed, held_out = error(z) if error else (1, np.nan)
+            monitor.reached(context.task, z, settings[leader])
+            monitor.report(stage, done + count, steps, loss, np.nan if failed else held_out / 2)
+            monitor.keep((done + _CHUNK, checked, jax.tree.leaves(walkers)))
+        return list(np.asarray(walkers.safe))
+
+    return monitor.once(stage, start, lambda: work(walkers))

@@ -53,21 +53,28 @@ def marquardt(
     iterations: int = 100,
     tolerance: float = 1e-6,
     watch: Callable[[list[Quadratic]], bool] | None = None,
+    alone: bool = False,
 ) -> Search[Outcome]:
-    """Descends from `z`. After each accepted step, `watch(the points so far)` may end it."""
-    lower, upper = objective.lower, objective.upper
-    point = yield np.clip(z, lower, upper), setting
+    """Descends from `z`. After each accepted step, `watch(the points so far)` may end it.
+
+    One that is `alone` in a step of the journal keeps its state there.
+    """
+    lower, upper, monitor = objective.lower, objective.upper, objective.monitor
+    first = np.clip(z, lower, upper), 0, 1, None, None, 2.0, 0, 0
+    z, done, accepted, spoiled, damping, growth, calm, refused = (alone and monitor.kept()) or first
+    point = yield z, setting
     if not is_smooth(point):
         return Outcome(point, False, point.z)
-    trail, spoiled = [point._replace(curvature=None)], None
-    damping, growth, calm, refused = None, 2.0, 0, 0
-    for _ in range(iterations):
+    trail = [point._replace(curvature=None)] * accepted
+    for turn in range(done, iterations):
         z, gradient = point.z, point.gradient
+        if alone:
+            monitor.keep((z, turn, len(trail), spoiled, damping, growth, calm, refused))
         pinned = ((z <= lower) & (gradient > 0)) | ((z >= upper) & (gradient < 0))
         free = np.flatnonzero(objective.free & ~pinned)
         if not gradient[free].any():
             return Outcome(point, True, None)
-        if objective.monitor.should_stop():
+        if monitor.should_stop():
             break
         matrix = point.curvature[free][:, free]
         damping = damping or 1e-4 * float(matrix.diagonal().max()) + 1e-300
@@ -101,15 +108,22 @@ def marquardt(
     return Outcome(point, False, spoiled)
 
 
-def race(objective: Objective, searches: Sequence[Search[T]]) -> list[T]:
+def race(objective: Objective, searches: Sequence[Search[T]], recorded: bool = False) -> list[T]:
     """Runs searches side by side. One that ends gives its place in the batch to the next."""
+
+    def evaluate(requests: list[tuple[np.ndarray, Setting]]) -> list[Quadratic]:
+        if not recorded:
+            return objective.many(requests)
+        found = objective.monitor.call(requests[0][0], lambda: objective.many(requests))
+        return list(map(Quadratic._make, found))
+
     results: dict[int, T] = {}
     waiting, asking = list(enumerate(searches))[::-1], {}
     while waiting or asking:
         while waiting and len(asking) < objective.width:
             i, search = waiting.pop()
             asking[i] = next(search)
-        for i, answer in zip(list(asking), objective.many(list(asking.values())), strict=True):
+        for i, answer in zip(list(asking), evaluate(list(asking.values())), strict=True):
             try:
                 asking[i] = searches[i].send(answer)
             except StopIteration as end:
@@ -127,10 +141,20 @@ def minimise(
     tolerance: float = 1e-6,
 ) -> Outcome:
     """One descent, reported as `stage`."""
+    monitor, point = objective.monitor, None
 
     def report(trail: list[Quadratic]) -> bool:
         if stage is not None:
-            objective.monitor.report(stage, len(trail) - 1, None, trail[-1].cost / objective.points)
+            monitor.reached(objective.task, trail[-1].z, setting)
+            monitor.report(stage, len(trail) - 1, None, trail[-1].cost / objective.points)
         return False
 
-    return race(objective, [marquardt(objective, z, setting, iterations, tolerance, report)])[0]
+    def work() -> tuple[Any, ...]:
+        nonlocal point
+        search = marquardt(objective, z, setting, iterations, tolerance, report, alone=True)
+        point, converged, spoiled = race(objective, [search])[0]
+        return point.z, converged, spoiled
+
+    end, converged, spoiled = monitor.once("Levenberg-Marquardt", z, work)
+    # The curvature is too large to record, so a resumed fit finds it again.
+    return Outcome(point or objective.many([(end, setting)])[0], converged, spoiled)

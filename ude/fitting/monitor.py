@@ -1,12 +1,14 @@
-"""The clock, the budget and the progress reports of one fit."""
+"""The clock, the budget, the progress reports and the journal of one fit."""
 
 import contextlib
+import functools
 import math
 import time
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 from ude.fitting import hosts
+from ude.fitting.journal import Journal
 
 
 class Progress(NamedTuple):
@@ -25,6 +27,7 @@ class Monitor:
         self,
         progress: Callable[[Progress], bool | None] | None = None,
         seconds: float | None = None,
+        journal: Journal | None = None,
     ) -> None:
         self.history: list[Progress] = []
         self.compiling = 0.0
@@ -35,17 +38,29 @@ class Monitor:
         self._began = time.perf_counter()
         self._told = 0.0
         self._seen: set[Hashable] = set()
+        self.describe: Callable[..., Any] | None = None
+        """Turns the arguments of `reached` into the estimates that a checkpoint shows."""
+        self._journal, self._earlier = journal, []
+        if journal is not None and journal.history is None:
+            journal.history, self._earlier = self.history, [*map(Progress._make, journal.earlier)]
 
     @property
     def elapsed(self) -> float:
         return time.perf_counter() - self._began
 
+    @property
+    def seconds(self) -> dict[str, float]:
+        return {"compile": self.compiling, "fit": self.elapsed - self.compiling}
+
     def should_stop(self) -> bool:
         """In a long silence the last report is repeated, so that its receiver can stop the fit."""
+        if self._replaying:
+            return False
         if self.history and self.elapsed > self._told + 1:
             self._tell(self.history[-1]._replace(seconds=self.elapsed))
         self.stopped = self.stopped or self.elapsed - self.compiling > self._budget
-        self.stopped = bool(self.summed(self.stopped))
+        if self.summed(self.stopped):
+            self._stop()
         return self.stopped
 
     def summed(self, tree: Any) -> Any:
@@ -62,6 +77,9 @@ class Monitor:
     def report(
         self, stage: str, step: int, total: int | None, loss: float, held_out: float = math.nan
     ) -> None:
+        if self._replaying:
+            self.history += self._earlier[len(self.history) :][:1]
+            return
         line = Progress(stage, step, total, finite(loss), finite(held_out), self.elapsed)
         self.history.append(line)
         self._tell(line)
@@ -69,7 +87,12 @@ class Monitor:
     def _tell(self, line: Progress) -> None:
         self._told = line.seconds
         if self._progress is not None and self._progress(line) is True:
-            self.stopped = True
+            self._stop()
+
+    def _stop(self) -> None:
+        self.stopped = True
+        if self._journal is not None:
+            self._journal.closed = True
 
     @contextlib.contextmanager
     def running(self, program: Hashable) -> Iterator[None]:
@@ -79,6 +102,47 @@ class Monitor:
         if program not in self._seen:
             self._seen.add(program)
             self.compiling += time.perf_counter() - began
+
+    def once(self, name: str, start: Any, work: Callable[[], Any]) -> Any:
+        """A step that a resumed fit does not repeat. `Journal` explains it and the next three."""
+        if self._journal is None:
+            return work()
+        return self._unstamped(self._journal.once(name, start, lambda: self._stamped(work())))
+
+    def call(self, start: Any, work: Callable[[], Any]) -> Any:
+        if self._journal is None:
+            return work()
+        return self._unstamped(self._journal.call(start, lambda: self._stamped(work())))
+
+    def keep(self, state: Any) -> None:
+        if self._journal is not None:
+            self._journal.keep(self._stamped(state))
+
+    def kept(self) -> Any:
+        stamped = None if self._journal is None else self._journal.kept()
+        return stamped and self._unstamped(stamped)
+
+    def reached(self, *point: Any) -> None:
+        """Notes the best point of the stage that is under way."""
+        journal = self._journal
+        if journal is None or journal.history is not self.history or journal.replaying:
+            return
+        if self.describe is not None and not self.stopped:
+            journal.standing = functools.partial(self.describe, *point)
+
+    @property
+    def _replaying(self) -> bool:
+        return self._journal is not None and self._journal.replaying
+
+    def _stamped(self, value: Any) -> tuple[Any, ...]:
+        return value, len(self.history), self.elapsed, self.compiling
+
+    def _unstamped(self, stamped: tuple[Any, ...]) -> Any:
+        """The value. The reports and the clock catch up with the moment at which it was found."""
+        value, lines, elapsed, self.compiling = stamped
+        self.history += self._earlier[len(self.history) : lines]
+        self._began = time.perf_counter() - elapsed
+        return value
 
 
 def finite(value: float) -> float | None:

@@ -45,15 +45,23 @@ def first_pool(objective: Objective) -> np.ndarray:
 
 def settle(objective: Objective, z: np.ndarray, setting: Setting) -> tuple[np.ndarray, Setting]:
     """Moves an optimum to suit the noise and the pooling that it implies, where those matter."""
-    task, layout = objective.task, objective.task.layout
-    by_column, pooled = task.loss.kind in _BY_COLUMN, setting.pool > 0
-    if not (by_column or pooled.any() or objective.penalty.has_priors):
+    by_column = objective.task.loss.kind in _BY_COLUMN
+    if not (by_column or (setting.pool > 0).any() or objective.penalty.has_priors):
         return z, setting
+    end, fields = objective.monitor.once("noise", z, lambda: _settle(objective, z, setting))
+    return end, Setting(*fields)
+
+
+def _settle(objective: Objective, z: np.ndarray, setting: Setting) -> tuple[np.ndarray, Setting]:
+    task, layout, monitor = objective.task, objective.task.layout, objective.monitor
+    by_column, pooled = task.loss.kind in _BY_COLUMN, setting.pool > 0
     learning = objective.free[layout.weights].any()
+    done, z, fields = monitor.kept() or (0, z, setting)
+    setting = Setting(*fields)
     point = objective(z, setting)
-    for turn in range(8 if learning else 60):
+    for turn in range(done, 8 if learning else 60):
         pool, used = setting.pool, 0.0
-        if objective.monitor.should_stop() or point.failed.all() or not is_smooth(point):
+        if monitor.should_stop() or point.failed.all() or not is_smooth(point):
             break
         if pooled.any():
             # MacKay's update: a value counts as far as its own data, not the population, set it.
@@ -68,7 +76,8 @@ def settle(objective: Objective, z: np.ndarray, setting: Setting) -> tuple[np.nd
         setting = new._replace(pool=pool)
         effort = (15, 1e-4) if learning else (50, 1e-9)
         point = minimise(objective, point.z, setting, None, *effort).point
-        objective.monitor.report("noise", turn + 1, None, point.cost / objective.points)
+        monitor.report("noise", turn + 1, None, point.cost / objective.points)
         if np.abs(np.log(change)).max() < 1e-3:
             break
+        monitor.keep((turn + 1, point.z, setting))
     return point.z, setting

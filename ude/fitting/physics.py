@@ -1,5 +1,7 @@
 """Fits the physical unknowns, with any networks switched off."""
 
+import functools
+
 import numpy as np
 
 from ude.fitting.collocating import collocated_guess
@@ -7,7 +9,7 @@ from ude.fitting.context import Context
 from ude.fitting.diagnosis import stop_on_bad_gradient
 from ude.fitting.finishing import finish_by_gradient
 from ude.fitting.first_order import STEPS, descend
-from ude.fitting.marquardt import minimise, race
+from ude.fitting.marquardt import minimise
 from ude.fitting.noise import first_pool, settle
 from ude.fitting.objective import Objective
 from ude.fitting.optimum import Optimum
@@ -30,7 +32,7 @@ def fit_physics(context: Context, final: bool) -> Optimum:
     if chaotic and (shooting := make_shooting(context, weights=False)) is not None:
         objective = shooting.objective
         setting = setting._replace(pool=first_pool(objective), link=LINKS[-1])
-        z = race(objective, [shooting.tighten(shooting.with_nodes(context, z), setting)])[0].point.z
+        z = shooting.tighten(shooting.with_nodes(context, z), setting).z
         z = minimise(objective, z, setting, "physics").point.z
         return Optimum(context, objective, *settle(objective, z, setting))
     context = scale_states(context, z)
@@ -40,7 +42,8 @@ def fit_physics(context: Context, final: bool) -> Optimum:
         z = finish_by_gradient(context, z, setting, options.finish, 300)
         return Optimum(context, objective, z, setting)
     if layout.own and not replaced:
-        z = search_each(context, objective, z, setting)
+        each = functools.partial(search_each, context, objective, z, setting)
+        z = context.monitor.once("each trajectory", z, each)
     while True:
         outcome = minimise(
             objective, z, setting, "physics", *((200, 1e-9) if final else (30, 1e-5))

@@ -12,7 +12,7 @@ from ude.core.errors import InputError
 from ude.core.solution import Status
 from ude.data.dataset import Dataset
 from ude.fitting.context import Context
-from ude.fitting.devices import working_on
+from ude.fitting.devices import stoppable, working_on
 from ude.fitting.losses import LOGARITHMIC, check_domain
 from ude.fitting.marquardt import minimise
 from ude.fitting.monitor import Monitor
@@ -102,7 +102,7 @@ def predict(
         warmup: How many first rows set each trajectory's estimated initial and own values anew.
         scored: Gives what the loss compares with the data: under "transitions", no free run.
     """
-    with working_on("auto" if fit.device == "gpu" else "cpu", len(data)):
+    with stoppable(), working_on("auto" if fit.device == "gpu" else "cpu", len(data)):
         context, z, rows = place(fit, data, args, monitor)
         z = _warmed_up(fit, context, z, warmup) if warmup else z
         run = Context.run if scored and fit.loss == "transitions" else Context.trace

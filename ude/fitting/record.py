@@ -49,6 +49,7 @@ class Fit:
     """The method and the step limit that the user asked for."""
 
     loss: str = "scaled"
+    seed: int = 0
     weight_decay: float | None = None
     freedom: float | None = None
     """How many of the unknowns the data, and not a penalty, has set."""

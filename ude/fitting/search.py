@@ -63,13 +63,27 @@ class _Contest:
         pace = trail[-1].cost / (trail[-6].cost + 1e-300)
         return trail[-1].cost * pace**20 > 1.5 * self.best.point.cost
 
-    def descend(self, z: np.ndarray, shares: list[float]) -> Search[None]:
+    def enter(self, starts: list[tuple[np.ndarray, list[float]]]) -> None:
+        """Races some starts, each with the shares of the rows that it fits first."""
+        known = len(self.outcomes)
+
+        def work() -> list[Outcome]:
+            race(self.objective, [self._descend(*start) for start in starts], recorded=True)
+            return self.outcomes[known:]
+
+        found = self.context.monitor.once("starts", [z for z, _ in starts], work)
+        self.outcomes[known:] = [Outcome(Quadratic(*point), *rest) for point, *rest in found]
+
+    def _descend(self, z: np.ndarray, shares: list[float]) -> Search[None]:
         for share in shares:
             # A few rows leave much undetermined, and a weak anchor keeps that from wandering.
             early = self.setting._replace(horizon=share, centre=z, precision=np.full(len(z), 0.1))
             z = (yield from marquardt(self.objective, z, early, 12, 1e-2)).point.z
         outcome = yield from marquardt(self.objective, z, self.setting, 80, 1e-5, self._hopeless)
         self.outcomes.append(outcome)
+        task = self.context.task
+        typical = task.layout.expand(self.best.point.z[: task.layout.head], task.count)
+        self.context.monitor.reached(task, typical, self.setting)
         self.context.monitor.report("search", len(self.outcomes), None, self.misfit / 2)
 
 
@@ -78,7 +92,9 @@ def search(context: Context, final: bool = True) -> Found:
     layout, rows = context.task.layout, context.sample(_TRAJECTORIES)
     # Initial values that each trajectory shows are its own from the outset.
     tied = np.isnan(measured_starts(context))[layout.shared : layout.head]
-    z, chaotic = _search_few(context.subset(rows), tied, final)
+    z, chaotic = context.monitor.once(
+        "search", rows, lambda: _search_few(context.subset(rows), tied, final)
+    )
     head = layout.expand(z[: layout.head], context.task.count)
     own = np.r_[np.zeros(layout.head, bool), np.tile(~tied, context.task.count)]
     return Found(np.where(own, informed_guess(context), head), chaotic)
@@ -106,14 +122,14 @@ def _search_few(context: Context, tied: np.ndarray, final: bool) -> Found:
         count = min(WIDTH, most - done)
         drawn = scatter(context, rng, count, 1.2 if index % 4 < 3 else 2.2)
         starts = [*planned, *((z, shares if k % 2 else []) for k, z in enumerate(drawn))][:count]
-        race(objective, [contest.descend(z, grow) for z, grow in starts])
+        contest.enter(starts)
         planned = []
         settled = contest.settled
         needed = options.shooting or (not settled and (final or observed_rows(context) > 40))
         if index == 0 and needed and not monitor.should_stop():
             seeds = [informed, contest.best.point.z, *drawn[-2:]][: 4 if final else 1]
             if options.collocation is None and (smooth := collocated(context, tries)):
-                race(objective, [contest.descend(smooth.z, grow) for grow in (shares, [])])
+                contest.enter([(smooth.z, shares), (smooth.z, [])])
             seeds = [] if smooth and smooth.close else seeds
             if (chaotic := _shoot(context, contest, seeds, tied, smooth)) is not None:
                 return Found(chaotic, True)
@@ -142,11 +158,10 @@ def _shoot(
         return None
     starts = [shooting.with_nodes(context, z) for z in seeds]
     starts += [shooting.with_nodes(context, smooth.z, smooth.states)] if smooth else []
-    searches = [shooting.tighten(z, contest.setting) for z in starts]
-    best = min((o.point for o in race(shooting.objective, searches)), key=lambda point: point.rank)
+    best = min((shooting.tighten(z, contest.setting) for z in starts), key=lambda point: point.rank)
     context.monitor.report("shooting", 1, 1, best.cost / shooting.objective.points)
     z = best.z[: context.task.size]
-    race(contest.objective, [contest.descend(z, []), contest.descend(z, horizons(context))])
+    contest.enter([(z, []), (z, horizons(context))])
     # A single run may follow chaos too, but only by bending the parameters to mend its start.
     closer = (0, best.cost) < contest.best.point.rank
     return z if closer and shooting.chaos(best) > 3 else None

@@ -6,7 +6,7 @@ import numpy as np
 
 from ude.fitting.batches import segments
 from ude.fitting.context import Context
-from ude.fitting.marquardt import Outcome, Search, marquardt
+from ude.fitting.marquardt import minimise
 from ude.fitting.objective import Objective, Quadratic
 from ude.fitting.penalty import Setting
 
@@ -25,11 +25,10 @@ class Shooting(NamedTuple):
         nodes = np.array([states[i][row] * (row > 0) for i, row, _ in self.pieces])
         return np.r_[z, (nodes / context.task.spread).ravel()]
 
-    def tighten(self, z: np.ndarray, setting: Setting) -> Search[Outcome]:
+    def tighten(self, z: np.ndarray, setting: Setting) -> Quadratic:
         for link in LINKS[:-1]:
-            outcome = yield from marquardt(self.objective, z, setting._replace(link=link), 40, 1e-4)
-            z = outcome.point.z
-        return (yield from marquardt(self.objective, z, setting._replace(link=LINKS[-1]), 40, 1e-5))
+            z = minimise(self.objective, z, setting._replace(link=link), None, 40, 1e-4).point.z
+        return minimise(self.objective, z, setting._replace(link=LINKS[-1]), None, 40, 1e-5).point
 
     def chaos(self, point: Quadratic) -> float:
         """The most that a trajectory magnifies a change in its start, as a power of ten.

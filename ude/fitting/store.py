@@ -1,6 +1,8 @@
-"""A fit as named arrays and plain facts, which safetensors and JSON can hold."""
+"""A fit as named arrays and plain facts, which safetensors and JSON can hold.
 
-import dataclasses
+Every stored name is written out here, and lasts: a field that is renamed keeps its old key.
+"""
+
 import warnings
 from typing import Any
 
@@ -23,6 +25,7 @@ from ude.models.network import Scales
 FORMAT = 1
 _PLAIN = (
     "loss",
+    "seed",
     "weight_decay",
     "freedom",
     "notes",
@@ -34,6 +37,9 @@ _PLAIN = (
     "stopped",
 )
 _SOLVER = ("dt", "max_steps", "max_events", "engine", "precision")
+_PLAN = ("states", "columns", "shapes", "stacked", "direct", "from_data", "listed")
+_SCORE = ("sse", "rmse", "points", "failed")
+_POSTERIOR = ("head", "gain", "own")
 _SCALES = ("centre", "gain", "output", "active")
 
 
@@ -44,6 +50,14 @@ def _unknowns(layout: Layout) -> list[list[Any]]:
 def _method_name(method: Any) -> str | None:
     """A diffrax solver cannot be stored, so a reopened fit chooses its own."""
     return method if isinstance(method, str) else None
+
+
+def dump_score(score: Score | None) -> dict[str, Any] | None:
+    return score and {name: getattr(score, name) for name in _SCORE}
+
+
+def _restore_score(stored: dict[str, Any]) -> Score:
+    return Score(**{name: stored[name] for name in _SCORE})
 
 
 def dump(fit: Fit) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
@@ -61,11 +75,11 @@ def dump(fit: Fit) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     for k, network in enumerate(networks(task.layout.system)):
         arrays |= {f"network.{k}.{name}": getattr(network.scales, name) for name in _SCALES}
     if fit.posterior is not None:
-        arrays |= {f"posterior.{name}": a for name, a in fit.posterior._asdict().items()}
+        arrays |= {f"posterior.{name}": getattr(fit.posterior, name) for name in _POSTERIOR}
         arrays["limits"] = fit.limits
     facts = {name: getattr(fit, name) for name in _PLAIN} | {
         "format": FORMAT,
-        "plan": dataclasses.asdict(task.layout.system.plan),
+        "plan": {name: getattr(task.layout.system.plan, name) for name in _PLAN},
         "unknowns": _unknowns(task.layout),
         "observe": task.layout.system.observer is not None,
         "breaks": task.layout.system.breaker is not None,
@@ -79,10 +93,10 @@ def dump(fit: Fit) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
             **{name: getattr(solver, name) for name in _SOLVER},
         },
         "chosen_solver": [_method_name(fit.chosen_solver[0]), fit.chosen_solver[1]],
-        "train": fit.train._asdict(),
-        "test": fit.test and fit.test._asdict(),
-        "baselines": {name: score._asdict() for name, score in fit.baselines.items()},
-        "held_out": {name: score._asdict() for name, score in fit.held_out.items()},
+        "train": dump_score(fit.train),
+        "test": dump_score(fit.test),
+        "baselines": {name: dump_score(score) for name, score in fit.baselines.items()},
+        "held_out": {name: dump_score(score) for name, score in fit.held_out.items()},
         "history": [list(line) for line in fit.history],
     }
     return {name: np.array(a, order="C") for name, a in arrays.items()}, facts
@@ -128,7 +142,7 @@ def restore(
     """Give the model, `y0`, `observe`, `breaks` and `events` as they were given to `fit`."""
     if facts.get("format") != FORMAT:
         raise InputError(f"This fit has format {facts.get('format')}. Upgrade ude to open it.")
-    plan = Plan(**{name: _tuples(value) for name, value in facts["plan"].items()})
+    plan = Plan(**{name: _tuples(facts["plan"][name]) for name in _PLAN})
     system = System(model, default_y0(y0), observe, breaks, plan, events)
     with warnings.catch_warnings(action="ignore", category=UdeWarning):
         layout = make_layout(system)
@@ -152,9 +166,10 @@ def restore(
 
     layout = Layout(system, arrays["unit"], layout.slots).map_networks(rescale)
     kind = "scaled" if facts["loss"] == "custom" else facts["loss"]
-    solver = facts["solver"] | {"rtol": np.array(facts["solver"]["rtol"]), "atol": arrays["atol"]}
+    solver = {name: facts["solver"][name] for name in ("method", *_SOLVER)}
+    solver |= {"rtol": np.array(facts["solver"]["rtol"]), "atol": arrays["atol"]}
     loss = Loss(kind, arrays["loss.spread"], arrays["loss.floor"])
-    parts = [arrays.get(f"posterior.{name}") for name in Posterior._fields]
+    parts = [arrays.get(f"posterior.{name}") for name in _POSTERIOR]
     args = facts["args"] and _restore_args(facts["args"], arrays)
     whole = all(isinstance(leaf, np.ndarray) for leaf in jax.tree.leaves(args))
     return Fit(
@@ -168,10 +183,10 @@ def restore(
         posterior=None if parts[0] is None else Posterior._make(parts),
         limits=arrays.get("limits"),
         chosen_solver=tuple(facts["chosen_solver"]),
-        train=Score(**facts["train"]),
-        test=facts["test"] and Score(**facts["test"]),
-        baselines={name: Score(**score) for name, score in facts["baselines"].items()},
-        held_out={name: Score(**score) for name, score in facts["held_out"].items()},
+        train=_restore_score(facts["train"]),
+        test=facts["test"] and _restore_score(facts["test"]),
+        baselines={name: _restore_score(score) for name, score in facts["baselines"].items()},
+        held_out={name: _restore_score(score) for name, score in facts["held_out"].items()},
         history=[Progress(*line) for line in facts["history"]],
         **{name: facts[name] for name in _PLAIN},
     )

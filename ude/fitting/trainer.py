@@ -9,7 +9,7 @@ from ude.fitting.context import Context
 from ude.fitting.diagnosis import stop_on_bad_gradient
 from ude.fitting.finishing import finish_by_gradient
 from ude.fitting.first_order import STEPS, batch_size, descend
-from ude.fitting.marquardt import minimise
+from ude.fitting.marquardt import is_smooth, minimise
 from ude.fitting.objective import Objective
 from ude.fitting.penalty import Setting
 from ude.fitting.programs import misfit
@@ -106,10 +106,16 @@ class Trainer:
 
     def grow(self, candidate: Candidate) -> Candidate:
         """Levenberg-Marquardt on ever more of the rows."""
-        z = candidate.z
-        for share in horizons(self.context):
-            setting = self.penalised(candidate._replace(decay=10 * candidate.decay * share))
-            z = minimise(self.objective, z, setting._replace(horizon=share), None, 10, 1e-2).point.z
+
+        def work() -> np.ndarray:
+            z = candidate.z
+            for share in horizons(self.context):
+                setting = self.penalised(candidate._replace(decay=10 * candidate.decay * share))
+                setting = setting._replace(horizon=share)
+                z = minimise(self.objective, z, setting, None, 10, 1e-2).point.z
+            return z
+
+        z = self.context.monitor.once("growing", candidate.z, work)
         return self.finish(candidate._replace(z=z))
 
     def converge(self, candidate: Candidate) -> Candidate:
@@ -127,12 +133,17 @@ class Trainer:
         tolerance: float = 1e-3,
         stage: str | None = None,
     ) -> Candidate:
-        setting = self.penalised(candidate)
-        if self.how == "lm":
+        setting, monitor = self.penalised(candidate), self.context.monitor
+
+        def marquardt() -> np.ndarray:
             outcome = minimise(self.objective, candidate.z, setting, stage, iterations, tolerance)
-            if outcome.spoiled is outcome.point.z:
+            if not is_smooth(outcome.point):
                 stop_on_bad_gradient(self.context, outcome)
-            z = outcome.point.z
+            monitor.reached(self.context.task, outcome.point.z, setting)
+            return outcome.point.z
+
+        if self.how == "lm":
+            z = monitor.once("finish", candidate.z, marquardt)
         else:
             # A gradient of all the data is dear in a large ensemble, and cheap in a small one.
             count = int(np.clip(5e8 / self.work, 30, 20 * iterations))

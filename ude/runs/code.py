@@ -14,6 +14,7 @@ import jax
 from ude.core.errors import InputError
 from ude.data.text import read_bytes
 from ude.models.source import Place, suggestion
+from ude.runs.config import Config
 from ude.runs.declarations import Declarations
 
 _MODULE = "_ude_model_"
@@ -37,6 +38,13 @@ def model_of(declared: Declarations) -> Any:
     except InputError as error:
         raise config.blame(at, error) from None
     return load_model(config.file(file, *at), name, config.keys.fit.seed)
+
+
+def source_hash(config: Config) -> str | None:
+    if config.keys.model.python is None:
+        return None
+    file = config.file(split_reference(config.keys.model.python)[0], "model", "python")
+    return hashlib.sha256(read_bytes(file)).hexdigest()
 
 
 def load_model(path: Path, name: str, seed: int) -> Any:

@@ -4,6 +4,8 @@ import contextlib
 import itertools
 import json
 import os
+import re
+import secrets
 import shutil
 import sys
 import tempfile
@@ -15,7 +17,8 @@ from ude.core.errors import InputError, UdeError
 from ude.data.text import is_file, read_bytes
 
 FORMAT = 1
-SUMMARY = "summary.json"
+SUMMARY, STATE, CONFIG = "summary.json", "state.json", "config.yaml"
+WEIGHTS, CHECKPOINT = "weights.safetensors", "checkpoint"
 _STAGING = ".writing-"
 
 Content = str | bytes | Callable[[Path], object]
@@ -45,11 +48,15 @@ def _writable(path: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def claim(path: Path, *, overwrite: bool, keep: bool = True) -> Iterator[Path]:
+def claim(
+    path: Path, *, overwrite: bool, resume: bool = False, keep: bool = True
+) -> Iterator[Path]:
     """Hold a folder for one run, from before the work starts until its files are written.
 
     If nothing is written, a folder that this made is removed; without `keep`, any empty one is.
     """
+    if overwrite and resume:
+        raise InputError("A run is either resumed or overwritten.\nLeave one of them out.")
     if os.path.lexists(path) and not path.is_dir():
         raise InputError(f"{path} is a file.\nName a folder for the run.")
     made = not path.exists()
@@ -57,14 +64,11 @@ def claim(path: Path, *, overwrite: bool, keep: bool = True) -> Iterator[Path]:
         path.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=path).close()
     with _locked(path):
-        present = [p.name for p in path.iterdir() if not p.name.startswith(_STAGING)]
-        if present and not overwrite:
-            fix = "Choose another folder, or replace the run with --overwrite (overwrite=True)."
-            raise InputError(f"{path} is not empty.\n{fix}")
-        if present and not _is_ours(path):
-            raise InputError(
-                f"{path} holds files but no run, so it is left alone.\nChoose another."
-            )
+        if present := contents(path):
+            _check_taking(path, present, overwrite or resume)
+        for pattern in (f"{_STAGING}*", f"{CHECKPOINT}/{_STAGING}*"):  # what a kill has left
+            for left in path.glob(pattern):
+                shutil.rmtree(left, ignore_errors=True)
         try:
             yield path
         finally:
@@ -73,11 +77,50 @@ def claim(path: Path, *, overwrite: bool, keep: bool = True) -> Iterator[Path]:
                     path.rmdir()
 
 
-def claim_for(name: str, out: Path | None, *, overwrite: bool) -> Any:
-    """`claim` the folder `out`, or a new one under runs/ that is named after the config."""
+def contents(path: Path) -> list[str]:
+    return [p.name for p in path.iterdir() if not p.name.startswith(_STAGING)]
+
+
+def _check_taking(path: Path, present: list[str], asked: bool) -> None:
+    unfinished = _has_format(path / CHECKPOINT / STATE)
+    if not asked:
+        fix = "Choose another folder, or replace the run with --overwrite (overwrite=True)."
+        if unfinished:
+            fix = f"Go on with it by --resume (resume=True).\n{fix}"
+        cause = "holds a fit that has not ended" if unfinished else "is not empty"
+        raise InputError(f"{path} {cause}.\n{fix}")
+    if not (unfinished or _has_format(path / SUMMARY) or _has_format(path / STATE)):
+        raise InputError(f"{path} holds files but no run, so it is left alone.\nChoose another.")
+    if CHECKPOINT in present and (not unfinished or (path / CHECKPOINT).is_symlink()):
+        raise InputError(
+            f"{path / CHECKPOINT} is damaged, or is not ude's, so it is left alone.\nMove it away."
+        )
+
+
+def _has_format(file: Path) -> bool:
+    try:
+        return "format" in read_json(file)
+    except InputError:
+        return False
+
+
+def claim_for(name: str, out: Path | None, *, overwrite: bool, resume: bool = False) -> Any:
+    """`claim` the folder `out`, or one under runs/ that is named after the config."""
     if out is None and overwrite:
         raise InputError("--overwrite needs --out, to say which run it replaces.")
-    return claim(out or _unused(Path("runs", name)), overwrite=overwrite, keep=out is not None)
+    path = out or (resume and _to_resume(name)) or _unused(Path("runs", name))
+    return claim(path, overwrite=overwrite, resume=resume, keep=out is not None)
+
+
+def _to_resume(name: str) -> Path | None:
+    """The config's one run that has not ended, or else its only run."""
+    named = re.compile(rf"{re.escape(name)}(-\d+)?").fullmatch
+    runs = sorted(path for path in Path("runs").glob("*") if named(path.name) and path.is_dir())
+    runs = [path for path in runs if (path / CHECKPOINT).exists() or not contents(path)] or runs
+    if len(runs) > 1:
+        listed = ", ".join(map(str, runs))
+        raise InputError(f"--resume could mean any of {listed}.\nName one with --out.")
+    return runs[0] if runs else None
 
 
 @contextlib.contextmanager
@@ -100,18 +143,12 @@ def _locked(path: Path) -> Iterator[None]:
         os.close(handle)
 
 
-def _is_ours(path: Path) -> bool:
+@contextlib.contextmanager
+def _staged(folder: Path, files: Mapping[str, Content]) -> Iterator[Path]:
+    """A hidden folder inside `folder`, with the files safely on the disk."""
+    staging = folder / f"{_STAGING}{secrets.token_hex(6)}"
     try:
-        return "format" in read_json(path / SUMMARY)
-    except InputError:
-        return False
-
-
-def write_files(folder: Path, files: Mapping[str, Content], stale: tuple[str, ...] = ()) -> None:
-    """Write all the files aside, then move them in. `stale` names an earlier run's to remove."""
-    staging = None
-    try:
-        staging = Path(tempfile.mkdtemp(prefix=_STAGING, dir=folder))
+        staging.mkdir()
         for name, content in files.items():
             if callable(content):
                 content(staging / name)
@@ -120,17 +157,48 @@ def write_files(folder: Path, files: Mapping[str, Content], stale: tuple[str, ..
                 (staging / name).write_bytes(raw)
             with open(staging / name, "rb+") as file:
                 os.fsync(file.fileno())
-        # The summary marks a folder as whole, so it is the first to go and the last to come.
-        for name in (SUMMARY, *stale) if SUMMARY in files else ():
-            if name == SUMMARY or name not in files:
-                (folder / name).unlink(missing_ok=True)
-        for name in sorted(files, key=lambda name: name == SUMMARY):
-            os.replace(staging / name, folder / name)
+        yield staging
+        _sync(folder)
     except OSError as error:
         raise UdeError(f"{folder}: the files could not be written: {error.strerror}.") from None
     finally:
-        if staging is not None:
-            shutil.rmtree(staging, ignore_errors=True)
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def _sync(folder: Path) -> None:
+    """Makes its new names outlast a power cut, where the system can."""
+    with contextlib.suppress(OSError):
+        handle = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(handle)
+        finally:
+            os.close(handle)
+
+
+def write_files(folder: Path, files: Mapping[str, Content], stale: tuple[str, ...] = ()) -> None:
+    """Write all the files aside, then move them in. `stale` names an earlier run's to remove."""
+    with _staged(folder, files) as staging:
+        # The summary marks a folder as whole, so it is the first to go and the last to come.
+        for name in [SUMMARY] * (SUMMARY in files) + [name for name in stale if name not in files]:
+            (folder / name).unlink(missing_ok=True)
+        for name in sorted(files, key=lambda name: (name == SUMMARY, name != STATE)):
+            os.replace(staging / name, folder / name)
+
+
+def write_folder(path: Path, files: Mapping[str, Content]) -> None:
+    """A folder that appears whole, in place of any other."""
+    with _staged(path.parent, files) as staging:
+        _sync(staging)
+        remove_folder(path)
+        os.replace(staging, path)
+
+
+def remove_folder(path: Path) -> None:
+    """It is never seen in part."""
+    if path.exists():
+        aside = path.with_name(f"{_STAGING}{secrets.token_hex(6)}")
+        os.replace(path, aside)
+        shutil.rmtree(aside, ignore_errors=True)
 
 
 def to_json(value: Any) -> str:
@@ -147,17 +215,30 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
+def _of_known_format(file: Path) -> dict[str, Any]:
+    found = read_json(file)
+    if type(found.get("format")) is not int:
+        raise InputError(f"{file}: the file is damaged, or is not ude's: it has no format.")
+    if found["format"] != FORMAT:
+        raise InputError(
+            f"{file.parent} is a run of format {found['format']}, and this ude reads format "
+            f"{FORMAT}.\nOpen it with the version that wrote it, or a later one."
+        )
+    return found
+
+
+def read_state(folder: Path) -> dict[str, Any]:
+    return _of_known_format(folder / STATE)
+
+
 def read_summary(folder: Path) -> dict[str, Any]:
     if not is_file(folder / SUMMARY):
+        if (folder / CHECKPOINT).is_dir():
+            raise InputError(f"{folder} holds a fit that has not ended.\nGo on with --resume.")
         raise InputError(
             f"{folder} is not a run: it has no {SUMMARY}.\nName a folder that `ude train` wrote."
         )
-    summary = read_json(folder / SUMMARY)
-    if summary.get("format") != FORMAT:
-        raise InputError(
-            f"{folder} is a run of format {summary.get('format')}, and this ude reads format "
-            f"{FORMAT}.\nOpen it with the version that wrote it, or a later one."
-        )
+    summary = _of_known_format(folder / SUMMARY)
     if "train" not in summary or "parameters" not in summary:
         raise InputError(f"{folder} holds a simulation, not a fit.")
     return summary

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import safetensors
 import safetensors.numpy
 
-from ude.core.errors import InputError, UdeError
+from ude.core.errors import UdeError
 from ude.data import frames
-from ude.data.text import read_bytes
+from ude.fitting import journal
+from ude.fitting.devices import stoppable
 from ude.fitting.monitor import Monitor, Progress
 from ude.formats.arrays import weights_file
 from ude.formats.petab import views
@@ -23,16 +23,16 @@ from ude.formats.petab.files import PROBLEM
 from ude.formats.petab.likelihood import Likelihood, Terms
 from ude.formats.petab.parameters import Values
 from ude.formats.petab.problem import PetabProblem, open_problem
-from ude.formats.petab.search import Plan, search
+from ude.formats.petab.search import Found, Plan, search
 from ude.formats.petab.simulator import Options
 from ude.models.source import listing
-from ude.runs import folder
+from ude.runs import folder, provenance
 from ude.runs.config import PETAB_KEYS, Config
+from ude.runs.folder import CONFIG, STATE, WEIGHTS
 from ude.runs.forward import on_device
 from ude.runs.resolved import to_yaml
 from ude.runs.setup import with_optimizers
 
-WEIGHTS, STATE = "weights.safetensors", "state.json"
 _STALE = ("gradient.tsv", "gradient.hdf5", "estimates.tsv", "estimates.hdf5", "report.html")
 
 
@@ -65,6 +65,14 @@ def config_text(config: Config) -> str:
     return to_yaml({"petab": PROBLEM, **own})
 
 
+def inputs(config: Config, likelihood: Likelihood) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The files and the state of a run that are known before its fit."""
+    copies = likelihood.files.copies
+    state = {"format": folder.FORMAT, "petab": True, "versions": provenance.versions()}
+    state["data_sha256"] = provenance.sha256(*(copies[k] for k in sorted(copies) if k != PROBLEM))
+    return {**copies, CONFIG: config_text(config)}, state
+
+
 def _summary(likelihood: Likelihood, terms: Terms, device: str) -> dict[str, Any]:
     solution, train = terms.run.solution, views.score(likelihood, terms)
     facts = {"format": folder.FORMAT, "engine": solution.engine, "device": device, "train": train}
@@ -95,8 +103,7 @@ def _value_files(stem: str, values: Values) -> dict[str, folder.Content]:
 def _common_files(config: Config, likelihood: Likelihood, terms: Terms) -> dict[str, Any]:
     table = views.simulation_table(likelihood, terms)
     return {
-        **likelihood.files.copies,
-        "config.yaml": config_text(config),
+        **inputs(config, likelihood)[0],
         "simulations.tsv": lambda file: file.write_text(_as_tsv(table), "utf-8"),
     }
 
@@ -152,47 +159,63 @@ def _plan(config: Config) -> Plan:
 def fit_problem(
     config: Config, likelihood: Likelihood, progress: Callable[[Progress], bool | None] | None
 ) -> PetabFit:
-    monitor, table = Monitor(progress, config.keys.fit.seconds), likelihood.table
-    with on_device(config.keys.solver) as device:
+    monitor = Monitor(progress, config.keys.fit.seconds, journal.active())
+    monitor.describe = lambda z: (
+        _arrays(likelihood, likelihood.space.vector(z, np)),
+        {"seconds": monitor.seconds},
+    )
+    with stoppable(), on_device(config.keys.solver) as device:
+        monitor.once(f"the {device.platform}", 0, lambda: None)
         found = search(likelihood, _plan(config), monitor)
-        terms = likelihood.evaluate(found.vector)
+    facts = {"seconds": monitor.seconds, "stopped": monitor.stopped}
+    return _scored(config, likelihood, found, facts, monitor.history)
+
+
+def _scored(
+    config: Config, likelihood: Likelihood, found: Found, facts: dict, history: list[Progress]
+) -> PetabFit:
+    with on_device(config.keys.solver) as device:
+        table, terms = likelihood.table, likelihood.evaluate(found.vector)
     estimates = table.values(found.vector, table.free)
     notes = [*likelihood.notes, *found.notes, likelihood.failure(terms)]
     summary = _summary(likelihood, terms, device.platform) | {
         "parameters": {k: v for k, v in estimates.items() if not isinstance(v, dict)},
         **{key: {} for key in ("initial", "population", "noise", "baselines", "held_out")},
         **dict.fromkeys(("test", "weight_decay", "cross_validation")),
-        "seconds": {"compile": monitor.compiling, "fit": monitor.elapsed - monitor.compiling},
+        "seconds": facts["seconds"],
         "intervals": found.intervals,
         "notes": [note for note in notes if note],
         "loss": "petab",
-        "stopped": monitor.stopped,
+        "stopped": facts.get("stopped", True),
+        "seed": config.keys.fit.seed,
         "starts": found.starts,
     }
-    return PetabFit(config, likelihood, found.vector, summary, monitor.history)
+    return PetabFit(config, likelihood, found.vector, summary, history)
+
+
+def _arrays(likelihood: Likelihood, vector: np.ndarray) -> dict[str, np.ndarray]:
+    slots = likelihood.table.slots
+    return {"/".join(("values", *at)): np.array(vector[places]) for at, places in slots.items()}
 
 
 def write_fit(fit: PetabFit, path: Path, others: dict[str, folder.Content]) -> None:
-    table = fit.likelihood.table
-    arrays = {"/".join(at): np.array(fit.vector[slots]) for at, slots in table.slots.items()}
     files = _common_files(fit.config, fit.likelihood, fit.terms())
-    files |= _value_files("estimates", table.values(fit.vector)) | others
-    files[WEIGHTS] = safetensors.numpy.save(arrays)
-    files[STATE] = folder.to_json({"format": folder.FORMAT, "petab": {"history": fit.history}})
+    files |= _value_files("estimates", fit.likelihood.table.values(fit.vector)) | others
+    files[WEIGHTS] = weights = safetensors.numpy.save(_arrays(fit.likelihood, fit.vector))
+    state = {"weights_sha256": provenance.sha256(weights), "fit": {"history": fit.history}}
+    files[STATE] = folder.to_json(inputs(fit.config, fit.likelihood)[1] | state)
     files[folder.SUMMARY] = folder.to_json(fit.summary)
     folder.write_files(path, files, stale=(*_STALE, "report.safetensors"))
 
 
-def read_fit(config: Config, path: Path) -> PetabFit:
-    likelihood = read_problem(config)
+def restore_fit(
+    config: Config, arrays: dict[str, np.ndarray], facts: dict, summary: dict[str, Any] | None
+) -> PetabFit:
+    """A checkpoint has no summary."""
+    likelihood, history = read_problem(config), [Progress(*line) for line in facts["history"]]
     vector = np.zeros(len(likelihood.table.nominal))
-    try:
-        arrays = safetensors.numpy.load(read_bytes(path / WEIGHTS))
-        for at, slots in likelihood.table.slots.items():
-            vector[slots] = arrays["/".join(at)].reshape(slots.shape)
-        history = [Progress(*line) for line in folder.read_json(path / STATE)["petab"]["history"]]
-    except InputError:
-        raise
-    except (KeyError, TypeError, ValueError, safetensors.SafetensorError) as error:
-        raise InputError(f"{path}: the run is damaged ({type(error).__name__}: {error}).") from None
-    return PetabFit(config, likelihood, vector, folder.read_summary(path), history)
+    for at, slots in likelihood.table.slots.items():
+        vector[slots] = arrays["/".join(("values", *at))].reshape(slots.shape)
+    if summary is None:
+        return _scored(config, likelihood, Found(vector, [], {}, facts["notes"]), facts, history)
+    return PetabFit(config, likelihood, vector, summary, history)

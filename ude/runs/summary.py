@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ude.fitting.record import Fit
+from ude.fitting.store import dump_score
 from ude.runs.folder import FORMAT
 
 _MOST_IDS = 12
@@ -11,9 +12,6 @@ _MOST_IDS = 12
 
 def summarise(fit: Fit, order: Sequence[str] = ()) -> dict[str, Any]:
     """`order` lists names as the user wrote them."""
-
-    def score(value: Any) -> dict[str, Any] | None:
-        return None if value is None else value._asdict()
 
     def ordered(values: dict[str, Any]) -> dict[str, Any]:
         # An initial value that another depends on is fitted as the parameter "x(0)".
@@ -27,17 +25,18 @@ def summarise(fit: Fit, order: Sequence[str] = ()) -> dict[str, Any]:
         "device": fit.device,
         "parameters": ordered({k: v for k, v in fit.parameters.items() if k not in starts}),
         "initial": ordered(fit.initial | starts),
-        "train": score(fit.train),
-        "test": score(fit.test),
+        "train": dump_score(fit.train),
+        "test": dump_score(fit.test),
         "failed_trajectories": fit.train.failed + (fit.test.failed if fit.test else 0),
         "seconds": fit.seconds,
         "intervals": ordered(fit.intervals),
         "population": ordered(fit.population),
         "noise": fit.noise,
-        "baselines": {name: score(value) for name, value in fit.baselines.items()},
-        "held_out": {name: score(value) for name, value in fit.held_out.items()},
+        "baselines": {name: dump_score(value) for name, value in fit.baselines.items()},
+        "held_out": {name: dump_score(value) for name, value in fit.held_out.items()},
         "notes": list(fit.notes),
         "loss": fit.loss,
+        "seed": fit.seed,
         "weight_decay": fit.weight_decay,
         "method": fit.method,
         "reason": fit.reason,
@@ -143,10 +142,10 @@ def tables(summary: dict[str, Any]) -> list[Rows]:
 
 def headline(summary: dict[str, Any]) -> str:
     seconds = summary["seconds"]
+    where = f" on the {summary['engine']} engine ({summary['device']}, {summary['method']})"
     return (
-        f"{'Stopped early' if summary['stopped'] else 'Fitted'} on the {summary['engine']} engine "
-        f"({summary['device']}, {summary['method']}): {seconds['compile']:.1f} s compiling, "
-        f"{seconds['fit']:.1f} s fitting."
+        f"{'Stopped early' if summary['stopped'] else 'Fitted'}{where * bool(summary['engine'])}: "
+        f"{seconds['compile']:.1f} s compiling, {seconds['fit']:.1f} s fitting."
     )
 
 

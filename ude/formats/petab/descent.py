@@ -1,6 +1,6 @@
-"""Local searches. Each takes starting points, and yields where each ends, as soon as it does."""
+"""Local searches. Each takes starting points, and gives where they end."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -33,6 +33,12 @@ class _Lane:
     def __init__(self, start: int, z: np.ndarray) -> None:
         self.start, self.z, self.trial, self.cost = start, z, z, np.inf
         self.damping, self.growth, self.promised, self.calm, self.turns = 1.0, 2.0, 0.0, 0, 0
+
+    @classmethod
+    def at(cls, state: dict[str, Any]) -> "_Lane":
+        lane = cls(state["start"], state["z"])
+        vars(lane).update(state)
+        return lane
 
     def tell(self, cost: float, gradient: np.ndarray, curvature: np.ndarray, small: float) -> None:
         self.turns += 1
@@ -112,35 +118,50 @@ class Descent:
             found = jax.device_get(self._quadratic(padded, looseness))
         return list(zip(*found, strict=True))[: len(points)]
 
-    def _report(self, stage: str, step: int, total: int | None, cost: float) -> None:
-        self.best = min(self.best, cost)
+    def _report(self, stage: str, step: int, total: int | None, cost: float, z: np.ndarray) -> None:
+        if cost <= self.best:
+            self.best = cost
+            self.monitor.reached(z)
         self.monitor.report(stage, step, total, self.best)
 
-    def marquardt(self, starts: np.ndarray, *, rough: bool) -> Iterator[End]:
+    def _once(self, name: str, start: np.ndarray, work: Callable[[], list[End]]) -> list[End]:
+        ends, self.best = self.monitor.once(name, start, lambda: (work(), self.best))
+        return list(map(End._make, ends))
+
+    def marquardt(
+        self, starts: np.ndarray, *, rough: bool, enough: Callable[[list[End]], bool] | None = None
+    ) -> list[End]:
         """Several starts share each compiled call. A rough search has looser tolerances."""
-        waiting, lanes = list(enumerate(starts))[::-1], []
-        looseness = max(1e-6 / self.options.rtol, 1.0) if rough and self.options.rtol else 1.0
         self.width = self.width or min(len(starts), _WIDTH)
-        while waiting or lanes:
-            while waiting and len(lanes) < self.width:
-                lanes.append(_Lane(*waiting.pop()))
+        return self._once("starts", starts, lambda: self._marquardt(starts, rough, enough))
+
+    def _marquardt(self, starts: np.ndarray, rough: bool, enough: Any) -> list[End]:
+        looseness = max(1e-6 / self.options.rtol, 1.0) if rough and self.options.rtol else 1.0
+        ends, states, self.best = self.monitor.kept() or ([], [], self.best)
+        ends, lanes = list(map(End._make, ends)), list(map(_Lane.at, states))
+        while len(ends) < len(starts):
+            while (begun := len(ends) + len(lanes)) < len(starts) and len(lanes) != self.width:
+                lanes.append(_Lane(begun, starts[begun]))
+            self.monitor.keep((ends, list(map(vars, lanes)), self.best))
             answers = self.quadratics([lane.trial for lane in lanes], looseness)
             stop = self.monitor.should_stop()
             for lane, answer in zip(list(lanes), answers, strict=True):
                 lane.tell(*answer, small=1e-4 if rough else 1e-8)
                 done = lane.calm >= 5 or lane.growth > 2**12 or lane.cost == np.inf
                 if len(starts) == 1:
-                    self._report("Levenberg-Marquardt", lane.turns, None, lane.cost)
+                    self._report("Levenberg-Marquardt", lane.turns, None, lane.cost, lane.z)
                 if done or stop or lane.turns >= _ITERATIONS:
                     lanes.remove(lane)
+                    ends.append(End(float(lane.cost), lane.z, lane.start, bool(done)))
                     if len(starts) > 1:
-                        ended = len(starts) - len(waiting) - len(lanes)
-                        self._report("starts", ended, len(starts), lane.cost)
-                    yield End(float(lane.cost), lane.z, lane.start, done)
+                        self._report("starts", len(ends), len(starts), lane.cost, lane.z)
+                    if enough is not None and enough(ends):
+                        return ends
                 else:
                     lane.propose(self.space.lower, self.space.upper)
             if stop:
-                return
+                break
+        return ends
 
     def slope(self, z: np.ndarray) -> tuple[float, np.ndarray]:
         """Infinite where there is no gradient."""
@@ -150,7 +171,13 @@ class Descent:
         return (float(cost), gradient) if sound else (np.inf, np.zeros(len(z)))
 
     def lbfgs(self, start: int, z: np.ndarray) -> End:
-        best, turns = End(self.slope(z)[0], z, start, False), 0
+        return self._once("L-BFGS", z, lambda: [self._lbfgs(start, z)])[0]
+
+    def _lbfgs(self, start: int, z: np.ndarray) -> End:
+        def slope(z: np.ndarray) -> tuple[float, np.ndarray]:
+            return self.monitor.call(z, lambda: self.slope(z))
+
+        best, turns = End(slope(z)[0], z, start, False), 0
         if best.cost == np.inf:
             return best
         # The line search needs a finite value to back away from.
@@ -158,13 +185,13 @@ class Descent:
 
         def evaluate(z: np.ndarray) -> tuple[float, np.ndarray]:
             nonlocal best
-            cost, gradient = self.slope(z)
+            cost, gradient = slope(z)
             best = End(cost, z.copy(), start, False) if cost < best.cost else best
             return min(cost, wall), gradient
 
         def watch(_: Any) -> None:
             nonlocal turns
-            self._report("L-BFGS", turns := turns + 1, None, best.cost)
+            self._report("L-BFGS", turns := turns + 1, None, best.cost, best.z)
             if self.monitor.should_stop():
                 raise StopIteration
 
@@ -176,6 +203,9 @@ class Descent:
         return best._replace(converged=found.status != 1)
 
     def first_order(self, start: int, z: np.ndarray, optimizer: Any, steps: int) -> End:
+        return self._once("steps", z, lambda: [self._first_order(start, z, optimizer, steps)])[0]
+
+    def _first_order(self, start: int, z: np.ndarray, optimizer: Any, steps: int) -> End:
         optimizer = optax.with_extra_args_support(optimizer)
 
         @jax.jit
@@ -184,12 +214,15 @@ class Descent:
             updates, state = optimizer.update(gradient, state, z, **extra)
             return jnp.clip(z + jnp.asarray(updates), self.space.lower, self.space.upper), state
 
-        best, state = End(np.inf, z, start, True), optimizer.init(jnp.asarray(z))
-        for step in range(steps + 1):
+        leaves, structure = jax.tree.flatten(optimizer.init(jnp.asarray(z)))
+        done, z, fields, leaves = self.monitor.kept() or (0, z, (np.inf, z, start, True), leaves)
+        best, state = End(*fields), structure.unflatten(leaves)
+        for step in range(done, steps + 1):
+            self.monitor.keep((step, z, best, jax.tree.leaves(state)))
             cost, gradient = self.slope(z)
             best = End(cost, z, start, True) if cost < best.cost else best
             if step % 10 == 0:
-                self._report("first-order steps", step, steps, best.cost)
+                self._report("first-order steps", step, steps, best.cost, best.z)
             if best.cost == np.inf or self.monitor.should_stop():
                 break
             if cost == np.inf:

@@ -93,24 +93,28 @@ def _explore(descent: Descent, points: np.ndarray, plan: Plan, finish: Any) -> l
     steps = 1000 if plan.steps is None else plan.steps
 
     def alone(start: int, z: np.ndarray) -> End:
-        end = End(descent.slope(z)[0], z, start, True)
+        end = End(descent.monitor.once("start", z, lambda: descent.slope(z)[0]), z, start, True)
         if first:
             end = descent.first_order(start, z, plan.optimizer or optax.adam(1e-2), steps)
         if finish == "none" or descent.monitor.stopped:
             return end
         if finish == "lm":
-            return next(descent.marquardt(end.z[None], rough=len(points) > 1))._replace(start=start)
+            return descent.marquardt(end.z[None], rough=len(points) > 1)[0]._replace(start=start)
         if finish == "lbfgs":
             return descent.lbfgs(start, end.z)
         return descent.first_order(start, end.z, finish, steps)
 
-    together, ends = finish == "lm" and not first, []
-    each = (alone(*start) for start in enumerate(points) if not descent.monitor.stopped)
-    for end in descent.marquardt(points, rough=len(points) > 1) if together else each:
-        ends.append(end)
-        enough = len(ends) >= _FEWEST_STARTS and 2 * _agreeing(ends) > len(ends)
+    def enough(ends: list[End]) -> bool:
+        agreed = len(ends) >= _FEWEST_STARTS and 2 * _agreeing(ends) > len(ends)
         # The nominal start may be slow, and still the best.
-        if enough and plan.starts is None and any(end.start == 0 for end in ends):
+        return agreed and plan.starts is None and any(end.start == 0 for end in ends)
+
+    if finish == "lm" and not first:
+        return descent.marquardt(points, rough=len(points) > 1, enough=enough)
+    ends: list[End] = []
+    for start in enumerate(points):
+        ends.append(alone(*start))
+        if descent.monitor.stopped or enough(ends):
             break
     return ends
 

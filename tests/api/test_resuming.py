@@ -1,0 +1,100 @@
+"""Every stage of a fit, taken up again from many moments, must end in the very same numbers."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from ude.api.jobs import read_job
+from ude.api.petab_result import PetabResult
+from ude.api.result import outcome_of
+from ude.fitting import journal
+from ude.fitting.monitor import Monitor
+from ude.runs.config import read_config
+
+pytestmark = pytest.mark.slow
+PETAB = Path(__file__).resolve().parents[2] / "configs" / "petab.yaml"
+NETWORK = """\
+model:
+  parameters: {r: {guess: 0.8, min: 0}}
+  states: {x: data}
+  networks: {U: {hidden: [4]}}
+  equations: {x: r*x - U(x)}
+data:
+  generate:
+    model: {equations: {x: x - x^2}}
+    times: {from: 0, to: 5, step: 0.25}
+    trajectories: 8
+    vary: {x: {uniform: [0.1, 2]}}
+    noise: 0.01
+fit: {starts: 2}
+"""
+PHYSICS = """\
+model:
+  parameters: {k: {guess: 2, min: 0}, c: {guess: 0.3, min: 0, per: id}}
+  states: {x: data, v: data}
+  equations: {x: v, v: -k*x - c*v}
+data:
+  generate:
+    model: {parameters: {k: 9, c: 0.1}}
+    times: {from: 0, to: 12, step: 0.4}
+    trajectories: 3
+    vary: {x: {uniform: [1, 2]}, v: {uniform: [-1, 1]}}
+    noise: 0.02
+fit: {loss: gaussian}
+"""
+CASES = {
+    "marquardt": (NETWORK, ["fit.shooting=3"], {"finish", "Levenberg-Marquardt"}),
+    "adam": (NETWORK, ["fit={steps: 400, batch: 3, finish: lbfgs}"], {"descent", "L-BFGS"}),
+    "search": (
+        PHYSICS,
+        ["fit.shooting=4", "fit.collocation=true"],
+        {"search", "starts", "each trajectory", "noise"},
+    ),
+    "folds": (PHYSICS, ["fit.cross_validate={by: trajectory, folds: 2}"], {"fold"}),
+    "petab": (PETAB, ["fit.starts=11"], {"starts"}),
+    "petab steps": (PETAB, ["fit={starts: 2, steps: 25, finish: lbfgs}"], {"steps", "L-BFGS"}),
+}
+
+
+def numbers(result):
+    """All that a result says, but its times."""
+    weights = result._fit.vector if isinstance(result, PetabResult) else outcome_of(result).record.z
+    history = result.history.drop(columns="seconds").to_csv()
+    return weights.tobytes(), result.summary | {"seconds": None}, history
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_fit_goes_on_from_any_moment(case, tmp_path, monkeypatch):
+    config, overrides, stages = CASES[case]
+    if isinstance(config, str):
+        (tmp_path / "c.yaml").write_text(config)
+        config = tmp_path / "c.yaml"
+    job, calls, running = read_job(read_config(config, overrides)), [], Monitor.running
+    monkeypatch.setattr(Monitor, "running", lambda *given: calls.append(1) or running(*given))
+    monkeypatch.setattr(journal, "MOST_CALL_BYTES", 50_000)
+    expected = numbers(job.fit(None))
+
+    whole, moments = journal.Journal(), []
+    whole.changed = lambda: moments.append((whole.entries(), list(whole.history), len(calls)))
+    calls.clear()
+    with journal.recording(whole):
+        assert numbers(job.fit(None)) == expected
+    total = len(calls)
+
+    # Each nesting of steps that occurs, at its middle and its last moment.
+    kinds = {}
+    for moment in moments:
+        under_way = [entry.name for entry in moment[0] if not entry.ended]
+        kinds.setdefault(tuple(under_way), []).append(moment)
+    assert stages <= {name for kind in kinds for name in kind}
+    for entries, history, _ in [each[k] for each in kinds.values() for k in (len(each) // 2, -1)]:
+        with journal.recording(journal.Journal(entries, history)):
+            result = job.fit(None)
+        assert numbers(result) == expected
+        assert np.all(np.diff(result.history["seconds"]) >= 0)
+
+    calls.clear()
+    with journal.recording(journal.Journal(*moments[-1][:2])):
+        job.fit(None)
+    assert len(calls) < total / 2

@@ -1,0 +1,116 @@
+"""A config with all that it names read in, ready to be fitted."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from ude.api import saving
+from ude.api.cross_validate import cross_validate
+from ude.api.fit import fit
+from ude.api.outcome import Origin, Outcome
+from ude.api.petab_result import PetabResult
+from ude.api.result import Result, outcome_of, result_of
+from ude.core.errors import InputError, UdeError
+from ude.data.text import read_bytes
+from ude.fitting import journal
+from ude.fitting.monitor import Progress
+from ude.models.switches import Breaks
+from ude.runs import forward, petab
+from ude.runs.code import source_hash
+from ude.runs.config import Config
+from ude.runs.resolved import resolved
+from ude.runs.setup import Setup, prepare
+
+Watch = Callable[[Progress], bool | None]
+
+
+class Job(NamedTuple):
+    fit: Callable[[Watch | None], Result]
+    inputs: Callable[[], tuple[dict[str, Any], dict[str, Any]]]
+    """The files and the state of a run that are known before its fit."""
+    model: Any = None
+    """A model that is Python code."""
+
+
+def read_job(config: Config) -> Job:
+    if config.keys.petab is not None:
+        likelihood = petab.read_problem(config)
+        return Job(
+            lambda progress: PetabResult(petab.fit_problem(config, likelihood, progress)),
+            lambda: petab.inputs(config, likelihood),
+        )
+    setup = prepare(config)
+    setup.options()  # Faults in them come before anything is written.
+    names = {role: role + (path.suffix.lower() or ".csv") for role, path in setup.files.items()}
+    tables = {names[role]: read_bytes(path) for role, path in setup.files.items()}
+    origin = Origin(setup, config.name, resolved(config, names), tables, source_hash(config))
+    return Job(
+        functools.partial(_fit, origin),
+        lambda: saving.inputs(setup.data, setup.test, setup.warmup, origin.text, origin),
+        setup.parts.model if setup.parts.is_python else None,
+    )
+
+
+def _fit(origin: Origin, progress: Watch | None) -> Result:
+    setup = origin.setup
+    config, parts, problem = setup.config, setup.parts, setup.problem()
+    try:
+        result = fit(
+            parts.model,
+            setup.data,
+            states=parts.states or None,
+            test=setup.test,
+            warmup=setup.warmup,
+            progress=progress,
+            **problem,
+            **setup.options(),
+        )
+    except InputError:
+        raise
+    except UdeError as error:
+        raise UdeError(f"{error}\n{_failure_at_guesses(setup)}".strip()) from None
+    outcome = dataclasses.replace(outcome_of(result), origin=origin)
+    if isinstance(planned := problem["breaks"], Breaks):
+        needed = outcome.switches(setup.data)
+        if needed is not None and not planned.has_room_for(needed):
+            outcome.record.notes.append(
+                "The fitted model switches far more often than at its guesses, so the fit could "
+                "not land on every switch. Fit again, with these estimates as the guesses."
+            )
+    if config.keys.fit.cross_validate is not None:
+        outcome = _cross_validated(outcome, setup, problem, progress)
+    return result_of(outcome)
+
+
+def _cross_validated(
+    outcome: Outcome, setup: Setup, problem: dict[str, Any], progress: Watch | None
+) -> Outcome:
+    spec, parts = setup.config.keys.fit.cross_validate, setup.parts
+    assert spec is not None
+
+    def watch(line: Progress) -> bool:
+        line = line._replace(stage=f"cross-validation, {line.stage}")
+        if progress is not None and progress(line) is True:
+            if (kept := journal.active()) is not None:
+                kept.closed = True
+            raise UdeError("it was interrupted.")
+        return False
+
+    options = {**problem, **setup.options(), **spec.model_dump(), "progress": watch}
+    try:
+        table = cross_validate(parts.model, setup.data, states=parts.states or None, **options)
+    except UdeError as error:  # the fit itself stands
+        outcome.record.notes.append(f"Cross-validation was not finished: {error}")
+        return outcome
+    folds = table.astype(object).where(table.notna(), None).to_dict("records")
+    return dataclasses.replace(outcome, cross_validation={"by": spec.by, "folds": folds})
+
+
+def _failure_at_guesses(setup: Setup) -> str:
+    parts, solver = setup.parts, setup.config.keys.solver
+    if parts.is_python:
+        return ""
+    data = setup.data.take(range(min(len(setup.data), 64)))
+    failure = forward.explain_failure(parts, data, solver, forward.simulate(parts, data, solver))
+    return failure and f"At the guesses: {failure}"
