@@ -20,7 +20,7 @@ def test_ulps_and_special_values(dtype):
         f"   v = m_{name}(v); __builtin_memcpy(x + i, &v, sizeof v); }} }}"
         for name in ULPS
     )
-    headers = map(header, ("lanes_cpu.h", "math.h", "math_cpu.h"))
+    headers = map(header, ("launch.h", "lanes_cpu.h", "math.h", "math_cpu.h"))
     source = "\n".join(
         ["#define SPREAD 0", f"#define DOUBLE {int(dtype == np.float64)}", *headers, entries]
     )

@@ -152,3 +152,17 @@ def test_one_network_called_twice(x64, assert_close):
         return [net(net(x)) + net(-x)]
 
     check(twice, weights, np.float64, assert_close)
+
+
+def test_a_quotient_is_exact_where_its_last_bit_counts(x64):
+    # 49 * (1 / 49) is just under 1.
+    def model(t, y, k):
+        x = y[0]
+        exact = [jnp.floor(x / k[0]), jnp.sqrt(2 * (x / k[1]) - 2)]
+        return jnp.stack([0 * x, *exact, jnp.exp(-x / k[2]), x / 7])
+
+    starts = np.array([49.0, 98.0, 103.0])
+    y0s, ks = np.outer(starts, [1, 0, 0, 0, 0]), np.outer(starts, [1, 1, 0.5])
+    sol = ude.solve_ensemble(model, y0s, np.array([0.0, 1.0]), ks, engine="fused")
+    expected = [[x, 1, 0, np.exp(-2), x / 7] for x in starts]
+    np.testing.assert_allclose(sol.ys[:, -1], expected, rtol=1e-13)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ude.kernel.graph import Node
 from ude.kernel.operations import OPERATIONS
 from ude.kernel.program import Function, Program, Slot
-from ude.kernel.schedule import Block, blocks, cost, is_costly, needed
+from ude.kernel.schedule import Block, blocks, cost, is_costly, needed, rough_quotients
 
 _SIGNATURES = {
     "": "(const Weights& w, V t, const V* y, V* out, V* memo)",
@@ -38,10 +38,14 @@ class Emitter:
     def __init__(self, program: Program, target: Target) -> None:
         self.program, self.target = program, target
         self.loads: dict[Node, str] = {}
+        self.divisors: dict[Node, str] = {}
         self.slots: dict[Any, str] = {}
         self.memo: dict[Node, int] = {}
         self.memo_size = 0
         functions = program.functions
+        # Found from the slopes alone, so that all of a model's kernels round them alike.
+        slopes = functions["rhs"].outputs[: program.variant.field.size]
+        self.rough_quotients = set() if target.cuda else rough_quotients(slopes)
         # On the GPU, arithmetic is cheaper than the memory traffic that would save it.
         if "rhs_vjp" in functions and "linear" not in functions and not target.cuda:
             forward = needed(functions["rhs"].outputs)
@@ -64,6 +68,9 @@ class Emitter:
             fill[buffer].append(
                 f"    fetch<{node.width}, {stride}>({name}{lane}, from + {offset});"
             )
+            if inverse := self.divisors.get(node):
+                members.append(f"  {kind} {inverse};")
+                fill[buffer].append(f"    {inverse} = 1 / {name}[0];")
         return [
             "struct Weights {",
             "  const real* matrices;",
@@ -110,6 +117,10 @@ class Emitter:
         small = self.target.cuda or sum(map(cost, writer.nodes)) < 100
         head = f"{'FN' if small else 'CALLED'} void {name}{_SIGNATURES['_vjp' * backward]} {{"
         return "\n".join([head, *(f"  {line}" for line in lines), "}"])
+
+    def reciprocal(self, node: Node) -> str:
+        """The C expression of one over a parameter, which is worked out once for a whole solve."""
+        return f"all(w.{self.divisors.setdefault(node, f'q{len(self.divisors)}')})"
 
     def slot(self, slot: Slot) -> str:
         if slot.buffer == "row":
@@ -201,7 +212,10 @@ class _Writer:
             return [f"gather({self.emitter.slot(node.data)}[{index}], {', '.join(operands)});"]
         value = self._value(node)
         kind = "" if node in self.arrays else "const M " if node.is_mask else "const V "
-        lines = [f"{kind}{value} = {OPERATIONS[node.op].text.format(*operands)};"]
+        text = OPERATIONS[node.op].text
+        if node in self.emitter.rough_quotients:
+            text, operands[1] = OPERATIONS["mul"].text, self.emitter.reciprocal(node.args[1])
+        lines = [f"{kind}{value} = {text.format(*operands)};"]
         return lines + [f"memo[{memo.get(node)} + {index}] = {value};"] * (node in memo)
 
     def _loop(self, block: Block, memo: dict[Node, int]) -> list[str]:

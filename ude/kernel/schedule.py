@@ -27,6 +27,25 @@ def needed(roots: Iterable[Node], given: Collection[Node] = ()) -> list[Node]:
     return sorted(found, key=lambda node: node.index)
 
 
+def rough_quotients(roots: Iterable[Node]) -> set[Node]:
+    """The divisions by a parameter that may be done as products with its reciprocal.
+
+    That can change the last bit, and `K / K - 1` must be zero. So a quotient may only be scaled on
+    its way to a root or an exponential, and never added, compared or rounded.
+    """
+    nodes, exact = needed(roots), set()
+    for node in reversed(nodes):
+        scales = node.op in ("neg", "abs", "mul", "div") and node not in exact
+        if not scales and node.op not in ("exp", "expm1", "tanh"):
+            exact.update(node.args)
+    return {
+        node
+        for node in nodes
+        if node.op == "div" and node not in exact
+        if node.args[1].op == "load" and node.args[1].width == 1
+    }
+
+
 def loop_width(node: Node) -> int:
     """The length of the loop in which a node is computed."""
     if node.op == "sum":

@@ -17,7 +17,9 @@ from ude.solving.reducing import Update, reduce_ensemble
 from ude.solving.solve import solve_ensemble
 from ude.solving.tolerances import default_tolerances
 
-_LEGS = 10  # a whole sweep is cut into about this many solves, to report progress between them
+# A whole sweep is cut into about this many solves. Progress is reported between them, and each
+# chooses its method afresh, so that a stiff transient does not slow the rest.
+_LEGS = 10
 _MOST_TRACES = 64
 
 
@@ -117,7 +119,7 @@ class Sweep:
 
         for window in (self.window, self.window + shift):
             count = int(np.ceil(_LEGS * (window[0] - now) / span - 1e-9))
-            for end in np.linspace(now, window[0], (count if report else min(count, 1)) + 1)[1:]:
+            for end in np.linspace(now, window[0], count + 1)[1:]:
                 ys, status = self._reduce(ys, np.array([now, end]), _latest, ys)
                 note(status, now := end)
             entries.append(ys)

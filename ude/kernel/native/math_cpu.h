@@ -95,7 +95,16 @@ typedef unsigned U __attribute__((vector_size(BYTES)));
 
 FN V power_of_two(V rounded) { return (V)(((U)rounded + BIAS) << FRACTION); }
 
-FN V m_exp(V x) { return precise_exp(x); }
+FN V m_exp(V x) {
+#if GCC_X86 == 64
+  // One instruction applies the power of two, and overflows or underflows as it should.
+  V rounded;
+  const V p = exp_parts(clamp(x, -750, 750), rounded);
+  return X86(scalef, p + 1, rounded - ROUNDER, p);
+#else
+  return precise_exp(x);
+#endif
+}
 
 FN V m_expm1(V x) {
   V rounded;
@@ -186,4 +195,4 @@ FN V rough_exp2(V x) {
   return horner(x - (rounded - ROUNDER), 1, 0.7034, 0.2402) * power_of_two(rounded);
 }
 FN V rough_sqrt(V x) { return m_sqrt(x); }
-FN V rough_ratio(V a, V b) { return a / b; }
+FN V rough_ratio(V a, V b) { return a * (1 / b); }  // ratios with one divisor share a division
