@@ -95,16 +95,32 @@ typedef unsigned U __attribute__((vector_size(BYTES)));
 
 FN V power_of_two(V rounded) { return (V)(((U)rounded + BIAS) << FRACTION); }
 
-FN V m_exp(V x) {
 #if GCC_X86 == 64
-  // One instruction applies the power of two, and overflows or underflows as it should.
-  V rounded;
-  const V p = exp_parts(clamp(x, -750, 750), rounded);
-  return X86(scalef, p + 1, rounded - ROUNDER, p);
+alignas(64) TABLE real SIXTEENTHS[16] = {
+    1.0, 1.0442737824274138, 1.0905077326652577, 1.1387886347566916,
+    1.189207115002721, 1.241857812073484, 1.2968395546510096, 1.3542555469368927,
+    1.4142135623730951, 1.4768261459394993, 1.5422108254079407, 1.6104903319492543,
+    1.681792830507429, 1.7562521603732995, 1.8340080864093424, 1.9152065613971474};
+
+// exp(x) = 2^n exp(r), where n is a multiple of 1/16. One instruction looks up the power of n's
+// fraction. Another applies that of its whole part, and overflows or underflows as it should.
+FN V m_exp(V x) {
+  x = clamp(x, -750, 750);
+  const V rounded = m_fma(x, all(real(1.4426950408889634)), all(ROUNDER / 16)), n = rounded - ROUNDER / 16;
+  const V r = m_fma(n, all(-LN2_LOW), m_fma(n, all(-LN2_HIGH), x));
+  const V* table = reinterpret_cast<const V*>(SIXTEENTHS);
+#if DOUBLE
+  const V power = __builtin_shuffle(table[0], table[1], (I)rounded);
+  // Taylor's series, with its term in r^7 spread over the others by Chebyshev's polynomial.
+  const V slope = horner(r, 1.0000000000000022, 1. / 2, 0.16666666662843235, 1. / 24, 0.008333496279944296, 1. / 720);
 #else
-  return precise_exp(x);
+  const V power = __builtin_shuffle(table[0], (I)rounded), slope = horner(r, 1., 1. / 2, 1. / 6);
 #endif
+  return X86(scalef, m_fma(power * r, slope, power), n, x);
 }
+#else
+FN V m_exp(V x) { return precise_exp(x); }
+#endif
 
 FN V m_expm1(V x) {
   V rounded;
