@@ -1,0 +1,76 @@
+"""Runs each kind of kernel at awkward sizes. test_sanitizers.py runs it under the sanitizers.
+
+On a GPU: `compute-sanitizer --error-exitcode 1 python tests/kernel/sanitized_solves.py float32`.
+"""
+
+import sys
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import ude
+from ude.solving.reducing import reduce_ensemble
+
+jax.config.update("jax_enable_x64", sys.argv[1] == "float64")
+TS = np.array([0.0, 0.3, 0.3, 1.0, 2.0])
+
+
+class Model(eqx.Module):
+    net: eqx.nn.MLP
+
+    def __call__(self, t, y, args):
+        rate, drive = args if isinstance(args, tuple) else (args, 0.0)
+        # A negative rate blows up, and a large one is stiff.
+        decay = jnp.where(rate < 0, 9 * y**2, -rate * y)
+        return decay + 0.1 * self.net(y) * jnp.exp(-t / rate**2) + drive
+
+
+MODEL = Model(eqx.nn.MLP(3, 3, 13, 2, activation=jnp.tanh, key=jax.random.key(0)))
+
+
+def ensemble(n):
+    rng = np.random.default_rng(n)
+    rates = rng.uniform(0.5, 2, n)
+    rates[1::11], rates[2::13] = 1e5, -1
+    return jnp.asarray(rng.uniform(1, 2, (n, 3))), jnp.asarray(rates)
+
+
+def check(n, ts=TS, **options):
+    def loss(given):
+        model, y0s, rates = given
+        sol = ude.solve_ensemble(model, y0s, ts, rates, engine="fused", **options)
+        return jnp.sum(jnp.where(sol.ok[:, None, None], sol.ys, 0) ** 2)
+
+    arrays, rest = eqx.partition((MODEL, *ensemble(n)), eqx.is_array)
+
+    def of_arrays(arrays):
+        return loss(eqx.combine(arrays, rest))
+
+    gradient = jax.grad(of_arrays)(arrays)
+    _, slope = jax.jvp(of_arrays, (arrays,), (gradient,))
+    squares = sum(jnp.sum(x**2) for x in jax.tree.leaves(gradient))
+    assert (squares > 0) == (n > 0)
+    np.testing.assert_allclose(slope, squares, rtol=1e-2)
+    print(n, *options, flush=True)
+
+
+for n in (0, 1, 3, 17, 67):
+    check(n)
+check(4099, method="tsit5", max_steps=300)  # two registers of lanes
+check(3, method="dopri8", max_steps=300)
+forced = {
+    "inputs": ude.Input(np.array([0.0, 0.5, 1.5]), np.array([1.0, 0.0, 2.0])),
+    "doses": ude.Doses(np.array([0.0, 1.0]), np.ones((2, 3))),
+}
+for n in (1, 19):
+    check(n, dt=1e-4, **forced)  # more steps than the tape holds
+
+for n in (1, 19, 131):
+    y0s, _ = ensemble(n)
+    highest = reduce_ensemble(
+        lambda t, y, _: -y, y0s, TS, None, lambda t, y, s: jnp.maximum(s, y), 0 * y0s
+    ).summaries
+    np.testing.assert_allclose(highest, y0s * np.exp(-0.3), rtol=1e-3)
+print("done")
