@@ -1,3 +1,5 @@
+import warnings
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -26,6 +28,11 @@ VARIANTS = {
     "title and comments": 'Run 3, by "A"\n\n# x, y in 5" pots\n'
     + CLEAN.replace("\n7", "\n#,,\n,,,\n7"),
     "units": CLEAN.replace("y\n", "y\n,(h),1/h,m2\n"),
+    "units with digits": CLEAN.replace("y\n", "y\n,h,1,x10-3\n"),
+    "comments after values": CLEAN.replace("3,4", "3,4  # late, by 5 min"),
+    "comments after spaces": CLEAN.replace(",,", ",NA,")
+    .replace(",", " ")
+    .replace(" 4", " 4 # a 5"),
     "headers": CLEAN.replace("id,t,x,y", "# ID , T,X ,y"),
     "header again": CLEAN.replace("\n7", "\nid,t,x,y\n7"),
     "dots and minus signs": CLEAN.replace(",,", ",.,").replace("-2", "\u22122"),
@@ -55,6 +62,34 @@ def test_untidy_files_read_as_the_clean_one(read, name):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
 def test_encodings(read, encoding):
     assert_clean(read(CLEAN.replace("x", "\u00b5"), encoding, id="id", columns=["\u00b5", "y"]))
+
+
+@pytest.mark.parametrize(
+    ("encoding", "name"),
+    [("cp1251", "\u043a\u043e\u0442"), ("cp1250", "\u0165a"), ("shift_jis", "\u8868\u3001")],
+)
+def test_other_encodings_are_pointed_out_and_can_be_named(tmp_path, encoding, name):
+    (path := tmp_path / "d.csv").write_text(f"id,t,x\n{name},0,1\n", encoding)
+    with (
+        warnings.catch_warnings(action="error"),
+        pytest.raises((ude.InputError, ude.UdeWarning), match="set `encoding`"),
+    ):
+        read_data(path, id="id")
+    assert read_data(path, id="id", encoding=encoding).ids == (name,)
+    path.write_text(f"id,t,x\n{name},0,1\n", "utf-8")
+    assert read_data(path, id="id", encoding=encoding).ids == (name,)
+    with pytest.raises(ude.InputError, match='no encoding "hex"'):
+        read_data(path, id="id", encoding="hex")
+
+
+def test_a_hash_inside_a_row_starts_no_comment(read):
+    data = read("t,note,x,id\n0,vial 3 # b,5,rat #1\n0,,6,rat #2\n", id="id", columns=["x"])
+    assert (data.ids, data.first.tolist()) == (("rat #1", "rat #2"), [[5], [6]])
+
+
+def test_truth_values_are_numbers(read):
+    data = read("t,x,u\n0,1,TRUE\n1,2,false\n", inputs={"u": "hold"})
+    assert data.inputs["u"][0].values.tolist() == [1, 0]
 
 
 def test_frames_and_workbooks(tmp_path):
@@ -142,6 +177,12 @@ def test_an_accent_is_one_letter_however_it_is_stored(read):
         ("t,x\n0,1\n,2\n", {}, "line 3: .* no time"),
         ('t,x\n0,"1\n1,2\n2,3\n3,4\n', {}, "line 2: a quote"),
         ("time,x\n0,1\n", {"time": "tme"}, 'no column "tme"(.|\n)*Did you mean "time"'),
+        ("t (h),x (g)\n0,1\n1,2\n", {}, r'no column "t"(.|\n)*: t \(h\), x \(g\)'),
+        ("t (h)\tx\n0\t1\n1\t2\n", {}, r'no column "t"(.|\n)*: t \(h\), x'),
+        ('"t" "x"\n"1" 0 5\n"2" 1 6\n', {}, "line 2(.|\n)*row.names = FALSE"),
+        ("t,x\n5-Mar,1\n9-Mar,2\n", {"time_unit": "d"}, "line 2(.|\n)*`time_format`"),
+        ("t,x\n1e308,1\n", {"time_unit": "d", "time_format": "excel"}, "line 2: .* not a date"),
+        pytest.param("t,x\n0," + "1" * 200_000, {}, "line 2: a cell has over", id="long cell"),
         ("t,x,x\n0,1,2\n", {}, '2 columns are named "x"'),
         ("t,x\n", {}, "no rows"),
         ("id,t,x\na,0,1\n,1,2\na,2,3\n", {"id": "id"}, "line 3: .* is empty"),
@@ -156,6 +197,7 @@ def test_doubtful_files_are_refused_with_the_line_and_the_fix(read, text, option
 
 def test_options_settle_the_doubt(read):
     assert read("t;x\n0;1,234\n", decimal=",").ys[0].item() == 1.234
+    assert read("t,x\n5-Mar,1\n9-Apr,2\n", time_unit="d", time_format="%d-%b").ts[0][1] == 35
     assert read("t,x\n0,1\n1,<0.1\n2,-999\n", missing=["<0.1", "-999"]).points == 1
     assert read("t;x\n0;1,5\n1;-999,00\n", missing=-999).points == 1
 

@@ -19,7 +19,7 @@ KEYS = {
     "NetworkSpec": "outputs hidden activation min max zero_at_zero",
     "Event": "when set stop",
     "Data": "path generate time id start observe inputs doses rates durations covariates test "
-    "decimal missing time_unit time_format sheet",
+    "decimal missing time_unit time_format sheet encoding",
     "Test": "path last ids warmup",
     "Simulate": "times trajectories seed vary",
     "Generate": "times trajectories seed vary model noise",

@@ -16,6 +16,10 @@ from ude.models.source import Place
 MAX_PADDING = 20_000_000
 _CHUNK = 500  # few enough rows at once that the garbage collector stays idle
 _TOTALS = {"total", "totals", "grand total", "sum", "mean", "average"}
+_TIME_UNIT = re.compile(
+    r"[(\[]?([mu\u00b5]?s|secs?|seconds?|mins?|minutes?|h|hrs?|hours?|d|days?|weeks?|years?)[)\]]?",
+    re.IGNORECASE,
+)
 _WORDS = re.compile(r"[^\W\d]{3}|```")
 
 
@@ -81,6 +85,8 @@ class _Sieve:
                 continue
             if first.startswith("#") and self.is_comment(line, cells):
                 continue
+            if len(cells) > width or (len(cells) == width and "#" in cells[-1]):
+                cells = self.uncommented(cells)
             if len(cells) > width and (self.separator is None or len(cells) <= self.span):
                 # Notes and sums beside the table, in columns that have no name.
                 beside = beside or line * any(map(is_value, cells[width:]))
@@ -106,7 +112,9 @@ class _Sieve:
                 continue
             if notes:
                 cause = "this note or total is in the middle of the table."
-                raise self.place(*notes[0]).error(cause, "Remove it, or start it with #.")
+                fix = "Remove it, or start it with #."
+                fix += " If it is a trajectory's id, sort the rows by id." * self.ids_first
+                raise self.place(*notes[0]).error(cause, fix)
             if len(cells) != width:
                 if len(cells) < width and self.separator:
                     short.append(line)
@@ -116,8 +124,8 @@ class _Sieve:
                 cells = self.fitted(line, cells)
             yield line, cells
         if short:
-            message = "rows, from this one, end early; their last cells count as empty."
-            self.warn(short[0], f"{len(short)} {message}")
+            more = f", as do {len(short) - 1} later ones" * (len(short) > 1)
+            self.warn(short[0], f"this row ends early{more}; the last cells count as empty.")
         if beside:
             self.warn(beside, "the numbers to the right of the last named column are left out.")
         if notes:
@@ -130,8 +138,18 @@ class _Sieve:
         if "".join(cells[width:]).strip() or (self.separator == " " and len(cells) != width):
             cause = f"this row has {len(cells)} cells, and the header has {width}."
             fix = "Name every column, and put quotes round a cell that holds the separator."
+            if len(cells) == width + 1 and cells[0] == "1":
+                fix += " From R, write the table with row.names = FALSE."
             raise self.place(line, cells).error(cause, fix)
         return [*cells, *[""] * width][:width]
+
+    def uncommented(self, cells: list[str]) -> list[str]:
+        """Without a comment after the last value. Any earlier, a # may be part of a cell."""
+        width = len(self.names)
+        last, mark, _ = cells[width - 1].partition(" #")
+        if self.separator and mark and is_value(last):
+            return [*cells[: width - 1], last]
+        return cells[:width] if cells[width:] and re.match("#( |$)", cells[width]) else cells
 
     def is_comment(self, line: int, cells: list[str]) -> bool:
         first = cells[0].strip()
@@ -148,8 +166,11 @@ class _Sieve:
 
     def is_units(self, cells: list[str]) -> bool:
         """Units or a rule. A unit such as 1/h starts as a number does, but a time's does not."""
-        if STARTS_AS_NUMBER.match("".join(cells[self.time : self.time + 1])):
+        time = "".join(cells[self.time : self.time + 1]).strip()
+        if STARTS_AS_NUMBER.match(time):
             return False
+        if _TIME_UNIT.fullmatch(time):
+            cells = [cell for cell in cells if not re.fullmatch(r"1|.*10\^?[-\u2212]\d.*", cell)]
         return not any(is_value(cell) or CENSORED.fullmatch(cell.strip()) for cell in cells)
 
     def is_note(self, cells: list[str], after_notes: bool) -> bool:

@@ -43,6 +43,7 @@ _NUMBER = {
     for point, group in (".,", ",.")
 }
 _MARKS = {".": re.compile(f",|{_SPACES}"), ",": re.compile(rf"\.|{_SPACES}")}
+_TRUTHS = {"true": 1.0, "false": 0.0}  # as a workbook or a DataFrame gives them
 _PLAIN = str.maketrans({"\u2212": "-", "\u2013": "-", "d": "e", "D": "e", ",": "."})
 
 
@@ -109,7 +110,7 @@ def to_numbers(
             pass
     for row in rows.tolist():
         cell = cells[row]
-        value = reading(cell, decimal or ".")
+        value = _TRUTHS.get(cell.lower(), reading(cell, decimal or "."))
         if decimal is None and (other := reading(cell, ",")) not in (None, value):
             fix = 'Say which with `decimal: "."` or `decimal: ","`.'
             also = "" if value is None else f"{value:g} or "

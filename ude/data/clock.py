@@ -16,6 +16,10 @@ from ude.data.two_columns import check_days_beside, mention_clock
 TimeUnit = Literal["s", "min", "h", "d"]
 _SECONDS = {"s": 1, "min": 60, "h": 3600, "d": 86400}
 _CLOCK_FORMAT = re.compile(r"%H:%M(:%S(.%f)?)?|%M:%S(.%f)?")
+_MONTH = re.compile(
+    r"(\d\d?[-. ]+)?(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*([-. ]+\d+)?",
+    re.IGNORECASE,
+)
 
 
 def read_times(
@@ -37,7 +41,7 @@ def read_times(
     if empty.any():
         raise table.error(name, int(empty.argmax()), "holds no time", "Give every row its time.")
     first = str(column[0])
-    if kind not in "mM" and not (format or is_date_or_clock(first)):
+    if kind not in "mM" and not (format or is_date_or_clock(first) or _MONTH.fullmatch(first)):
         return _plain_times(table, name, unit), _number(start)
     if unit not in _SECONDS:
         fix = "Say which unit the model's rates are in, with `time_unit`: s, min, h or d."

@@ -48,11 +48,11 @@ def read_dates(table: Table, name: str, format: str | None) -> tuple[pd.Datetime
         return pd.to_datetime(column, utc=True), False
     if format in COUNTS:
         unit, zero = COUNTS[format]
-        seconds = table.numbers(name) * unit
-        if (bad := ~(np.abs(seconds) < 9e9)).any():
+        counts = table.numbers(name)
+        if (bad := ~(np.abs(counts) < 9e9 / unit)).any():
             raise table.error(name, int(bad.argmax()), f"is not a date in the form {format}")
         # A spreadsheet's fractions of a day are good to a millisecond.
-        ticks = np.round(seconds, 3 if unit > 1 else 6) * 1e6
+        ticks = np.round(counts * unit, 3 if unit > 1 else 6) * 1e6
         return pd.to_datetime(
             np.datetime64(zero, "us") + ticks.round().astype("m8[us]"), utc=True
         ), False

@@ -32,6 +32,10 @@ def is_value(cell: str) -> bool:
     return bool(_NUMBER.fullmatch(cell.strip()) or _DATE.search(cell))
 
 
+def _are_values(cells: Sequence[str]) -> bool:
+    return bool(cells) and is_value(cells[-1])
+
+
 def split_rows(text: str, separator: str, file: str) -> Iterator[Row]:
     # StringIO would keep a copy of the text at four bytes a character.
     lines = io.TextIOWrapper(io.BytesIO(text.encode()), encoding="utf-8", newline="\n")
@@ -49,6 +53,9 @@ def split_rows(text: str, separator: str, file: str) -> Iterator[Row]:
             yield line, cells
             line = reader.line_num + 1
     except csv.Error:
+        if reader.line_num == line:
+            cause = f"a cell has over {csv.field_size_limit():,} characters."
+            raise Place(file, line).error(cause, "Give each value a row of its own.") from None
         cause = "a quote that opens on this line is not closed on it."
         raise Place(file, line).error(cause, "Close it or remove it.") from None
 
@@ -85,10 +92,16 @@ def _score(rows: Sequence[Row], wanted: Iterable[str]) -> tuple[tuple, int]:
 
 def find_separator(text: str, wanted: Sequence[str]) -> str:
     head = "\n".join(text[:1_000_000].split("\n")[:HEAD]).replace('"', "")
+    lines = head.split("\n")
 
     def score(separator: str) -> tuple:
-        rows = [(0, line.split(separator.strip(" ") or None)) for line in head.split("\n")]
-        fit = _score(rows, wanted)[0]
+        rows = [(0, line.split(separator.strip(" ") or None)) for line in lines]
+        fit, position = _score(rows, wanted)
+        if separator == " " and re.search(r"[,\t;|]", lines[position].strip()):
+            # Names such as "t (h)" split at their spaces too, but the rows below do not.
+            count = sum(map(bool, names_in(rows[position][1])))
+            if all(len(cells) < count for _, cells in rows[position + 1 :] if _are_values(cells)):
+                return ()
         # Any title or header splits at its spaces, so they must do strictly better.
         return *fit[:2], separator != " ", *fit[2:]
 

@@ -40,6 +40,7 @@ def read_data(
     time_unit: TimeUnit | None = None,
     time_format: str | None = None,
     sheet: str | None = None,
+    encoding: str | None = None,
 ) -> Dataset:
     """Read a CSV, TSV, xlsx or Parquet file, or a DataFrame, with one row for each time.
 
@@ -58,6 +59,7 @@ def read_data(
         time_unit: The unit in which to count dates and clock times.
         time_format: How dates are written, in `strptime` codes, or "excel" or "unix".
         sheet: The sheet to read, in a workbook that has several.
+        encoding: Of a file that is not Unicode, such as "cp1251". The default is Windows-1252.
     """
     if decimal not in (None, ".", ","):
         raise InputError(f'decimal is "." or ",", not {decimal!r}.')
@@ -78,6 +80,7 @@ def read_data(
         decimal=decimal,
         missing=_listed(missing),
         sheet=sheet,
+        encoding=encoding,
     )
     return tabulate(
         table,

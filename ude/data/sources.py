@@ -22,6 +22,7 @@ from ude.data.two_columns import join_date_and_clock, time_columns
 from ude.models.source import Place
 
 MAX_PARQUET_CELLS = 1_000_000_000
+_ENCODING = "Save it as UTF-8, or set `encoding`, such as cp1250, cp1251, gbk or shift_jis."
 _OTHER_KINDS = {
     b"\xd0\xcf\x11\xe0": "old or locked Excel files are not read.\nSave it as .xlsx or .csv.",
     b"\x1f\x8b": "compressed files are not read.\nUnpack it first.",
@@ -38,6 +39,7 @@ def read_table(
     decimal: cells.Decimal | None = None,
     missing: Sequence[str] = (),
     sheet: str | None = None,
+    encoding: str | None = None,
 ) -> Table:
     """Read a table. `wanted` names columns of numbers; with `more`, any other may be one too."""
     if isinstance(source, pd.DataFrame):
@@ -45,7 +47,7 @@ def read_table(
     elif isinstance(source, str | os.PathLike):
         parts = time_columns(time)
         names = [parts[-1], *parts[:-1], time, *([id] if id else []), *wanted]
-        table = _from_file(Path(os.path.expanduser(source)), names, id, sheet)
+        table = _from_file(Path(os.path.expanduser(source)), names, id, sheet, encoding)
     else:
         raise InputError(f"the data must be a path or a DataFrame, not {type(source).__name__}.")
     if not len(table):
@@ -73,7 +75,9 @@ def _mention_unnamed(table: Table) -> None:
             warnings.warn(f"{table.file}: {message}", UdeWarning, stacklevel=4)
 
 
-def _from_file(path: Path, wanted: list[str], id: str | None, sheet: str | None) -> Table:
+def _from_file(
+    path: Path, wanted: list[str], id: str | None, sheet: str | None, encoding: str | None
+) -> Table:
     raw, file = read_bytes(path), str(path)
     try:
         if raw.startswith(b"PAR1") and (raw.endswith(b"PAR1") or b"\0" in raw):
@@ -87,7 +91,11 @@ def _from_file(path: Path, wanted: list[str], id: str | None, sheet: str | None)
     for mark, message in _OTHER_KINDS.items():
         if raw.startswith(mark):
             raise InputError(f"{file}: {message}")
-    text = decode(raw, file)
+    try:
+        "".encode(encoding := encoding or "cp1252")
+    except (LookupError, ValueError):
+        raise InputError(f'{file}: there is no encoding "{encoding}".\n{_ENCODING}') from None
+    text = decode(raw, file, encoding, _ENCODING)
     del raw
     separator, marked = layout.find_separator(text, wanted), "'" in text or '="' in text
     rows = layout.split_rows(text, separator, file)

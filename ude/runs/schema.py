@@ -108,6 +108,7 @@ class Data(Section):
     time_unit: Literal["s", "min", "h", "d"] | None = None
     time_format: str | None = None
     sheet: str | None = None
+    encoding: str | None = None
 
 
 Optimizer = Annotated[str | dict[str, str], either(Text, mapping=dict[str, Text])]

@@ -63,6 +63,7 @@ def read_dataset(
         decimal=spec.decimal,
         missing=spec.missing,
         sheet=spec.sheet,
+        encoding=spec.encoding,
     )
     if like is None:
         observed = [] if optional else [(("data", "observe", k), k) for k in spec.observe]
