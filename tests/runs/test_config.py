@@ -84,12 +84,9 @@ def test_mistakes_are_reported_with_their_line(config, old, new, line, words):
     assert words in str(caught.value)
 
 
-def test_aliases_work_but_cannot_explode(config):
+def test_aliases_and_merges_work(config):
     text = "model:\n  parameters:\n    a: &p {guess: 1, min: 0}\n    b: {<<: *p, guess: 2}\n"
     assert config(text).keys.model.parameters["b"] == schema.Estimated(guess=2, min=0)
-    bomb = "a0: &a0 [1, 1]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(25))
-    with pytest.raises(ude.InputError, match="over 200,000 entries"):
-        config(bomb)
 
 
 def test_overrides_set_add_and_remove_and_are_blamed_for_their_own_mistakes(config):

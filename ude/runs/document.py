@@ -15,11 +15,8 @@ import yaml
 
 from ude.core.errors import InputError
 from ude.data.text import decode, read_bytes
+from ude.formats.plain_yaml import MAX_BYTES, MAX_DEPTH, MAX_ENTRIES, too_deep
 from ude.models.source import Place
-
-MAX_BYTES = 2 * 2**20
-MAX_DEPTH = 30
-MAX_ENTRIES = 200_000
 
 KeyPath = tuple[str | int, ...]
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
@@ -171,7 +168,7 @@ class _Reader:
     def value(self, event: Any, path: KeyPath, *, flow: bool) -> Any:
         place = self.place(event.start_mark)
         if len(path) > MAX_DEPTH:
-            raise place.error(f"the config is nested over {MAX_DEPTH} deep.", "Check its brackets.")
+            raise too_deep(place)
         if event.tag and not re.fullmatch(r"tag:yaml.org,2002:(str|int|float|map|seq)", event.tag):
             raise place.error("YAML tags are not read.", "Remove the tag.", width=1)
         if event.anchor:
@@ -222,6 +219,8 @@ class _Reader:
 
     def syntax_error(self, error: yaml.MarkedYAMLError) -> InputError:
         place = self.place(error.problem_mark or error.context_mark)
+        if "nesting depth" in (error.problem or ""):
+            return too_deep(place)
         fix = "Indent the entries of a section equally, and put a space after each colon."
         if re.match(r" *\t", place.text):
             fix = "Indent with spaces, not tabs."
