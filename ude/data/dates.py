@@ -56,7 +56,8 @@ def read_dates(table: Table, name: str, format: str | None) -> tuple[pd.Datetime
         return pd.to_datetime(
             np.datetime64(zero, "us") + ticks.round().astype("m8[us]"), utc=True
         ), False
-    codes, text = pd.factorize(table.text(name).astype(object))
+    codes, distinct = pd.factorize(table.text(name).astype(object))
+    text = np.asarray(distinct)
 
     def refuse(bad: np.ndarray, problem: str, fix: str) -> None:
         if bad.any():
@@ -70,7 +71,7 @@ def read_dates(table: Table, name: str, format: str | None) -> tuple[pd.Datetime
         furthest = max((dates.isna() for dates in readings), key=np.argmax)
         refuse(furthest, "cannot be read as a date", _FIX)
     for other in whole[1:]:
-        refuse(whole[0] != other, "could have its day or its month first", _FIX)
+        refuse(np.asarray(whole[0] != other), "could have its day or its month first", _FIX)
     zoned = np.array([bool(_ZONE.search(cell)) for cell in text])
     problem = (
         "has no time zone, but the first row has"
