@@ -6,7 +6,10 @@ from typing import Annotated, Any
 import typer
 
 from ude.cli.progress import Watcher
+from ude.cli.signals import Deadline
 from ude.core.errors import UdeError
+
+_TO_CONCLUDE = 30.0  # Seconds. A search that is stopped still refits its best formulas.
 
 
 def _option(name: str, metavar: str, help: str) -> Any:
@@ -42,7 +45,8 @@ def discover(
     check_folder(out or run, overwrite)
     chosen = {} if families is None else {"families": families.replace(",", " ").split()}
     result = load(run, model=model)
-    with Watcher() as watcher:
+    farewell = "The search was interrupted, and nothing was written."
+    with Watcher() as watcher, Deadline(farewell, seconds=_TO_CONCLUDE):
         found = discover(result, terms=terms or (), max_terms=max_terms, progress=watcher, **chosen)
     print(found)
     print(f"\nWrote {found.save(out or run, overwrite=overwrite) / FACTS}")

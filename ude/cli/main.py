@@ -3,7 +3,8 @@
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from importlib import metadata
+from typing import Annotated, Any
 
 import typer
 
@@ -13,6 +14,7 @@ from ude.cli.compare import compare
 from ude.cli.discover import discover
 from ude.cli.export import export
 from ude.cli.predict import predict
+from ude.cli.signals import Deadline
 from ude.cli.simulate import simulate
 from ude.cli.train import train
 from ude.core.errors import InputError, UdeError, UdeWarning
@@ -29,9 +31,26 @@ for command in (train, check, simulate, predict, discover, compare, attractors, 
     app.command()(command)
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        try:
+            print(f"ude {metadata.version('ude')}")
+        except metadata.PackageNotFoundError:
+            print("ude, from a checkout that is not installed")
+        raise typer.Exit
+
+
+_VERSION = typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+
+
+@app.callback()
+def _options(version: Annotated[bool, _VERSION] = False) -> None:
+    pass
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     """Exit with 0 on success, 2 on bad input and 1 when the work fails."""
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), Deadline("Interrupted."):
         shown, show = set(), warnings.showwarning
 
         def show_plainly(message: Any, category: type[Warning], *rest: Any) -> None:

@@ -65,8 +65,8 @@ def _lines() -> Callable[[Any], None]:
 class Watcher:
     """A `progress` function for `ude.fit`. It asks the fit to stop once a signal has come."""
 
-    def __init__(self, *, second_discards: bool = True) -> None:
-        self.interrupted, self._second_discards = False, second_discards
+    def __init__(self) -> None:
+        self.interrupted = False
         self._stack = contextlib.ExitStack()
 
     def __enter__(self) -> "Watcher":
@@ -87,7 +87,4 @@ class Watcher:
     def _interrupt(self, *_: object) -> None:
         if not self.interrupted:
             self.interrupted = True
-            again = " Ctrl-C again discards it." * self._second_discards
-            print(f"Stopping, and saving the best so far.{again}", file=sys.stderr)
-        elif self._second_discards:
-            raise KeyboardInterrupt
+            print("Stopping, and saving the best so far.", file=sys.stderr)

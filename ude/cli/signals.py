@@ -24,11 +24,13 @@ class Deadline:
     """After a signal, calls `save`, and then ends the process unless the block ends in time.
 
     Python's handlers wait for a solve or a compiler to return. A thread that the signal wakes
-    does not.
+    does not. A second signal ends the wait. Of nested deadlines, the innermost holds.
     """
 
-    def __init__(self, save: Callable[[], None], farewell: str) -> None:
-        self._save, self._farewell = save, farewell
+    def __init__(
+        self, farewell: str, save: Callable[[], None] = lambda: None, seconds: float = _TO_STOP
+    ) -> None:
+        self._save, self._farewell, self._seconds = save, farewell, seconds
         self.writing = False
         """Whether the fit has stopped, and earned some more time."""
 
@@ -51,7 +53,7 @@ class Deadline:
         if _next(heard, None) == "end":
             return
         self._save()
-        event = _next(heard, _TO_STOP)
+        event = _next(heard, self._seconds)
         if event == "silence" and self.writing:
             event = _next(heard, _TO_WRITE)
         if event != "end":

@@ -47,8 +47,8 @@ def train(
         with (
             open(os.devnull, "w") as unseen,
             contextlib.redirect_stderr(unseen),
-            Watcher(second_discards=False) as watcher,
-            Deadline(lambda: None, ""),
+            Watcher() as watcher,
+            Deadline(""),
         ):
             training.follow(job, watcher)
         return
@@ -74,10 +74,7 @@ def _fit(job: Any, checkpoint: Any) -> Any:
 
     path = checkpoint.path
     farewell = f"The fit was interrupted. It goes on with --out {shlex.quote(str(path))} --resume"
-    with (
-        Watcher(second_discards=False) as watcher,
-        Deadline(checkpoint.try_to_save, farewell) as deadline,
-    ):
+    with Watcher() as watcher, Deadline(farewell, checkpoint.try_to_save) as deadline:
 
         def writing() -> None:
             deadline.writing = True
