@@ -1,10 +1,12 @@
 """Every stage of a fit, taken up again from many moments, must end in the very same numbers."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+import ude
 from ude.api.jobs import read_job
 from ude.api.petab_result import PetabResult
 from ude.api.result import outcome_of
@@ -98,3 +100,38 @@ def test_a_fit_goes_on_from_any_moment(case, tmp_path, monkeypatch):
     with journal.recording(journal.Journal(*moments[-1][:2])):
         job.fit(None)
     assert len(calls) < total / 2
+
+
+def test_a_petab_run_resumes_from_its_folder_and_opens_anywhere(tmp_path):
+    problem = shutil.copytree(PETAB.with_name("petab"), tmp_path / "petab") / "problem.yaml"
+    lines, keys, cut = [], ["fit.starts=11"], tmp_path / "cut"
+    whole = ude.train(problem, keys, progress=lines.append)
+
+    def press_control_c(line):
+        if line[:2] == lines[len(lines) // 2][:2]:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        ude.train(problem, keys, out=cut, progress=press_control_c)
+    with pytest.warns(ude.UdeWarning, match="has not ended"):
+        assert ude.load(cut).summary["stopped"]
+    with pytest.raises(ude.InputError, match="starts was 11, and is now 3"):
+        ude.train(problem, ["fit.starts=3"], out=cut, resume=True)
+    (table,) = problem.parent.glob("measure*")
+    table.write_text(table.read_text() + table.read_text().splitlines()[-1])
+    with pytest.raises(ude.InputError, match="the data changed"):
+        ude.train(problem, keys, out=cut, resume=True)
+
+    shutil.rmtree(problem.parent)
+    run, later = cut.rename(tmp_path / "moved"), []
+    own = run / "checkpoint" / "config.yaml"
+    assert numbers(ude.train(own, out=run, resume=True, progress=later.append)) == numbers(whole)
+    assert later[0][:2] != lines[0][:2] and not own.exists()
+
+    config = run / "config.yaml"
+    config.write_text(config.read_text().replace("device: auto", "device: gpu"))
+    assert "gpu" in config.read_text() and ude.load(run).predict().equals(whole.predict())
+    (table,) = run.glob("petab_measure*")
+    table.write_text(table.read_text() + table.read_text().splitlines()[-1])
+    with pytest.warns(ude.UdeWarning, match="edited"):
+        ude.load(run)

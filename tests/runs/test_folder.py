@@ -21,6 +21,12 @@ def test_a_run_is_replaced_only_when_asked_and_other_folders_never(tmp_path):
     assert [(path / name).read_text() for name in ("a.txt", "mine.txt")] == ["new", "kept"]
 
 
+def test_a_new_summary_leaves_no_results_of_the_old_one(tmp_path):
+    folder.write_files(tmp_path, RUN | {"weights.safetensors": "old", "report.html": "old"})
+    folder.write_results(tmp_path, {"summary.json": "{}", "simulation.csv": "new"})
+    assert {p.name for p in tmp_path.iterdir()} == {"summary.json", "simulation.csv", "a.txt"}
+
+
 def test_two_runs_cannot_share_a_folder_and_an_unused_one_is_removed(tmp_path):
     with (
         folder.claim(tmp_path / "run", overwrite=False) as path,
@@ -46,5 +52,5 @@ def test_a_full_disk_leaves_the_old_run_whole(tmp_path):
 
     folder.write_files(tmp_path, RUN)
     with pytest.raises(ude.UdeError, match="No space"):
-        folder.write_files(tmp_path, {"summary.json": "{}", "a.txt": "new", "b.txt": fail})
+        folder.write_results(tmp_path, {"summary.json": "{}", "a.txt": "new", "b.txt": fail})
     assert {p.name: p.read_text() for p in tmp_path.iterdir()} == RUN

@@ -16,9 +16,10 @@ from ude.analysis.discovery.library import Library
 from ude.analysis.discovery.sites import Site
 from ude.api.discovered_config import finished, original_keys, put_formulas
 from ude.api.discovered_module import Written, fit_module, model_keys, written
+from ude.api.jobs import read_job
 from ude.api.outcome import Outcome
 from ude.api.result import Result
-from ude.api.train import train
+from ude.runs.config import read_config
 from ude.runs.setup import Setup
 
 CONFIG, TABLE = "discovered.yaml", "data.csv"
@@ -154,7 +155,12 @@ class Candidate:
         with tempfile.TemporaryDirectory() as folder:
             for name, content in (outcome.origin.tables | {CONFIG: self.config.encode()}).items():
                 Path(folder, name).write_bytes(content)
-            return train(Path(folder, CONFIG), [f"fit.{k}={v}".lower() for k, v in near.items()])
+            overrides = [f"fit.{k}={v}".lower() for k, v in near.items()]
+            overrides += [f"solver.device={source.expressions.config.keys.solver.device}"]
+            config = read_config(Path(folder, CONFIG), overrides)
+            # To generate the data again might run code that a run's config names.
+            generated = config.keys.data is not None and config.keys.data.generate is not None
+            return read_job(config, (outcome.data, outcome.test) if generated else None).fit(None)
 
     @functools.cached_property
     def _laws(self) -> list[Law]:

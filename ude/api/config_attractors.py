@@ -80,7 +80,7 @@ def write_attractors(config: Config, path: Path) -> Basins:
         "report.html": _page(config.name, basins, [*spec.grid], [*parts.states]),
         folder.SUMMARY: folder.to_json(summary),
     }
-    folder.write_files(path, files)
+    folder.write_results(path, files)
     return basins
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import optax
 from jaxtyping import PyTree
 
+from ude.api.outcome import Outcome
 from ude.api.result import Result
 from ude.data.dataset import Dataset
 from ude.fitting.driver import run_fit
@@ -130,4 +131,4 @@ def fit(
         test_args=test_args,
         progress=progress,
     )
-    return Result(record, data, test, test_args=test_args, warmup=warmup)
+    return Result(Outcome(record, data, test, test_args, warmup))

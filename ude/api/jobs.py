@@ -12,6 +12,7 @@ from ude.api.outcome import Origin, Outcome
 from ude.api.petab_result import PetabResult
 from ude.api.result import Result, outcome_of, result_of
 from ude.core.errors import InputError, UdeError
+from ude.data.dataset import Dataset
 from ude.data.text import read_bytes
 from ude.fitting import journal
 from ude.fitting.monitor import Progress
@@ -19,8 +20,9 @@ from ude.models.switches import Breaks
 from ude.runs import forward, petab
 from ude.runs.code import source_hash
 from ude.runs.config import Config
-from ude.runs.resolved import resolved
-from ude.runs.setup import Setup, prepare
+from ude.runs.declarations import declare
+from ude.runs.resolved import as_read, resolved, to_yaml
+from ude.runs.setup import Setup, prepare, rebuild
 
 Watch = Callable[[Progress], bool | None]
 
@@ -33,18 +35,20 @@ class Job(NamedTuple):
     """A model that is Python code."""
 
 
-def read_job(config: Config) -> Job:
+def read_job(config: Config, made: tuple[Dataset, Dataset | None] | None = None) -> Job:
+    """`made` stands in for the data that the config would generate, perhaps by running code."""
     if config.keys.petab is not None:
         likelihood = petab.read_problem(config)
         return Job(
             lambda progress: PetabResult(petab.fit_problem(config, likelihood, progress)),
             lambda: petab.inputs(config, likelihood),
         )
-    setup = prepare(config)
+    setup = prepare(config) if made is None else rebuild(declare(config), *made, {}, None)
     setup.options()  # Faults in them come before anything is written.
     names = {role: role + (path.suffix.lower() or ".csv") for role, path in setup.files.items()}
     tables = {names[role]: read_bytes(path) for role, path in setup.files.items()}
-    origin = Origin(setup, config.name, resolved(config, names), tables, source_hash(config))
+    text = resolved(config, names) if made is None else to_yaml(as_read(config))
+    origin = Origin(setup, config.name, text, tables, source_hash(config))
     return Job(
         functools.partial(_fit, origin),
         lambda: saving.inputs(setup.data, setup.test, setup.warmup, origin.text, origin),

@@ -22,10 +22,9 @@ from ude.fitting.predict import aligned, predict
 from ude.fitting.scores import score
 from ude.report import store as view_store
 from ude.report.view import View
-from ude.runs import folder, opening, provenance
+from ude.runs import folder, opening, petab, provenance
 from ude.runs.code import load_model, split_reference
 from ude.runs.declarations import declare
-from ude.runs.petab import restore_fit
 from ude.runs.setup import rebuild
 
 
@@ -53,8 +52,7 @@ def load(
             if model is not None or any(value is not None for value in problem.values()):
                 fix = "Open it on its own."
                 raise InputError(f"{path}: this run's model is in its PEtab problem.\n{fix}")
-            config = opening.own_config(run.home)
-            return PetabResult(restore_fit(config, run.weights, run.fit, run.summary))
+            return _open_petab(run)
         outcome = _open(run, model, problem)
     if run.summary is None:
         return result_of(_scored(outcome))
@@ -72,6 +70,14 @@ def stored_view(path: Path) -> View | None:
     if not (is_file(path / folder.SUMMARY) and is_file(path / saving.VIEW)):
         return None
     return view_store.restore(path / saving.VIEW, path.resolve().name, opening.whole_summary(path))
+
+
+def _open_petab(run: opening.Run) -> Result:
+    fit = petab.restore_fit(opening.own_config(run.home), run.weights, run.fit, run.summary)
+    if petab.inputs(fit.config, fit.likelihood)[1]["data_sha256"] != run.state["data_sha256"]:
+        cause = "have been edited since the fit, and the edited problem is what now predicts."
+        warnings.warn(f"{run.home}: the PEtab files {cause}", UdeWarning, stacklevel=3)
+    return PetabResult(fit)
 
 
 def _open(run: opening.Run, model: Any, problem: dict[str, Any]) -> Outcome:
@@ -100,11 +106,17 @@ def _open(run: opening.Run, model: Any, problem: dict[str, Any]) -> Outcome:
             warnings.warn(f"{path / folder.CONFIG} {cause}", UdeWarning, stacklevel=3)
         setup = rebuild(declare(config), data, test, {}, model)
         model, problem = setup.parts.model, setup.problem()
-        kept = [p for p in path.iterdir() if p.name in state["tables"] and not p.is_symlink()]
+        kept = [p for p in path.iterdir() if p.name in state["tables"] and _is_table(p)]
         tables = {p.name: read_bytes(p) for p in kept}
         origin = Origin(setup, state["name"], text, tables, state["model_sha256"])
     record = fit_store.restore(run.weights, run.fit, model, **problem)
     return Outcome(record, data, test, None, state["warmup"], origin, state.get("cross_validation"))
+
+
+def _is_table(file: Path) -> bool:
+    """Tables are copied to wherever the fit or a formula is saved, so nothing else may be one."""
+    named = file.stem in ("data", "test") and not file.suffix.lower().startswith((".py", ".so"))
+    return named and not file.is_symlink()
 
 
 def _scored(outcome: Outcome) -> Outcome:

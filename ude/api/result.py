@@ -20,7 +20,6 @@ from ude.api.viewing import Viewer
 from ude.core.errors import InputError, UdeWarning
 from ude.core.solution import Status, succeeded
 from ude.data.dataset import Dataset
-from ude.fitting.record import Fit
 from ude.report import frames, page
 from ude.report.view import View
 from ude.runs import folder, summary
@@ -28,18 +27,13 @@ from ude.runs.tables import check_same_start, read_dataset
 
 
 class Result:
-    """A fitted model, with its data and scores. Printing it shows the estimates."""
+    """A fitted model, with its data and scores. Printing it shows the estimates.
 
-    def __init__(
-        self,
-        record: Fit,
-        data: Dataset,
-        test: Dataset | None,
-        *,
-        test_args: PyTree = None,
-        warmup: int = 0,
-    ) -> None:
-        self._outcome = Outcome(record, data, test, test_args, warmup)
+    It comes from `fit`, `train` or `load`, and is not made directly.
+    """
+
+    def __init__(self, outcome: Outcome) -> None:
+        self._outcome = outcome
 
     def __repr__(self) -> str:
         return summary.as_text(self.summary)
@@ -116,6 +110,8 @@ class Result:
             if not warmup:
                 check_same_start(outcome.origin.setup.declared, outcome.data, data, "give warmup")
         elif data is not None and not isinstance(data, Dataset):
+            if times is not None:
+                raise InputError("The times are given twice.\nGive them once, as times=.")
             data, times = None, data
         if warmup < 0 or (warmup and times is not None):
             raise InputError("warmup counts the data's own rows, from 0, and cannot go with times.")
@@ -151,8 +147,7 @@ def view_of(result: Result) -> View:
 
 
 def result_of(outcome: Outcome, view: View | None = None) -> Result:
-    result = Result.__new__(Result)
-    result._outcome = outcome
+    result = Result(outcome)
     if view is not None:
         result.__dict__["_view"] = view
     return result

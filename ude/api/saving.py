@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import safetensors.numpy
 
 from ude.api.outcome import Origin, Outcome
 from ude.api.viewing import Viewer, config_of
@@ -20,7 +19,6 @@ from ude.runs import folder, provenance
 from ude.runs.folder import CONFIG, STATE, WEIGHTS
 
 DATA, VIEW = "data.safetensors", "report.safetensors"
-_DERIVED = ("predictions.csv", "report.html", VIEW, "discovered.yaml", "discovered.json")
 
 
 def inputs(
@@ -40,7 +38,7 @@ def inputs(
         if each is not None:
             own, state[name] = data_store.dump(each, name)
             arrays |= own
-    raw = safetensors.numpy.save(arrays)
+    raw = folder.to_safetensors(arrays)
     state |= {
         "data_sha256": provenance.sha256(raw),
         "config_sha256": provenance.sha256(config.encode()),
@@ -55,7 +53,7 @@ def write_run(outcome: Outcome, path: Path) -> None:
     origin, test = outcome.origin, outcome.test if outcome.test_args is None else None
     files, state = inputs(outcome.data, test, outcome.warmup, config_of(outcome), origin)
     arrays, facts = fit_store.dump(outcome.record)
-    weights = safetensors.numpy.save(arrays)
+    weights = folder.to_safetensors(arrays)
     state |= {"weights_sha256": provenance.sha256(weights), "fit": facts}
     if not any(name.startswith("data.") for name in state["tables"]):
         files["data.csv"] = lambda file: frames.write_csv(_observations(outcome), file)
@@ -65,7 +63,7 @@ def write_run(outcome: Outcome, path: Path) -> None:
         STATE: folder.to_json(state | {"cross_validation": outcome.cross_validation}),
         folder.SUMMARY: folder.to_json(outcome.summary()),
     }
-    folder.write_files(path, files, stale=_DERIVED)
+    folder.write_results(path, files)
     folder.write_files(path, _shown(outcome, origin.name if origin else path.resolve().name))
 
 

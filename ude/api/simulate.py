@@ -85,7 +85,7 @@ def write_simulation(config: Config, path: Path) -> dict[str, Any]:
         time=names.time if names else "t",
         id=(names and names.id) or "id",
     )
-    folder.write_files(
+    folder.write_results(
         path,
         {
             "config.yaml": resolved(config, {}),

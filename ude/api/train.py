@@ -8,7 +8,7 @@ from ude.api.jobs import Watch, read_job
 from ude.api.result import Result
 from ude.api.training import fit_into, open_checkpoint, reopen
 from ude.core.errors import InputError
-from ude.runs import folder
+from ude.runs import folder, opening
 from ude.runs.config import read_config
 
 
@@ -37,6 +37,8 @@ def train(
             raise InputError("resume=True needs out=, to say which run goes on.")
         return read_job(keys).fit(progress)
     with folder.claim(Path(out), overwrite=overwrite, resume=resume) as path:
+        if resume:
+            opening.check_code_is_given(keys, path)
         job = read_job(keys)
         checkpoint = open_checkpoint(job, path, resume)
         return reopen(job, path) if checkpoint is None else fit_into(job, checkpoint, progress)

@@ -35,12 +35,16 @@ def train(
     leads = not distributed or _join() == 0
     from ude.api import training
     from ude.api.jobs import read_job
-    from ude.runs import folder
+    from ude.runs import folder, opening
     from ude.runs.config import read_config
 
     keys = read_config(config, overrides or ())
     if distributed and keys.keys.petab is not None:
         raise InputError("A PEtab problem is fitted in one process.\nRemove --distributed.")
+    if resume:
+        out = out or folder.to_resume(keys.name)
+        if out is not None:
+            opening.check_code_is_given(keys, out)
     if not leads:
         job = read_job(keys)
         # The first process reports for all.

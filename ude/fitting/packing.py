@@ -14,7 +14,7 @@ def pack(value: Any) -> tuple[str, bytes]:
     raw = bytearray()
 
     def node(x: Any) -> Any:
-        if isinstance(x, jax.Array) and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
+        if isinstance(x, jax.Array) and jax.numpy.issubdtype(x.dtype, jax.dtypes.prng_key):
             return {"key": node(jax.random.key_data(x))}
         if isinstance(x, np.ndarray | np.generic | jax.Array):
             place = len(raw)
@@ -41,7 +41,9 @@ def unpack(text: str, raw: bytes) -> Any:
             array = np.frombuffer(raw, dtype, math.prod(shape), place).reshape(shape).copy()
             return array[()] if kind == "scalar" else array
         if kind == "sparse":
-            return scipy.sparse.csc_array(content[0], shape=content[1])
+            matrix = scipy.sparse.csc_array(content[0], shape=content[1])
+            matrix.copy().check_format()  # SciPy's compiled code trusts the indices
+            return matrix
         return {"key": jax.random.wrap_key_data, "dict": dict, "tuple": tuple}[kind](content)
 
     return json.loads(text, object_hook=value)

@@ -40,7 +40,7 @@ def dump(view: View) -> bytes:
         "terms": [record(term) for term in view.terms],
     }
     text = np.frombuffer(json.dumps(facts).encode(), np.uint8)
-    return safetensors.numpy.save(arrays | {"facts": text})
+    return safetensors.numpy.save(arrays | {"facts": text}, {"ude_format": str(FORMAT)})
 
 
 def restore(path: Path, name: str, summary: dict[str, Any]) -> View:

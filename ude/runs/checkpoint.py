@@ -71,7 +71,7 @@ def _encode(saved: Saved) -> bytes:
     facts = {"fit": saved.fit, "history": saved.history, "steps": saved.steps}
     blobs = {"facts": json.dumps(facts).encode(), "journal": saved.raw}
     arrays = saved.weights | {name: np.frombuffer(raw, np.uint8) for name, raw in blobs.items()}
-    return safetensors.numpy.save(arrays | {"sha256": np.frombuffer(_digest(arrays), np.uint8)})
+    return folder.to_safetensors(arrays | {"sha256": np.frombuffer(_digest(arrays), np.uint8)})
 
 
 def _digest(arrays: Mapping[str, np.ndarray]) -> bytes:
@@ -127,7 +127,8 @@ class Checkpoint:
             self._estimates = journal.standing() if journal.standing else self._estimates
             steps = [(*entry[:-1], len(entry.raw)) for entry in entries]
             raw = b"".join(entry.raw for entry in entries)
-            saved = Saved(*self._estimates, list(journal.history or ()), steps, raw)
+            weights, fit = self._estimates
+            saved = Saved(weights, fit, list(journal.history or ()), steps, raw)
             folder.write_files(self.home, {PROGRESS: _encode(saved)}, stale=(SHOWN,))
             self._written = changes
 

@@ -13,6 +13,8 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import safetensors.numpy
+
 from ude.core.errors import InputError, UdeError
 from ude.data.text import is_file, read_bytes
 
@@ -20,6 +22,12 @@ FORMAT = 1
 SUMMARY, STATE, CONFIG = "summary.json", "state.json", "config.yaml"
 WEIGHTS, CHECKPOINT = "weights.safetensors", "checkpoint"
 _STAGING = ".writing-"
+_RESULTS = (
+    *(STATE, WEIGHTS, "data.safetensors", "report.safetensors", "report.html", "history.csv"),
+    *("predictions.csv", "discovered.yaml", "discovered.json", "attractors.csv", "basins.csv"),
+    *("simulations.tsv", "gradient.tsv", "gradient.hdf5", "estimates.tsv", "estimates.hdf5"),
+)
+"""What must not outlast the summary that it came with."""
 
 Content = str | bytes | Callable[[Path], object]
 """A file's text or bytes, or a function that writes them to a path."""
@@ -108,11 +116,11 @@ def claim_for(name: str, out: Path | None, *, overwrite: bool, resume: bool = Fa
     """`claim` the folder `out`, or one under runs/ that is named after the config."""
     if out is None and overwrite:
         raise InputError("--overwrite needs --out, to say which run it replaces.")
-    path = out or (resume and _to_resume(name)) or _unused(Path("runs", name))
+    path = out or _unused(Path("runs", name))
     return claim(path, overwrite=overwrite, resume=resume, keep=out is not None)
 
 
-def _to_resume(name: str) -> Path | None:
+def to_resume(name: str) -> Path | None:
     """The config's one run that has not ended, or else its only run."""
     named = re.compile(rf"{re.escape(name)}(-\d+)?").fullmatch
     runs = sorted(path for path in Path("runs").glob("*") if named(path.name) and path.is_dir())
@@ -176,13 +184,18 @@ def _sync(folder: Path) -> None:
 
 
 def write_files(folder: Path, files: Mapping[str, Content], stale: tuple[str, ...] = ()) -> None:
-    """Write all the files aside, then move them in. `stale` names an earlier run's to remove."""
+    """Write all the files aside, then move them in. `stale` names others to remove."""
     with _staged(folder, files) as staging:
-        # The summary marks a folder as whole, so it is the first to go and the last to come.
-        for name in [SUMMARY] * (SUMMARY in files) + [name for name in stale if name not in files]:
+        for name in stale:
             (folder / name).unlink(missing_ok=True)
         for name in sorted(files, key=lambda name: (name == SUMMARY, name != STATE)):
             os.replace(staging / name, folder / name)
+
+
+def write_results(folder: Path, files: Mapping[str, Content]) -> None:
+    """Into a folder that is claimed, in place of an earlier run's."""
+    # The summary marks a folder as whole, so it is the first to go and the last to come.
+    write_files(folder, files, (SUMMARY, *(name for name in _RESULTS if name not in files)))
 
 
 def write_folder(path: Path, files: Mapping[str, Content]) -> None:
@@ -203,6 +216,10 @@ def remove_folder(path: Path) -> None:
 
 def to_json(value: Any) -> str:
     return json.dumps(value, indent=1, allow_nan=False, ensure_ascii=False) + "\n"
+
+
+def to_safetensors(arrays: dict[str, Any]) -> bytes:
+    return safetensors.numpy.save(arrays, metadata={"ude_format": str(FORMAT)})
 
 
 def read_json(path: Path) -> dict[str, Any]:

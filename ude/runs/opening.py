@@ -92,7 +92,29 @@ def own_config(path: Path, name: str = CONFIG) -> Config:
     if foreign or problem not in (None, PROBLEM) or (problem and _leaves(path)):
         fix = "If you trust it, give the config to `ude train` or `ude simulate`."
         raise InputError(f"{path}: the run names a file that is not its own.\n{fix}")
-    return read_config(path / name)
+    config = read_config(path / name)
+    if config.keys.solver.device == "gpu":  # this machine may have none
+        return read_config(path / name, ["solver.device=auto"])
+    return config
+
+
+def check_code_is_given(config: Config, path: Path) -> None:
+    """A config from inside the run that is to be resumed may not choose the code to run."""
+    document, data = config.document, config.keys.data
+    if not document.folder.resolve().is_relative_to(path.resolve()):
+        return
+    truth = data.generate.model if data and data.generate else None
+    named: dict[tuple[str, ...], str | None] = {("model", "python"): config.keys.model.python}
+    if isinstance(truth, str):  # another config, which may name code in turn
+        named["data", "generate", "model"] = truth
+    elif truth is not None:
+        named["data", "generate", "model", "python"] = truth.python
+    for at, code in named.items():
+        if code is not None and not any(at[: len(done)] == done for done in document.overridden):
+            raise InputError(
+                f"{path}: this run needs {code}, and code that a run names is never run unasked.\n"
+                f"If you trust it, add {'.'.join(at)}=... with its path to the command."
+            )
 
 
 def _leaves(path: Path) -> bool:

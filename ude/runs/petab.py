@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import safetensors.numpy
 
 from ude.core.errors import UdeError
 from ude.data import frames
@@ -32,8 +31,6 @@ from ude.runs.folder import CONFIG, STATE, WEIGHTS
 from ude.runs.forward import on_device
 from ude.runs.resolved import to_yaml
 from ude.runs.setup import with_optimizers
-
-_STALE = ("gradient.tsv", "gradient.hdf5", "estimates.tsv", "estimates.hdf5", "report.html")
 
 
 @dataclass(frozen=True)
@@ -70,6 +67,7 @@ def inputs(config: Config, likelihood: Likelihood) -> tuple[dict[str, Any], dict
     copies = likelihood.files.copies
     state = {"format": folder.FORMAT, "petab": True, "versions": provenance.versions()}
     state["data_sha256"] = provenance.sha256(*(copies[k] for k in sorted(copies) if k != PROBLEM))
+    state["problem_sha256"] = provenance.sha256(copies[PROBLEM])
     return {**copies, CONFIG: config_text(config)}, state
 
 
@@ -121,7 +119,7 @@ def write_simulation(config: Config, path: Path, *, gradient: bool) -> dict[str,
         files["simulation.csv"] = lambda file: frames.write_csv(states, file)
         if not (failure := likelihood.failure(terms)) and gradient:
             files |= _value_files("gradient", PetabProblem(likelihood).gradient())
-    folder.write_files(path, files | {folder.SUMMARY: folder.to_json(summary)}, stale=_STALE)
+    folder.write_results(path, files | {folder.SUMMARY: folder.to_json(summary)})
     if failure:
         raise UdeError(f"{failure}\nWhat could be simulated is in {path / 'simulations.tsv'}.")
     return summary
@@ -201,11 +199,11 @@ def _arrays(likelihood: Likelihood, vector: np.ndarray) -> dict[str, np.ndarray]
 def write_fit(fit: PetabFit, path: Path, others: dict[str, folder.Content]) -> None:
     files = _common_files(fit.config, fit.likelihood, fit.terms())
     files |= _value_files("estimates", fit.likelihood.table.values(fit.vector)) | others
-    files[WEIGHTS] = weights = safetensors.numpy.save(_arrays(fit.likelihood, fit.vector))
+    files[WEIGHTS] = weights = folder.to_safetensors(_arrays(fit.likelihood, fit.vector))
     state = {"weights_sha256": provenance.sha256(weights), "fit": {"history": fit.history}}
     files[STATE] = folder.to_json(inputs(fit.config, fit.likelihood)[1] | state)
     files[folder.SUMMARY] = folder.to_json(fit.summary)
-    folder.write_files(path, files, stale=(*_STALE, "report.safetensors"))
+    folder.write_results(path, files)
 
 
 def restore_fit(

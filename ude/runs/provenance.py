@@ -16,6 +16,7 @@ _MEANINGS = {
     "data_sha256": "the data",
     "train": "the data's names",
     "test": "the test data's names",
+    "problem_sha256": "the PEtab problem's YAML file",
     "model_sha256": "the model's Python file",
 }
 

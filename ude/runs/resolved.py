@@ -9,9 +9,14 @@ from ude.runs.code import split_reference
 from ude.runs.config import Config
 
 
+def as_read(config: Config) -> dict[str, Any]:
+    """With its paths as they were written, so the files need not exist."""
+    return _pruned(config.keys.model_dump(by_alias=True, exclude_none=True))
+
+
 def resolved(config: Config, copies: Mapping[str, str]) -> str:
     """`copies` names the folder's own copy of the "data" and "test" tables."""
-    keys = _pruned(config.keys.model_dump(by_alias=True, exclude_none=True))
+    keys = as_read(config)
     data = keys.get("data", {})
     if "data" in copies:
         data["path"] = copies["data"]
