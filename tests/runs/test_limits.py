@@ -62,6 +62,12 @@ def test_larger_expressions_are_to_be_split(config, text, message):
         declare(config(BASE, f"model.equations.x={text}"))
 
 
+def test_switches_in_time_are_counted(config):
+    fast = config(BASE + DATA, "model.equations.x=k*(mod(t, 1e-6) < 5e-7)", d=TABLE)
+    with pytest.raises(ude.InputError, match=r"over 250,000 times(?s:.*)shorter span"):
+        prepare(fast).problem()
+
+
 def test_a_network_is_counted_before_it_is_made(config):
     changes = ("model.equations.x=k*U(x)", "model.networks.U.hidden=[8192, 8192]")
     with pytest.raises(ude.InputError, match=r"over 50,000,000 weights(?s:.*)narrower"):
