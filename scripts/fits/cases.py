@@ -87,8 +87,8 @@ def _seeds(bench: Bench, name: str, count: int) -> list[dict[str, Any]]:
     return [bench.train(name, f"fit.seed={seed}").summary for seed in range(count)]
 
 
-def _spread(summaries: list[dict[str, Any]], split: str) -> str:
-    errors = [s[split]["rmse"] or np.inf for s in summaries]
+def _spread(summaries: list[dict[str, Any]], split: str, scale: float = 1) -> str:
+    errors = [scale * (s[split]["rmse"] or np.inf) for s in summaries]
     return f"{np.median(errors):.3f} ({min(errors):.3f} to {max(errors):.3f})"
 
 
@@ -100,8 +100,8 @@ def tanks(bench: Bench) -> str:
 
 def emps(bench: Bench) -> str:
     """Beside the score, how far the machine itself differs between the two records."""
-    summary = bench.train("emps").summary
-    train, test = (1000 * summary[split]["rmse"] for split in ("train", "test"))
+    runs = _seeds(bench, "emps", 3)
+    alone = runs[0]["baselines"]["physics"]
     first, second = (
         pd.read_csv(bench.table(f"emps/{n}.csv")) for n in ("estimation", "validation")
     )
@@ -109,7 +109,8 @@ def emps(bench: Bench) -> str:
     steady = top_speed & (second["pulses_N"].rolling(250).std() < 1e-6)
     forces = [35.15065188 * table["vir"][steady].abs().mean() for table in (first, second)]
     return (
-        f"test RMSE {test:.2f} mm, training {train:.2f}; "
+        f"test RMSE {_spread(runs, 'test', 1000)} mm, training {_spread(runs, 'train', 1000)}; "
+        f"physics alone {1000 * alone['rmse']:.3f}; "
         f"steady top speed takes {forces[1]:.1f} N against {forces[0]:.1f}"
     )
 

@@ -153,7 +153,8 @@ def tanks(method: str, bench: Bench) -> str:
 
 def emps(method: str, bench: Bench) -> str:
     def rate(y: Any, p: Any, u: Any, net: Any) -> Any:
-        return y[1], (35.15065188 * u - p[1] * y[1] - 20 * net(10 * y[1:])[0]) / p[0]
+        friction = p[1] * y[1] + p[2] * jnp.tanh(y[1] / 0.001) - p[3] + net(10 * y[1:])[0]
+        return y[1], (35.15065188 * u - friction) / p[0]
 
     train, test = _driven(
         bench,
@@ -163,9 +164,9 @@ def emps(method: str, bench: Bench) -> str:
         rate=rate,
         start=lambda *_: [0.0, 0.0],
         observe=lambda ys: ys[..., :1],
-        network=(1, 1, 8),
+        network=(1, 1, 16),
     )
-    p, net, _ = _solver(method, train, bench)([100, 200])
+    p, net, _ = _solver(method, train, bench)([100, 200, 20, 3])
     return f"test RMSE {1000 * _test_rmse(test, p, net):.2f} mm"
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ude.fitting.chaos import in_segments, shoot
+from ude.fitting.detail import lacks_detail, narrow_rival
 from ude.fitting.holdout import Holdout, hold_out
 from ude.fitting.noise import first_pool, settle
 from ude.fitting.optimum import Optimum
@@ -32,6 +33,8 @@ class Learned(NamedTuple):
     """Solver steps times weights, for one trajectory."""
     finished: bool = True
     """Whether a second-order stage earned its place."""
+    narrow: bool = False
+    """Whether the start with narrow units won."""
 
 
 def learn(physics: Optimum) -> tuple[Optimum, Learned]:
@@ -45,7 +48,8 @@ def learn(physics: Optimum) -> tuple[Optimum, Learned]:
     strongest = max(left / (10 if whole.anchored else 100), LEAST_DECAY)
     decay = strongest if direct else min(1e-4, 0.1 / inner.objective.points)
     decay = decay if options.weight_decay is None else options.weight_decay
-    starts = rounds(inner, physics.context.task.layout, base, decay)
+    given = physics.context.task.layout
+    starts = rounds(inner, given, base, decay)
     candidates = next(starts)
     context.monitor.report("network starts", 0, None, np.nan)
     if not direct:
@@ -63,11 +67,15 @@ def learn(physics: Optimum) -> tuple[Optimum, Learned]:
     finalists = enumerate(candidates[: options.starts or _FINALISTS])
     paths = [follow(inner, holdout, candidate, strongest, k) for k, candidate in finalists]
     ranked = rank(inner, paths, holdout)
+    searching = direct and options.starts is None and not context.monitor.should_stop()
+    if searching and holdout and lacks_detail(inner, given, ranked[0].z):
+        rival = narrow_rival(inner, holdout, paths, given, base, strongest)
+        ranked = ranked if rival is None else [rival, *ranked]
     # A held-out sliver of a large ensemble would add nothing.
     refitted = inner.objective.points < 0.95 * whole.objective.points
     chosen, final = _on_all_data(whole, ranked, refitted)
     scores = {} if holdout is None else _held_scores(holdout, chosen, physics)
-    return _settled(whole, final), Learned(final.decay, scores, work, final.finished)
+    return _settled(whole, final), Learned(final.decay, scores, work, final.finished, final.narrow)
 
 
 def _set_up(physics: Optimum) -> tuple[Trainer, np.ndarray, float]:

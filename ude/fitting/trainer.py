@@ -42,6 +42,8 @@ class Candidate(NamedTuple):
     decay: float
     finished: bool = False
     """Whether a second-order stage has run."""
+    narrow: bool = False
+    """Whether its start was laid out with narrow units, and not drawn at random."""
 
 
 class Trainer:
@@ -72,7 +74,7 @@ class Trainer:
         return Trainer(part, self.setting, self.anchored, self.work * most / context.task.count)
 
     def penalised(self, candidate: Candidate, setting: Setting | None = None) -> Setting:
-        z, start, decay, _ = candidate
+        z, start, decay, *_ = candidate
         firmness = anchors(z, start) if self.anchored else 1.0
         return decayed(self.context, setting or self.setting, start, decay, firmness)
 
@@ -119,9 +121,9 @@ class Trainer:
         return self.finish(candidate._replace(z=z))
 
     def converge(self, candidate: Candidate) -> Candidate:
-        """The last stage. It lets go of the random start, so that seeds end more alike."""
+        """The last stage. It lets go of a random start, so that seeds end more alike."""
         iterations = int(np.clip(1e8 / self.price, 25, 500))
-        if self.how == "lm":
+        if self.how == "lm" and not candidate.narrow:
             start = forgetting(self.context.task.layout, candidate.start)
             candidate = candidate._replace(start=start)
         return self.finish(candidate, iterations, 1e-10, "all data")

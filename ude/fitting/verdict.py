@@ -53,6 +53,12 @@ def add_scores(
         )
     if learned is not None:
         fit.weight_decay, fit.held_out = learned.decay, learned.scores
+        if learned.narrow:
+            fit.notes.append(
+                "Narrow units forecast the held-out data best, so the learned term has fine "
+                "detail. That may follow the conditions of this data and not a law: look at the "
+                "term before using it under others."
+            )
     if test is None:
         others = {name: s for name, s in fit.held_out.items() if name != "model"}
         fit.notes += _compare(fit.held_out.get("model"), others, "the held-out training data")
