@@ -114,6 +114,8 @@ class Plan:
     max_events: int = 0
     verified: bool = False
     """Whether the tolerances are tightened until two solves agree."""
+    scouted: bool = False
+    """Whether earlier solves find the size of the states that start at zero, to set `atol`."""
     noise: Field | None = None
     """Of shape (D,) or (D, M). The problem's last parameter then holds the random key's data."""
     devices: tuple[Any, ...] = ()

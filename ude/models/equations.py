@@ -1,10 +1,12 @@
 """The module that a config's expressions become."""
 
+import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
@@ -14,6 +16,9 @@ from ude.models.events import Trigger
 from ude.models.graph import Graph
 from ude.models.network import Network
 from ude.models.parameters import unwrap
+from ude.models.timing import timing_parameters
+
+_APART = 2.0**-47  # 32 roundings of a float64
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,10 @@ class System:
         events = (node for each in self.triggers for node in (each.test, *each.after))
         return [*self.rates, *events, *self.noise]
 
+    @functools.cached_property
+    def timing(self) -> list[str]:
+        return timing_parameters(self.graph, self.rates)
+
     def __repr__(self) -> str:
         return f"System(states={self.states})"
 
@@ -50,7 +59,7 @@ class Equations(eqx.Module):
     system: System = eqx.field(static=True)
 
     def __call__(self, t: ArrayLike, y: Float[Array, " n"], args: Any = None) -> Float[Array, " n"]:
-        return jnp.stack(self.at(t, y, args)(self.system.rates))
+        return jnp.stack(self.at(t, y, args, apart=True)(self.system.rates))
 
     def observe(self, t: ArrayLike, y: Float[Array, " n"], args: Any = None) -> Float[Array, " c"]:
         return jnp.stack(self.at(t, y, args)(self.system.observed))
@@ -69,12 +78,20 @@ class Equations(eqx.Module):
 
         return [event(trigger) for trigger in self.system.triggers]
 
-    def at(self, t: Any, y: Any, args: Any) -> Evaluation:
-        """The values of the expressions at one point. With no `y`, those that need no state."""
+    def at(self, t: Any, y: Any, args: Any, *, apart: bool = False) -> Evaluation:
+        """The values of the expressions at one point. With no `y`, those that need no state.
+
+        Jumps at the very same time cannot each get their own derivative. With `apart`, each array
+        that moves one is changed in its last bits, by a different amount.
+        """
         args, inputs = args if isinstance(args, tuple) else (args, None)
+        parameters = unwrap(self.parameters) | (args or {})
+        for place, name in enumerate(self.system.timing if apart else (), 1):
+            if eqx.is_array(value := parameters[name]):
+                parameters[name] = value + jax.lax.stop_gradient(value * (place * _APART))
         leaves: dict[str, Mapping[str, Any]] = {
             "state": {} if y is None else dict(zip(self.system.states, y, strict=True)),
-            "parameter": unwrap(self.parameters) | (args or {}),
+            "parameter": parameters,
             "covariate": args or {},
             "input": inputs or {},
             "network": self.networks,

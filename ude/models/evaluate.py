@@ -2,7 +2,8 @@
 
 A solver leaves a state a little on the wrong side of zero, by about its tolerance. So each state
 has a `slack`, and an argument that is outside a function's domain by no more than the states' slack
-can explain counts as on the edge. Further out the value is NaN, and the trajectory fails.
+can explain counts as on the edge. So does one that the rounding of the time explains. Further out
+the value is NaN, and the trajectory fails.
 """
 
 import math
@@ -158,6 +159,10 @@ class Evaluation:
             edge = jnp.where(below, low, x)
             if high < _INF:
                 edge = jnp.where((x > high) & (x <= high + margin), high, edge)
+            if op in ("sqrt", "^") and self._is_of_time_alone(args[0]):
+                # sqrt(t - T) at a break: one stage's vast slope would count for a whole step.
+                steep = (x < low + margin) & (xs[1] < 1 if op == "^" else True)
+                edge = jnp.where(steep, jax.lax.stop_gradient(edge), edge)
             xs, smooth = [edge, *xs[1:]], (x > low) & (x < high)
         if op in _ALWAYS_SAFE:
             return _ALWAYS_SAFE[op](*xs)
@@ -168,6 +173,9 @@ class Evaluation:
         elif risky and smooth is None:
             smooth = jnp.isfinite(x)
         return _SMOOTH[op](*xs) if smooth is None else arithmetic.gated(smooth, _SMOOTH[op], *xs)
+
+    def _is_of_time_alone(self, index: int) -> bool:
+        return bool(self.graph.uses([index], "time")) and not self.graph.uses([index], "state")
 
     def _error(self, target: int) -> Any:
         """How far the states' slack can move a node."""
@@ -180,6 +188,10 @@ class Evaluation:
         op, args, value = self.graph.nodes[index]
         if op == "state":
             return self.slack[str(value)]
+        if op == "time":
+            return (
+                64 * np.finfo(self.dtype).eps * jnp.abs(jax.lax.stop_gradient(self.values[index]))
+            )
         moved = [(i, self._errors[a]) for i, a in enumerate(args) if self._errors[a] is not None]
         if not moved or op in (*_TESTS, "sign", "floor", "network"):
             return None

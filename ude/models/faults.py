@@ -8,6 +8,7 @@ from ude.models.evaluate import DOMAINS, Evaluation
 from ude.models.graph import Graph
 from ude.models.parameters import is_parameter
 from ude.models.syntax import COMPARISONS
+from ude.models.thresholds import jumps, windows
 
 
 def explain(point: Evaluation, outputs: Iterable[int], when: str) -> str | None:
@@ -53,8 +54,7 @@ def blind_spots(model: Equations, y0: Iterable[object] | None) -> list[str]:
         op, args, _ = graph.nodes[index]
         if op not in (*COMPARISONS, "sign", "floor"):
             continue
-        origin = graph.origins[index]
-        subject = f"{origin.expression.place}: {origin.text}"
+        subject = _subject(graph, index)
         if op == "==" and any(graph.nodes[a].op == "time" for a in args):
             notes.append(f"{subject} holds for an instant only, so it has no effect. Use a dose.")
         if moving[index]:
@@ -64,8 +64,19 @@ def blind_spots(model: Equations, y0: Iterable[object] | None) -> list[str]:
                     f"{subject} mixes t with a state or an input, so steps cannot land on its "
                     "switch. If it makes a short pulse, set a shorter fixed step with solver.dt."
                 )
+    notes += [
+        f"{_subject(graph, index)} holds only while a state is within a range, and a step can pass "
+        "over a narrow one. If so, set a short fixed step with solver.dt, or use events."
+        for index in windows(graph, system.rates)
+    ]
     if y0 is None:
         return notes
+    notes += [
+        f"{_subject(graph, index)} makes a rate jump as a state changes. The fit's derivatives "
+        "leave out how that moment moves, so it may miss the optimum. Smooth the switch, as in "
+        "sigmoid((x - limit)/width), or let an event set a state that holds the mode."
+        for index in jumps(model)
+    ]
     starts = [entry for entry in y0 if isinstance(entry, InitialValue)]
     in_starts = {name for s in starts for name in s.graph.uses([s.node], "parameter")}
     used, felt = graph.uses(outputs, "parameter"), _felt(graph, outputs, hidden)
@@ -78,6 +89,10 @@ def blind_spots(model: Equations, y0: Iterable[object] | None) -> list[str]:
                 else f"{name} is to be estimated, but no equation or observable uses it."
             )
     return notes
+
+
+def _subject(graph: Graph, index: int) -> str:
+    return f"{graph.origins[index].expression.place}: {graph.origins[index].text}"
 
 
 def _felt(graph: Graph, outputs: list[int], flat: set[int]) -> set[object]:

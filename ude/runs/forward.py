@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ude.core.errors import InputError
+from ude.core.errors import InputError, UdeWarning
 from ude.core.solution import Status, succeeded
 from ude.data.dataset import Dataset
 from ude.fitting.batches import pack, whole
@@ -135,6 +136,7 @@ def simulate(parts: Assembled, data: Dataset, solver: schema.Solver, seed: int =
                 seen = ys[..., [parts.states.index(name) for name in data.columns]]
             else:
                 seen = np.asarray(_observe(observe, batch, solution.ys))
+                _warn_of_gaps(parts, batch, ys, seen)
             status[rows], steps[rows] = solution.status, solution.steps
             for k, i in enumerate(rows):
                 states[i], columns[i] = ys[k, : len(data.ts[i])], seen[k, : len(data.ts[i])]
@@ -152,6 +154,20 @@ def _observe(observe: Any, batch: Any, ys: Any) -> Any:
     return jax.jit(jax.vmap(jax.vmap(one, (0, 0, None, 0))))(
         batch.ts, ys, batch.args, batch.signals
     )
+
+
+def _warn_of_gaps(parts: Assembled, batch: Any, ys: np.ndarray, seen: np.ndarray) -> None:
+    """An observable can leave its domain though the solve went well."""
+    gaps = np.argwhere(np.isnan(seen) & np.isfinite(ys).all(axis=-1, keepdims=True))
+    if not len(gaps) or parts.is_python:
+        return
+    (k, row, column), model = gaps[0], parts.equations
+    args = jax.tree.map(lambda values: values[k], batch.args)
+    inputs = {name: values[k, row] for name, values in batch.signals.items()}
+    point = model.at(t := batch.ts[k, row], ys[k, row], (args, inputs))
+    cause = faults.explain(point, [model.system.observed[column]], f"at t = {t:.4g}")
+    message = f"An observable has no value at some times, and is left empty there.\n{cause or ''}"
+    warnings.warn(message.strip(), UdeWarning, stacklevel=2)
 
 
 def explain_failure(parts: Assembled, data: Dataset, solver: schema.Solver, run: Simulation) -> str:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 import optax
 
 from ude.core.errors import InputError, UdeWarning
@@ -24,6 +25,7 @@ from ude.runs.config import Config
 from ude.runs.declarations import Declarations, declare
 from ude.runs.generate import generate
 from ude.runs.values import as_number
+from ude.solving.times import check_clock
 
 _OPTIMIZERS = (
     *("adam", "adamw", "adabelief", "adagrad", "adamax", "amsgrad", "lamb", "lion"),
@@ -100,6 +102,9 @@ def prepare(config: Config, *, fitting: bool = True) -> Setup:
     tables.check_first_observations(data, {state: parts.sources[state] for state in starts})
     for note in blind_spots(parts.equations, parts.y0 if fitting else None):
         warnings.warn(note, UdeWarning, stacklevel=2)
+    if fitting and parts.equations.uses("time"):
+        spans = np.array([[ts[-1]] for ts in data.ts]) - data.t0[:, None]
+        check_clock(data.t0, spans, np.dtype(config.keys.solver.precision))
     return setup
 
 

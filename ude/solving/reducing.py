@@ -85,7 +85,7 @@ def _fused(
         return Operand(jnp.asarray(value)[None] if own else jnp.asarray(value)[None, None], own)
 
     if atol is None:
-        floor = operand(jax.vmap(default_atol)(y0s, y0s[:, None]), True)
+        floor = operand(jax.vmap(default_atol)(jnp.abs(y0s)), True)
     else:
         tiny = jnp.finfo(y0s.dtype).tiny
         floor = operand(jnp.maximum(jnp.broadcast_to(atol, y0s.shape[1:]).astype(y0s.dtype), tiny))

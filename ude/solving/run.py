@@ -1,6 +1,7 @@
 """The compiled part of a solve: from checked arguments to the primitive, and back."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,10 +9,9 @@ from jaxtyping import Array, PyTree
 
 from ude.core.problem import Plan, Problem, Trail
 from ude.core.solution import EventLog, Status, succeeded
-from ude.solving import devices, events, schedule
+from ude.solving import devices, events, schedule, tolerances
 from ude.solving.primitives import solve_one
 from ude.solving.state import StateLayout
-from ude.solving.tolerances import default_atol
 from ude.solving.verifying import solve_verified
 
 
@@ -28,11 +28,15 @@ def run(
     kinds: tuple[str, ...],
     param_axes: tuple[int | None, ...] | None,
     unchecked: bool,
-) -> tuple[PyTree, Trail[Array], EventLog | None]:
+) -> tuple[PyTree, Trail[Array], EventLog | None, Array | None]:
+    """The last result says whether a state stayed too small for its default `atol`."""
+    watch = atol is None and not (plan.fixed or plan.scouted)
+
     def one(leaves: list[Array], line: schedule.Timeline, params: list[Array]) -> tuple:
         y0 = layout.flatten(leaves)
+        sizes = tolerances.given_sizes(y0, line.doses[1] if line.doses else y0[None])
         if atol is None:
-            floor = default_atol(y0, line.doses[1] if line.doses else y0[None])
+            floor = tolerances.default_atol(sizes)
         else:
             both = [x * (1 + 1j) if c else x for x, c in zip(atol, layout.complex, strict=True)]
             floor = jnp.maximum(layout.flatten(both), jnp.finfo(layout.dtype).tiny)
@@ -44,7 +48,10 @@ def run(
         stops, jumps, rows = schedule.merge(line, kinds, layout.size)
         floor, tuning = jax.lax.stop_gradient((floor, control))
         problem = Problem(y0, line.saves, stops, jumps, rows, tuning, floor, tuple(params))
+        if plan.scouted:
+            problem = problem._replace(atol=tolerances.scouted_atol(plan, problem, sizes))
         ys, trail = (solve_verified if plan.verified else solve_one)(plan, problem)
+        shown = tolerances.visibility(problem, ys, sizes) if watch else None
         log = None
         if plan.events:
             ys, log, line = events.read_result(ys, trail.status, line, layout)
@@ -53,11 +60,16 @@ def run(
             ys = jnp.where(succeeded(trail.status), seen, jax.lax.stop_gradient(seen))
         if valid is not None:
             trail = trail._replace(status=jnp.where(valid, trail.status, Status.BAD_TIMES.value))
-        return layout.unflatten(ys), trail._replace(stiff=trail.stiff.astype(bool)), log
+        return layout.unflatten(ys), trail._replace(stiff=trail.stiff.astype(bool)), log, shown
+
+    def judged(ys: PyTree, trail: Trail[Array], log: EventLog | None, shown: Any) -> tuple:
+        if shown is not None and shown.ndim > 1:  # a state has one unit in a whole ensemble
+            shown = shown.max(axis=0, initial=tolerances.UNMOVED)
+        return ys, trail, log, (shown == tolerances.FAINT).any() if watch else None
 
     if param_axes is None:
-        return one(y0, line, params)
+        return judged(*one(y0, line, params))
     ranks = jax.tree.map(lambda _: 1, line)._replace(t0=0, doses=line.doses and (1, 2, 1))
     line_axes = jax.tree.map(lambda x, rank: 0 if x.ndim > rank else None, line, ranks)
     axes = ([0] * len(y0), line_axes, list(param_axes))
-    return jax.vmap(one, axes)(*devices.align((y0, line, params), axes))
+    return judged(*jax.vmap(one, axes)(*devices.align((y0, line, params), axes)))

@@ -12,16 +12,15 @@ from jaxtyping import ArrayLike, PRNGKeyArray, PyTree, Real
 
 from ude.core.errors import InputError
 from ude.core.forcing import Doses, Event, Input
-from ude.core.problem import STIFF
 from ude.core.solution import Solution
-from ude.solving import options
+from ude.solving import attempts, options
 from ude.solving.choice import make_plan, method_name
 from ude.solving.devices import free_devices
 from ude.solving.events import plan_events
 from ude.solving.noise import plan_noise
 from ude.solving.run import run
 from ude.solving.state import StateLayout, as_array, is_traced
-from ude.solving.times import read_timeline
+from ude.solving.times import check_clock, read_timeline
 from ude.solving.trace import Model, Tracing
 
 if TYPE_CHECKING:
@@ -72,7 +71,7 @@ def solve(
             (the default) or "euler".
         rtol: By default 1e-6 in float64 and 1e-4 in float32.
         atol: A number, or one for each state. By default 1e-8 in float64 and 1e-6 in float32,
-            and less for a state that starts below 1.
+            and less for a state that is smaller than 1.
         dt: A fixed step size, in place of error control.
         verify: Whether to solve again, each time ten times tighter, until the saved values agree
             to `rtol` and `atol`. Without it, those bound only the error of each step.
@@ -150,6 +149,8 @@ def _solve(
         layout, args, line.t0, signal_tree.unflatten(kinds), bool(line.breaks), ensemble
     )
     task = (trace(model), engine, method, dt is not None, options.read_max_steps(max_steps))
+    if any(value is line.t0 for value in trace.params):  # the model reads the time
+        check_clock(line.t0, line.saves, layout.dtype)
     has_events = events is not None and not (isinstance(events, list | tuple) and not events)
     if noise is not None or key is not None:
         if has_events:
@@ -174,13 +175,7 @@ def _solve(
         param_axes=tuple(trace.axes) if ensemble else None,
         unchecked=is_traced(line),
     )
-    if plan.engine == "diffrax" and len(plan.methods) == 2 and not is_traced(operands):
-        # An implicit solver is slow to compile, so first see whether it is needed.
-        ys, trail, log = launch(plan=dataclasses.replace(plan, probing=True))
-        if is_traced(trail) or (trail.status == STIFF).any():
-            ys, trail, log = launch(plan=plan)
-    else:
-        ys, trail, log = launch(plan=plan)
+    ys, trail, log = attempts.solve(launch, plan, operands, blind=atol is None and doses is None)
     return Solution(
         as_array(ts, "ts"),
         ys,

@@ -36,6 +36,10 @@ def at_stops(
     # Among stops that share a time, each starts from the jumps of those before it.
     earlier = jnp.cumsum(problem.jumps, axis=0) - problem.jumps
     before = before + (earlier - earlier[jnp.searchsorted(stops, stops)])
-    kicks = _slopes(plan, problem, times, before, problem.rows[:-1])
-    kicks -= _slopes(plan, problem, times, before + problem.jumps, problem.rows[1:])
+    # Rounding, as in 1900 + t > T, can put a switch a little off its break. So each side is read
+    # from just inside its segment.
+    lengths = jnp.abs(jnp.diff(times, prepend=0, append=end))
+    inward = jnp.sign(end) * jnp.minimum(1e-4 * lengths, 1e-10 * jnp.abs(end))
+    kicks = _slopes(plan, problem, times - inward[:-1], before, problem.rows[:-1])
+    kicks -= _slopes(plan, problem, times + inward[1:], before + problem.jumps, problem.rows[1:])
     return jnp.where((crossed & (status == Status.OK.value))[:, None], kicks, 0)

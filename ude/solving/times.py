@@ -22,12 +22,15 @@ def read_timeline(
     n: int | None,
 ) -> Timeline:
     """Each part has one trajectory's shape, or a leading axis of `n` where they differ."""
-    ts = _series(ts, "ts", n)
+    given, ts = getattr(ts, "dtype", None), _series(ts, "ts", n)
     if ts.shape[-1] == 0:
         raise InputError("ts is empty. Give at least one time at which to save the state.")
     t0 = ts[..., 0] if t0 is None else _series(t0, "t0", n, rank=0)
     if not is_traced((ts, t0)):
         _check_order(ts, t0)
+        if given == np.float32 and np.any(np.abs(t0) > np.maximum(2**24, 1e4 * np.ptp(ts, -1))):
+            message = "ts is in float32, too coarse for such late times. Give it in NumPy float64."
+            warnings.warn(message, UdeWarning, stacklevel=4)
     # Trajectories that all start together keep sharing their other times.
     together = not is_traced(t0) and t0.size and np.ptp(t0) == 0
     start = np.asarray(t0.flat[0]) if together else t0
@@ -52,6 +55,17 @@ def read_timeline(
             raise InputError("breaks holds NaN. Use infinity for a break that never comes.")
         switches = (cast(elapsed(times)), cast(times)) if times.shape[-1] else None
     return Timeline(cast(start), cast(elapsed(ts)), tuple(knots), dosing, switches)
+
+
+def check_clock(t0: Any, elapsed: Any, dtype: Any) -> None:
+    """For a model that reads the time: warn if its floats cannot tell the solve's times apart."""
+    if is_traced((t0, elapsed)) or not np.size(elapsed):
+        return
+    start, span = np.abs(t0).max(), np.abs(np.asarray(elapsed)[..., -1]).max()
+    if 0 < span < 1e3 * (gap := np.spacing(np.asarray(start, dtype))):
+        fix = "Count the time from a later origin" + ", or use float64" * (dtype == np.float32)
+        message = f"The model reads t, which {np.dtype(dtype)} holds only to {gap:.2g} here. {fix}."
+        warnings.warn(message, UdeWarning, stacklevel=4)
 
 
 def _series(value: Any, name: str, n: int | None, rank: int = 1) -> Any:
