@@ -178,6 +178,24 @@ def test_a_state_that_starts_steady_still_has_the_steady_state_s_gradient(conver
     assert ude.read_petab(path).gradient()["k2"] == pytest.approx(0.6 * 0.8 / 1.4, rel=1e-6)
 
 
+@pytest.mark.slow
+def test_a_species_that_nothing_changes_keeps_its_value_from_the_pre_equilibration(sbml, petab):
+    sbml(
+        species={"A": 0, "L": {"InitialConcentration": 1, "BoundaryCondition": True}},
+        reactions=[("r", "L -> A", "L - A")],
+    )
+    path = petab(
+        1,
+        parameter="parameterId|estimate",
+        condition="conditionId|L\nbefore|3\nsame|NaN\nwashed|0",
+        observable="observableId|observableFormula|noiseFormula\na|A|1",
+        measurement="observableId|preequilibrationConditionId|simulationConditionId|time|measurement"
+        "\na|before|same|1|0\na|before|washed|1|0\na||same|1|0",
+    )
+    simulated = ude.read_petab(path).simulate()["simulation"]
+    np.testing.assert_allclose(simulated, [3, 3 / np.e, 1 - 1 / np.e], rtol=1e-7)
+
+
 @pytest.fixture
 def noisy(conversion, petab):
     """Its optimum is that of least squares, with the noise at the RMS residual."""

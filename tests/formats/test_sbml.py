@@ -98,6 +98,7 @@ def test_what_is_not_supported_is_refused_by_name(sbml, parts, message):
     [
         ("<sbml ", '<!DOCTYPE sbml [<!ENTITY a "b">]><sbml ', "DOCTYPE"),
         ("</sbml>", "", "not valid XML"),
+        ('symbol="B"', 'symbol="A"', "A has two initial assignments"),
         ('fast="false"', 'fast="true"', r'a fast reaction \("fwd"\)'),
         (
             ' level="3"',

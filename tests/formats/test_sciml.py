@@ -63,6 +63,14 @@ def test_functions_take_their_arguments_by_place_or_by_name(tmp_path):
     np.testing.assert_allclose(jax.jit(lambda x: network(x))(X), [[1, 4, 1, -1, 3, 4, -2.5, 6, 7]])
 
 
+def test_arithmetic_and_an_axis_as_the_official_exporter_writes_them(tmp_path):
+    steps = [("truediv", ["x", 4]), ("pow", ["n0", 2]), ("neg", ["n1"]), ("exp", ["n2"])]
+    steps += [("cat", [["x", "n3"], 1], {"dim": 0})]
+    network = ude.read_network(write_network(tmp_path / "n.yaml", {}, steps))
+    expected = np.hstack([X, np.exp(-((X / 4) ** 2))])
+    np.testing.assert_allclose(jax.jit(lambda x: network(x))(X), expected, rtol=1e-6)
+
+
 def test_a_convolution_correlates_and_its_transpose_is_its_adjoint(tmp_path, x64):
     shared = {
         "kernel_size": [3, 2],

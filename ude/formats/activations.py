@@ -71,6 +71,10 @@ FUNCTIONS: dict[str, Callable[..., Array]] = {
     "add": lambda a, b: a + b,
     "sub": lambda a, b: a - b,
     "mul": lambda a, b: a * b,
+    "truediv": lambda a, b: a / b,
+    "pow": lambda a, b: a**b,
+    "neg": lambda x: -x,
+    "exp": lambda x: jnp.exp(x),
 }
 
 MODULES = {

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from decimal import Decimal
 from typing import Any
 
 from ude.formats import formulas as f
@@ -42,7 +43,8 @@ class Translator:
         if node.isNumber():
             # The library multiplies the two parts of 1.1e-5, which is not the nearest float.
             if kind == "REAL_E":
-                return f.number(float(f"{node.getMantissa():.17f}e{node.getExponent()}"))
+                mantissa = Decimal(repr(node.getMantissa()))
+                return f.number(float(f"{mantissa:f}e{node.getExponent()}"))
             return f.number(node.getValue())
         if kind in _CONSTANTS:
             return f.number(_CONSTANTS[kind])

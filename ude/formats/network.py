@@ -204,6 +204,8 @@ def _step(step: Step, op: str, options: dict, layers: dict, place: Place) -> Ste
     elif op not in ("call_function", "call_method") or step.kind not in FUNCTIONS:
         fix = suggestion(step.kind, FUNCTIONS, "Functions")
         raise place.error(f'the operation "{step.kind}" ({op}) is not supported.', fix)
+    if step.kind == "cat" and len(step.args) == 2 and options == {"dim": 0}:
+        options = {}  # the official exporter adds this default even beside a given axis
     if step.layer is None:
         try:
             inspect.signature(FUNCTIONS[step.kind]).bind(*step.args, **options)

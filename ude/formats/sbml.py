@@ -28,6 +28,7 @@ class Sbml:
     """Assignment rules, and the rate of each reaction under its id."""
     amounts: dict[str, tuple[str, str]] = field(default_factory=dict)
     """For a species that is solved for as an amount: that state, and its compartment."""
+    species: set[str] = field(default_factory=set)
     events: dict[str, Written] = field(default_factory=dict)
     """A constant that an event sets is a state, with a rate of zero."""
     eager: set[str] = field(default_factory=set)
@@ -73,10 +74,14 @@ class _Reader:
             self._declare(each, f.number(each.getValue()) if each.isSetValue() else None)
         for each in model.getListOfSpecies():
             self._declare(each, self._species_value(each))
+            out.species.add(_id(each))
         for reaction in model.getListOfReactions():
             self._reaction(reaction)
+        assigned = set()
         for each in model.getListOfInitialAssignments():
-            name = self._target(each, each.getSymbol())
+            if (name := self._target(each, each.getSymbol())) in assigned:
+                raise self._place(each).error(f"{name} has two initial assignments.")
+            assigned.add(name)
             out.initial[name] = self._math(each, f"the initial value of {name}")
         for rule in model.getListOfRules():
             name = self._target(rule, rule.getVariable())
@@ -94,7 +99,9 @@ class _Reader:
         for name in (name for name in changed if name not in out.amounts):
             out.rates.setdefault(name, parse("0", out.places[name], ""))
         for index, event in enumerate(events):
-            self._event(event, event.getId() or f"event {index + 1}")
+            if (name := event.getId() or f"event {index + 1}") in out.events:
+                raise self._place(event).error(f'the id "{name}" is used twice.')
+            self._event(event, name)
         for name in self.differentiated:
             if name not in out.initial or name in out.amounts:
                 cause = f"rateOf({name}) is supported only for states and constants."
@@ -227,9 +234,11 @@ class _Reader:
         for each in event.getListOfEventAssignments():
             target = own_name(each.getVariable())
             value = self._formula(each, role := f"the new {target} of {name}", {})
-            if target in out.amounts:
+            if target in out.amounts:  # SBML converts with the size from before the event
                 target, home = out.amounts[target]
                 value = f.binary("*", value, f.symbol(home))
+            if target in sets:
+                raise self._place(each).error(f"{name} sets {each.getVariable()} twice.")
             sets[target] = parse(value.text, self._place(each), role)
         when = self._math(trigger, f"the trigger of {name}")
         read = reach([n for each in sets.values() for n in each.names], out.definitions)

@@ -24,6 +24,7 @@ def open_sbml(raw: bytes, file: str) -> Any:
         if name not in _WITHOUT_EFFECT and document.getPackageRequired(name):
             fix = "Flatten the model first." if name == "comp" else ""
             raise Place(file).error(f'the SBML package "{name}" is not supported.', fix)
+    # Reading checks the syntax only. The library's full check refuses models that tools accept.
     for error in map(document.getError, range(document.getNumErrors())):
         if error.getSeverity() >= libsbml.LIBSBML_SEV_ERROR:
             cause = f"this is not valid SBML: {error.getShortMessage()}."

@@ -143,6 +143,8 @@ class _Reader:
                 raise self.error(f'the extension "{name}" is not supported.')
 
     def sciml(self, spec: dict[str, Any]) -> None:
+        if "neural_nets" in spec and "neural_networks" not in spec:  # as petab_sciml 0.0.3 has it
+            spec["neural_networks"] = spec.pop("neural_nets")
         files, networks = self.files, spec.get("neural_networks") or {}
         for key in spec.keys() - set(_SCIML_KEYS):
             raise self.error(f'"{key}" is not supported in the SciML extension.')

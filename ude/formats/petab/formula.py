@@ -42,6 +42,7 @@ def _word(text: str, resolve: Resolve) -> Formula:
 @functools.lru_cache(maxsize=1024)
 def _tree(text: str) -> Any:
     # The library's own step from this tree to SymPy takes any symbol in a condition as true.
+    # The parser is reached through names that it does not document, as they are in petab 0.8.
     official, antlr = library("petab.v1.math.sympify"), library("antlr4")
     lexer = official.PetabMathExprLexer(antlr.InputStream(text.replace("**", "^")))
     parser = official.PetabMathExprParser(antlr.CommonTokenStream(lexer))

@@ -111,7 +111,10 @@ class Likelihood:
             if not np.isfinite(run.begun.y[i]).all():
                 return f"{who} has an initial value that is not finite."
             status = Status(codes[i][~run.solution.ok[i]][0])
-            fix = " Raise max_steps, or name a stiff method." * (status == Status.STEP_LIMIT)
+            fix = {
+                Status.STEP_LIMIT: " Raise max_steps, or name a stiff method.",
+                Status.BAD_TIMES: " It switches far more often than at the nominal values.",
+            }.get(status, "")
             return f"{who} cannot be solved: {status}.{fix}"
         for i in np.flatnonzero(~np.isfinite(terms.costs)):
             values = f"the simulation is {run.simulated[i]:.6g} and its noise {run.sigma[i]:.6g}"

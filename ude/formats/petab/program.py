@@ -70,6 +70,12 @@ class Program:
         if files.version == 1 and self.equilibrates.any():
             self.restart = self._initialise([e.timed[0] for e in experiments])
             self.resets = np.array([self._resets(e) for e in experiments])
+            self.keeps = {
+                name: np.array([name not in self._targets(e.timed) for e in experiments])
+                for name in self.constants
+                if name in files.model.species
+            }
+            """For each species that is a constant, the experiments that do not set it again."""
         elif files.version == 2 and any(p.changes for e in experiments for p in e.periods[1:]):
             self.change = self._change()
 

@@ -77,7 +77,8 @@ class Simulator:
         model = dataclasses.replace(model, parameters=dict.fromkeys(model.parameters, Parameter(0)))
         span = min(program.starts.min(), program.origin_times.min()), program.saves.max()
         constants = {name: np.asarray(each) for name, each in starts.constants.items()}
-        self.breaks = plan_breaks(model, constants, *span)
+        breaks = plan_breaks(model, constants, *span)
+        self.breaks = breaks and dataclasses.replace(breaks, strict=True)
 
     def networks(self, values: dict[str, Any], picks: dict[str, Any]) -> dict[str, Any]:
         def filled(name: str, wired: Wired) -> Wired:
@@ -111,7 +112,10 @@ class Simulator:
         return jax.vmap(lambda *own: self._initial(program.opening, values, *own))(*given)
 
     def _with(self, values: Any, t: Any, state: State, new: dict[str, Array]) -> State:
-        """A concentration keeps its new value, whatever has become of its compartment."""
+        """A concentration keeps its new value, whatever has become of its compartment.
+
+        So PEtab 2 says. After an SBML event, it is the amount that is kept.
+        """
         program, states = self.program, self.program.system.states
         y = jnp.stack([new.get(name, state.y[i]) for i, name in enumerate(states)])
         state = state._replace(constants={k: new.get(k, v) for k, v in state.constants.items()})
@@ -128,13 +132,18 @@ class Simulator:
         return self._with(values, t, state, new)
 
     def _restarted(self, values: Any, state: State) -> State:
-        """PEtab 1: the second condition decides every constant, and the states that it names."""
+        """PEtab 1: the second condition decides every parameter, and the species that it names."""
         program, setting = self.program, self.program.restart
         if setting is None:
             return state
         each = jax.vmap(lambda t, own: self._initial(setting, values, t, own, {}))
         fresh = each(program.starts[:, 0], setting.covariates)
-        return fresh._replace(y=jnp.where(program.resets, fresh.y, state.y), held=state.held)
+        constants = fresh.constants | {
+            name: jnp.where(keeps, state.constants[name], fresh.constants[name])
+            for name, keeps in program.keeps.items()
+        }
+        y = jnp.where(program.resets, fresh.y, state.y)
+        return fresh._replace(y=y, constants=constants, held=state.held)
 
     def _solve(
         self, values: Any, state: State, t0: Any, ts: Any, options: Options
