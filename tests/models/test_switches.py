@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import ude
+from ude.fitting.planning import make_system
 from ude.models.switches import plan_breaks
 
 pytestmark = pytest.mark.usefixtures("x64")
@@ -84,3 +85,34 @@ def test_edges_of_domains_give_the_right_values_and_derivatives(equations):
     np.testing.assert_allclose(values, [0.9908645, 0.1839397, 0.25], rtol=2e-5)
     found = [slopes["K"][2, 1], slopes["n"][2, 1], slopes["q"][1, 2], slopes["k"][1::2, 3].sum()]
     np.testing.assert_allclose(found, [-0.4846366, -9.900252e-4, 0, -0.5], rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_model_passed_straight_to_a_solve_brings_its_own_breaks(equations):
+    model, ts = equations({"x": "mod(t, P) < w"}, P=24.0, w=0.01), [0, 60]
+
+    def end(args):
+        solution = ude.solve(model, np.zeros(1), ts, args, method="tsit5")
+        return solution.ys[-1, 0], solution.status
+
+    assert end(None)[0] == pytest.approx(0.03)
+    many = ude.solve_ensemble(model, np.zeros((2, 1)), ts, {"P": np.array([24, 0.07])})
+    np.testing.assert_allclose(many.ys[:, -1, 0], [0.03, 8.58], rtol=1e-6)
+    traced = jax.jit(jax.value_and_grad(end, has_aux=True))
+    (value, _), slopes = traced({"P": 24.0, "w": 0.02})
+    assert [value, slopes["w"]] == pytest.approx([0.06, 3])
+    assert traced({"P": 0.07, "w": 0.02})[0][1] == ude.Status.BAD_TIMES
+
+
+def test_a_fit_that_is_not_told_of_a_model_s_switches_says_so(equations):
+    model = equations({"x": "k*(t > 1)"}, k=ude.Parameter(1.0))
+    with pytest.warns(ude.UdeWarning, match="switches in time"):
+        make_system(
+            model,
+            ude.Dataset([0, 2], [0, 1]),
+            None,
+            y0=None,
+            observe=None,
+            states=None,
+            breaks=None,
+        )

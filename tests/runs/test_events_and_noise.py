@@ -35,6 +35,24 @@ def test_a_ball_bounces_and_is_stopped_at_the_top(config):
 
 
 @pytest.mark.slow
+def test_a_strict_test_fires_as_its_state_leaves_zero(config):
+    text = """
+model:
+  states: {flag: 0, x: 0, count: 0}
+  equations: {flag: 0, x: "max(t - 2, 0)", count: 0}
+  events:
+    raised: {when: t >= 1, set: {flag: 1}}
+    seen: {when: flag > 0, set: {count: count + 1}}
+    moved: {when: not x <= 0, set: {count: count + 10}}
+simulate: {times: [0, 3]}
+"""
+    model = ensemble(config(text))[0].model
+    sol = ude.solve(model, np.zeros(3), [0, 0.5, 1.5, 3], method="tsit5")
+    assert sol.ys[:, 2].tolist() == [0, 0, 1, 11]
+    np.testing.assert_allclose(sol.events.ts[:3], [1, 1, 2], rtol=1e-4)
+
+
+@pytest.mark.slow
 def test_a_restitution_is_fitted_and_its_run_reopens(config, tmp_path):
     text = BALL.replace("e: 0.5", "e: {guess: 0.6, min: 0.1, max: 1}").replace("    caught", "#")
     table = "t,h\n0,5\n0.5,3.75\n1.25,0.9375\n1.5,1.25\n"

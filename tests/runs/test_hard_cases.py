@@ -26,7 +26,7 @@ class Case(NamedTuple):
     times: list[float]
     exact: Callable[..., float]
     """y at a time, given the parameters."""
-    tolerance: float = 2e-3
+    tolerance: float = 1e-3
     """Of the derivatives. The values are held to 1e-4."""
 
 
@@ -45,18 +45,30 @@ def hill(t, K, n):
 CASES = {
     "pulse": area("-0.1*y + where(50 <= t < 50.1, a, 0)", {"a": 10}, pulse),
     "switch": Case(
-        {"y": "where(t < T, -0.7*y, 0)"}, 1, {"T": 1.5}, [0, 3], lambda t, T: np.exp(-0.7 * min(t, T))
+        {"y": "where(t < T, -0.7*y, 0)"},
+        1,
+        {"T": 1.5},
+        [0, 3],
+        lambda t, T: np.exp(-0.7 * min(t, T)),
     ),
     "tiny": Case({"y": "-k*y"}, 1e-9, {"k": 1}, [0, 10], lambda t, k: 1e-9 * np.exp(-k * t)),
-    "hill": Case({"x": "1 - x", "y": "(x/K)^n/(1 + (x/K)^n)"}, 0, {"K": 0.5, "n": 0.5}, [0, 2], hill),
+    "hill": Case(
+        {"x": "1 - x", "y": "(x/K)^n/(1 + (x/K)^n)"}, 0, {"K": 0.5, "n": 0.5}, [0, 2], hill
+    ),
     "branch": Case(
-        {"y": "-y + where(y > 1, -k*sqrt(y - 1), 0)"}, 0.5, {"k": 1}, [0, 1], lambda t, k: np.exp(-t) / 2
+        {"y": "-y + where(y > 1, -k*sqrt(y - 1), 0)"},
+        0.5,
+        {"k": 1},
+        [0, 1],
+        lambda t, k: np.exp(-t) / 2,
     ),
     "integer": Case({"y": "-k*y"}, 2, {"k": 1}, [0, 2], lambda t, k: 2 * np.exp(-k * t)),
     "backward": Case({"y": "-k*y"}, 2, {"k": 0.5}, [2, 1, 0], lambda t, k: 2 * np.exp(k * (2 - t))),
     "power": Case({"y": "-k*y^1.5"}, 1, {"k": 5}, [0, 100], lambda t, k: (1 + k * t / 2) ** -2),
-    "tank": Case({"y": "-k*sqrt(y)"}, 1, {"k": 1}, [0, 1, 3], lambda t, k: max(1 - k * t / 2, 0) ** 2),
-}  # fmt: skip
+    "tank": Case(
+        {"y": "-k*sqrt(y)"}, 1, {"k": 1}, [0, 1, 3], lambda t, k: max(1 - k * t / 2, 0) ** 2
+    ),
+}
 KNOWN = {
     "pulse": [0.3697250, 0.03697250],
     "switch": [0.3499377, -0.2449564],
@@ -69,24 +81,44 @@ KNOWN = {
     "tank": [0.25, -0.5],
 }
 KINDRED = {
-    "synapse": area("where(t > T, (t - T)*exp(-(t - T)/w), 0)", {"T": 33, "w": 1e-3}, lambda t, T, w: w**2),
+    "synapse": area(
+        "where(t > T, (t - T)*exp(-(t - T)/w), 0)", {"T": 33, "w": 1e-3}, lambda t, T, w: w**2
+    ),
     "early burst": area("t*exp(-t/w)", {"w": 1e-5}, lambda t, w: w**2),
     "arch": area("max(0, (t - 50.01)*(50.01 + w - t))", {"w": 0.01}, lambda t, w: w**3 / 6),
     "expanded square": area("t^2 - 100*t + 2500 < w", {"w": 1e-5}, lambda t, w: 2 * w**0.5),
-    "periodic peak": area("exp(k*(cos(t - 2) - 1))", {"k": 1e6}, lambda t, k: 10 * (2 * np.pi / k) ** 0.5),
-    "sum of waves": area("sin(t) + cos(t) > 1.4142 + c", {"c": 1e-5}, lambda t, c: 20 * np.arccos((1.4142 + c) / 2**0.5)),
-    "gaussian": area("exp(-((t - 33)/w)^2)", {"w": 1e-3}, lambda t, w: w * np.pi**0.5 * erf(27 / w)),
+    "periodic peak": area(
+        "exp(k*(cos(t - 2) - 1))", {"k": 1e6}, lambda t, k: 10 * (2 * np.pi / k) ** 0.5
+    ),
+    "sum of waves": area(
+        "sin(t) + cos(t) > 1.4142 + c",
+        {"c": 1e-5},
+        lambda t, c: 20 * np.arccos((1.4142 + c) / 2**0.5),
+    ),
+    "gaussian": area(
+        "exp(-((t - 33)/w)^2)", {"w": 1e-3}, lambda t, w: w * np.pi**0.5 * erf(27 / w)
+    ),
     "steep sigmoid": area("sigmoid((t - T)/1e-6)", {"T": 33}, lambda t, T: t - T),
     "calendar year": area("1900 + t > 1900 + T", {"T": 0.5}, lambda t, T: t - T),
-    "equal guesses": area("(t > a) + 2*(t > b) + 4*(t > 10)", {"a": 10, "b": 10}, lambda t, a, b: 380 - a - 2 * b),
+    "equal guesses": area(
+        "(t > a) + 2*(t > b) + 4*(t > 10)", {"a": 10, "b": 10}, lambda t, a, b: 380 - a - 2 * b
+    ),
     "duty cycle": area("sin(t) > c", {"c": 0}, lambda t, c: 2 * np.pi - 4 * np.arcsin(c), (-1, 12)),
     "backward pulses": area("mod(t, 7) < w", {"w": 0.01}, lambda t, w: -8 * w, (60, 1)),
-    "lagged root": area("where(t > T, sqrt(t - T), 0)", {"T": 1}, lambda t, T: (t - T) ** 1.5 / 1.5, (0, 2), 0.03),
-    "root at the end": area("k*sqrt(0.3 - t)", {"k": 1}, lambda t, k: k * 0.2**1.5 / 1.5, (0.1, 0.3)),
-    "tiny from zero": area("1e-12 - k*y", {"k": 1}, lambda t, k: -1e-12 * np.expm1(-k * t) / k, (0, 10)),
-    "huge from zero": area("1e20 - k*y", {"k": 1}, lambda t, k: -1e20 * np.expm1(-k * t) / k, (0, 2)),
+    "lagged root": area(
+        "where(t > T, sqrt(t - T), 0)", {"T": 1}, lambda t, T: (t - T) ** 1.5 / 1.5, (0, 2), 0.03
+    ),
+    "root at the end": area(
+        "k*sqrt(0.3 - t)", {"k": 1}, lambda t, k: k * 0.2**1.5 / 1.5, (0.1, 0.3)
+    ),
+    "tiny from zero": area(
+        "1e-12 - k*y", {"k": 1}, lambda t, k: -1e-12 * np.expm1(-k * t) / k, (0, 10)
+    ),
+    "huge from zero": area(
+        "1e20 - k*y", {"k": 1}, lambda t, k: -1e20 * np.expm1(-k * t) / k, (0, 2)
+    ),
     "huge": Case({"y": "-k*y^2"}, 1e30, {"k": 1e-30}, [0, 2], lambda t, k: 1 / (1e-30 + k * t)),
-}  # fmt: skip
+}
 
 
 def model_text(case, guess=1):
@@ -146,6 +178,27 @@ def test_a_fit_finds_the_parameters(name, engine, config, tmp_path):
     config(f"{text}data: {{path: d.csv}}", d="\n".join(["t,y", *rows[::-1]]))
     found = ude.train(tmp_path / "c.yaml", [f"solver.engine={engine}"]).summary["parameters"]
     assert found == pytest.approx(case.parameters, rel=1e-3)
+
+
+@pytest.mark.slow
+def test_times_that_repeat_or_are_out_of_order(engine, config, tmp_path):
+    model = "model: {states: {y: 2}, equations: {y: -0.5*y}}\n"
+    for times, values in [([1, 1], [2, 2]), ([0, 1, 1, 2], [2, 1.213061, 1.213061, 0.735759])]:
+        config(f"{model}simulate: {{times: {times}}}")
+        table = simulated(tmp_path, f"solver.engine={engine}", "--overwrite")
+        assert table["y"].tolist() == pytest.approx(values, rel=1e-6)
+    config(model + "data: {path: d.csv}", d="t,y\n0,2\n2,1\n1,1")
+    table = simulated(tmp_path, f"solver.engine={engine}", "--overwrite")
+    assert table["y"].tolist() == pytest.approx([2, 1.213061, 0.735759], rel=1e-6)
+
+
+@pytest.mark.slow
+def test_a_fit_from_a_late_start_in_float32(engine, config, tmp_path):
+    rows = "".join(f"\n{1_700_000_000 + t},{np.exp(-0.02 * t)}" for t in range(0, 61, 10))
+    model = "model: {parameters: {k: {guess: 0.05}}, states: {y: 1}, equations: {y: -k*y}}\n"
+    config(model + "data: {path: d.csv}\nsolver: {precision: float32}", d="t,y" + rows)
+    found = ude.train(tmp_path / "c.yaml", [f"solver.engine={engine}"]).summary["parameters"]
+    assert found["k"] == pytest.approx(0.02, rel=1e-3)
 
 
 TOGETHER = """

@@ -105,10 +105,19 @@ def test_a_rejected_step_does_not_spoil_the_gradient(engine):
     assert jax.jacfwd(end)(5.0) == pytest.approx(-6.323810e-6, rel=1e-5)
 
 
-def test_a_missing_observation_can_be_masked():
+@pytest.mark.slow
+def test_a_fractional_power_with_no_option_set(engine):
+    def end(k):
+        return ude.solve(lambda t, y, k: -k * y**1.5, 1.0, [0, 100], k, engine=engine).ys[-1]
+
+    np.testing.assert_allclose(jax.value_and_grad(end)(5.0), [1.587276e-5, -6.323810e-6], 1e-3)
+
+
+@pytest.mark.parametrize("engine", ["fused", pytest.param("diffrax", marks=pytest.mark.slow)])
+def test_a_missing_observation_can_be_masked(engine):
     def sse(k):
         ys, data = (
-            ude.solve(lambda t, y, k: -k * y, 2.0, [0, 1, 2], k).ys[1:],
+            ude.solve(lambda t, y, k: -k * y, 2.0, [0, 1, 2], k, engine=engine).ys[1:],
             np.array([1.2, np.nan]),
         )
         return jnp.sum(jnp.where(np.isnan(data), 0, ys - np.nan_to_num(data)) ** 2)

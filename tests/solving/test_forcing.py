@@ -1,5 +1,6 @@
 """Inputs, doses and break points, against closed forms."""
 
+import diffrax
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -100,3 +101,10 @@ def test_awkward_input_tables():
     assert integral(unsorted, [2.5, 0.5]) == pytest.approx(-5.5)
     with pytest.warns(ude.UdeWarning, match="outside an input's times"):
         assert integral(ude.Input([0, 1, 2], [4, 2, 1], "linear"), [0, 5]) == pytest.approx(7.5)
+
+
+@pytest.mark.slow
+def test_a_solver_that_remembers_its_last_state_sees_a_dose():
+    options = {"doses": ude.Doses([1.0], np.array([10.0])), "method": diffrax.ReversibleHeun()}
+    sol = ude.solve(lambda t, y, _: -y, 1.0, [0, 2], dt=0.01, **options)
+    assert sol.ys[-1] == pytest.approx(np.exp(-2) + 10 * np.exp(-1), rel=2e-4)

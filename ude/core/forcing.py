@@ -1,5 +1,6 @@
 """What acts on a system from outside: measured inputs, doses and events."""
 
+import abc
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -47,3 +48,14 @@ class Event(eqx.Module):
     reset: Callable[[Any, Any, Any], Any] | None = None
     direction: Literal["both", "up", "down"] = eqx.field(static=True, default="both", kw_only=True)
     stop: bool = eqx.field(static=True, default=False, kw_only=True)
+
+
+class SelfTimed(eqx.Module):
+    """A model that knows its own breaks and events. A solve takes those that it is not given."""
+
+    @abc.abstractmethod
+    def breaks(self, args: PyTree, start: Any, end: Any, *, ensemble: bool) -> Any:
+        """Between two times, or None. In an ensemble, `args` has a leading axis."""
+
+    @abc.abstractmethod
+    def events(self) -> list[Event]: ...

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
-from ude.core.errors import InputError
+from ude.core.errors import InputError, UdeWarning
 from ude.data.dataset import Dataset
 from ude.fitting.system import Plan, System, is_entry, ravel
+from ude.models.equations import Equations
 from ude.models.parameters import is_parameter, unwrap
 
 
@@ -56,6 +58,14 @@ def make_system(
 ) -> System:
     if not callable(model):
         raise InputError("The model must be callable as model(t, y, args).")
+    if isinstance(model, Equations) and (
+        (model.system.switches and breaks is None) or (model.system.triggers and events is None)
+    ):
+        message = (
+            "This model switches in time or has events, and `fit` follows only the breaks= and "
+            "events= that it is given. Give those, or fit its config with ude.train."
+        )
+        warnings.warn(message, UdeWarning, stacklevel=2)
     y0 = default_y0(y0)
     plain = jax.tree.map(lambda a: jnp.asarray(a[0]), args)
     signals = {name: jnp.asarray(each[0].values)[0] for name, each in data.inputs.items()}

@@ -10,13 +10,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from ude.core.forcing import Event
+from ude.core.forcing import Event, SelfTimed
 from ude.models.evaluate import Evaluation
 from ude.models.events import Trigger
 from ude.models.graph import Graph
 from ude.models.network import Network
 from ude.models.parameters import unwrap
-from ude.models.timing import timing_parameters
+from ude.models.switches import own_breaks
+from ude.models.timing import Switch, find_switches, timing_parameters
 
 _APART = 2.0**-47  # 32 roundings of a float64
 
@@ -39,6 +40,10 @@ class System:
         return [*self.rates, *events, *self.noise]
 
     @functools.cached_property
+    def switches(self) -> list[Switch]:
+        return find_switches(self.graph, self.dynamics)
+
+    @functools.cached_property
     def timing(self) -> list[str]:
         return timing_parameters(self.graph, self.rates)
 
@@ -46,7 +51,7 @@ class System:
         return f"System(states={self.states})"
 
 
-class Equations(eqx.Module):
+class Equations(SelfTimed):
     """A right-hand side written as expressions. The state is a vector, in the written order.
 
     `args` is None or maps names to numbers: the covariates, and any parameter to replace.
@@ -66,6 +71,9 @@ class Equations(eqx.Module):
 
     def noise(self, t: ArrayLike, y: Float[Array, " n"], args: Any = None) -> Float[Array, " n"]:
         return jnp.stack(self.at(t, y, args)(self.system.noise))
+
+    def breaks(self, args: Any, start: Any, end: Any, *, ensemble: bool) -> Array | None:
+        return own_breaks(self, args, start, end, ensemble)
 
     def events(self) -> list[Event]:
         def event(trigger: Trigger) -> Event:

@@ -6,21 +6,26 @@ on both sides of the switches inside it, and each change is bisected. A root's d
 implicit one.
 """
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import equinox as eqx
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from ude.models.equations import Equations
 from ude.models.parameters import is_parameter
-from ude.models.timing import SCALE, Switch, find_switches
+from ude.models.timing import SCALE, Switch
+
+if TYPE_CHECKING:
+    from ude.models.equations import Equations
 
 MAX_SWITCHES = 250_000
 _PLANNED_TRAJECTORIES = 64
@@ -36,6 +41,8 @@ class Breaks:
     switches: tuple[Switch, ...]
     start: float
     end: float
+    strict: bool = False
+    """Whether a switch with more roots than room makes the times NaN, which fails the solve."""
 
     def __call__(self, model: Equations, args: Any) -> Array:
         found = list(zip(self.switches, self.locate(model, args), strict=True))
@@ -45,9 +52,11 @@ class Breaks:
             # Of breaks that share a time only one gets the derivative, which must be the jump.
             rest = jnp.concatenate(others)
             others = [jnp.where(self._holds(jumps, rest, rest), jnp.inf, rest)]
-        return jnp.concatenate([*others, *jumps])
+        times = jnp.concatenate([*others, *jumps])
+        spilt = [count > s.room for s, (_, count) in found if self.strict and not s.linear]
+        return jnp.where(jnp.stack(spilt).any(), jnp.nan, times) if spilt else times
 
-    def has_room_for(self, other: "Breaks") -> bool:
+    def has_room_for(self, other: Breaks) -> bool:
         rooms = {switch[:4]: switch.room for switch in self.switches}
         return all(rooms.get(switch[:4], 0) >= switch.room for switch in other.switches)
 
@@ -75,8 +84,8 @@ class Breaks:
             found.append((jnp.where(jnp.arange(switch.room) < count, root, jnp.inf), count))
         return found
 
-    def _near(self, dtype: Any) -> float:
-        return 8 * float(jnp.finfo(dtype).eps) * max(abs(self.start), abs(self.end))
+    def _near(self, dtype: Any) -> Array:
+        return 8 * jnp.finfo(dtype).eps * jnp.maximum(abs(self.start), abs(self.end))
 
     def _holds(self, roots: list[Array], low: Array, high: Array) -> Array:
         """Whether each span holds one of the roots, give or take rounding."""
@@ -134,6 +143,25 @@ def _level(switch: Switch, model: Equations, args: Any, t: Array) -> Array:
     return jnp.sum(value[:, None] > levels, axis=1).astype(value.dtype)
 
 
+def own_breaks(model: Equations, args: Any, start: Any, end: Any, ensemble: bool) -> Array | None:
+    """For a model that is passed straight to a solve, perhaps with values that are traced."""
+    if not model.system.switches:
+        return None
+    args = args if jax.tree.leaves(args) else None
+    staged = jnp.negative(0.0)  # under jit this is traced, though all that was given is known
+    if any(
+        isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((model, args, start, end, staged))
+    ):
+        roomy = tuple(s._replace(room=s.grid // 5) for s in model.system.switches)
+        return _times(Breaks(roomy, *_frozen((start, end)), strict=True), model, args, ensemble)
+    plan = plan_breaks(model, {k: np.atleast_1d(v) for k, v in (args or {}).items()}, start, end)
+    return plan and eqx.filter_jit(_times)(plan, model, args, ensemble)
+
+
+def _times(plan: Breaks, model: Equations, args: Any, ensemble: bool) -> Array:
+    return jax.vmap(lambda own: plan(model, own))(args) if ensemble and args else plan(model, args)
+
+
 def plan_breaks(
     model: Equations, args: dict[str, np.ndarray], start: float, end: float
 ) -> Breaks | None:
@@ -141,7 +169,7 @@ def plan_breaks(
 
     A switch that depends on an estimated parameter gets room for more roots.
     """
-    switches = find_switches(model.system.graph, model.system.dynamics)
+    switches = model.system.switches
     # The trajectories with the extreme values of each name are the likeliest to have most roots.
     rows = [
         np.argsort(v)[np.linspace(0, len(v) - 1, _PLANNED_TRAJECTORIES, dtype=int)]

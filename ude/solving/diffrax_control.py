@@ -38,6 +38,8 @@ class Landing(diffrax.AbstractAdaptiveStepSizeController):
     landings: Array
     end: Array
     beyond: Array
+    first: Array
+    """The size of the first adaptive step."""
     fixed: bool = eqx.field(static=True)
 
     @property
@@ -75,8 +77,7 @@ class Landing(diffrax.AbstractAdaptiveStepSizeController):
     ) -> tuple[Array, LandingState]:
         pid, step = None, self.dt
         if not self.fixed:
-            # diffeqsolve's own first step is 0.01, whatever the unit of time.
-            step = 1e-3 * self.end
+            step = self.first
             _, pid = self.pid.init(terms, t0, t1, y0, step, args, func, error_order)
         state = LandingState(pid, step, jnp.zeros_like(step), jnp.int32(0))
         return self.aim(jnp.zeros_like(step), state), state

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from diffrax import RESULTS
 from jaxtyping import Array
 
+from ude.core.jaxprs import all_equations
 from ude.core.problem import STIFF, Plan, Problem, Trail
 from ude.core.solution import Status
 from ude.solving.diffrax_control import Landing
@@ -22,6 +23,7 @@ from ude.solving.diffrax_steps import FOUND_STIFF, Crossing
 SOLVERS = {"tsit5": diffrax.Tsit5, "dopri8": diffrax.Dopri8, "kvaerno5": diffrax.Kvaerno5}
 CHECKPOINTS = 128
 
+_STEEP_AT_ZERO = ("sqrt", "cbrt", "pow", "log")
 _STATUSES = (
     (RESULTS.successful, Status.OK.value),
     (RESULTS.max_steps_reached, Status.STEP_LIMIT.value),
@@ -34,6 +36,7 @@ def make_solver(method: Any, reverse: bool) -> diffrax.AbstractSolver:
     solver = SOLVERS[method]() if isinstance(method, str) else method
     if reverse or not isinstance(solver, diffrax.AbstractRungeKutta):
         return solver
+    # The default loop over the stages has reverse-mode derivatives only.
     return eqx.tree_at(lambda s: s.scan_kind, solver, "lax", is_leaf=lambda x: x is None)
 
 
@@ -57,14 +60,22 @@ def status_of(result: Any) -> Array:
     return status
 
 
+def make_controller(plan: Plan, problem: Problem[Array], landings: Array, end: Array) -> Landing:
+    # diffeqsolve's own first step is 0.01, whatever the unit of time.
+    first, (rtol, dt) = 1e-3 * end, problem.control
+    if any(eqn.primitive.name in _STEEP_AT_ZERO for eqn in all_equations(plan.field.jaxpr)):
+        # The error of a step that starts at a root's zero is many times its estimate.
+        first = jnp.where((problem.y0 == 0).any(), 1e-6 * first, first)
+    return Landing(rtol, problem.atol, dt, landings, end, 2 * end + 1, first, plan.fixed)
+
+
 def assemble(
     plan: Plan, method: Any, problem: Problem[Array], *, watch: bool = False, reverse: bool = False
 ) -> tuple[diffrax.ODETerm, Crossing, Landing, tuple]:
     """The term, solver, controller and arguments of one trajectory."""
     saves, stops = jnp.abs(problem.saves), jnp.abs(problem.stops)
     end, sign = saves[-1], jnp.where(problem.saves[-1] < 0, -1, 1).astype(saves.dtype)
-    rtol, dt = problem.control
-    solver = make_solver(method, reverse)
+    rtol, solver = problem.control[0], make_solver(method, reverse)
     landings = jnp.sort(jnp.concatenate([stops, saves[-1:] if interpolates(solver) else saves]))
     # Stops that share a time are crossed at once, so the last of them carries all their jumps.
     jumps = jnp.zeros_like(problem.jumps)
@@ -73,7 +84,7 @@ def assemble(
     return (
         make_term(plan),
         Crossing(solver, stops, end, rtol, problem.atol, reverse and not plan.fixed, watch),
-        Landing(rtol, problem.atol, dt, landings, end, 2 * end + 1, plan.fixed),
+        make_controller(plan, problem, landings, end),
         (sign, jumps, problem.rows, problem.params),
     )
 
@@ -108,6 +119,7 @@ def solve_trajectory(
         max_steps=plan.max_steps,
         throw=False,
     )
+    # With throw=False, diffrax leaves infinity in `ts` and `ys` where it did not save.
     # A solve of no length cannot fail, unless its start is not finite.
     still = jnp.where(jnp.isfinite(problem.y0).all(), Status.OK.value, Status.NOT_FINITE.value)
     status = jnp.where(end > 0, status_of(solution.result), still).astype(jnp.int32)

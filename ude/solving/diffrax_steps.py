@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import diffrax
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optimistix as optx
@@ -85,9 +86,14 @@ class Crossing(diffrax.AbstractWrappedSolver):
         y0, args, crossed = self.enter(t0, y0, args, state.crossed)
         if len(self.stops):
             made_jump = crossed > state.crossed
+        inner = state.inner
+        if inner is not None and not isinstance(self.solver, diffrax.AbstractRungeKutta):
+            # To diffrax `made_jump` is a jump of the rate only: these keep their earlier states.
+            fresh = self.solver.init(terms, t0, t1, y0, args)
+            inner = jax.tree.map(lambda a, b: jnp.where(made_jump, a, b), fresh, inner)
         fixed = (self.solver, terms, t0, t1, made_jump, self.rtol, self.atol)
         take = _guarded_step if self.guarded else _plain_step
-        y1, error, dense, inner, result = take((y0, args, state.inner), fixed)
+        y1, error, dense, inner, result = take((y0, args, inner), fixed)
         evidence = state.evidence
         if self.watch:
             pinned = _is_pinned(dense["k"], self.atol + self.rtol * jnp.abs(y1))

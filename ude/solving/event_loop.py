@@ -58,9 +58,9 @@ class _Loop:
         still, end = self.system.still, self.system.end
         self.saves, self.term = jnp.abs(still.saves), diffrax_parts.make_term(plan)
         self.next_save = jnp.searchsorted(self.saves, self.saves, side="right").astype(jnp.int32)
-        (rtol, dt), atol = still.control, still.atol
+        rtol, atol = still.control[0], still.atol
         landings = jnp.sort(jnp.concatenate([jnp.abs(still.stops), self.saves]))
-        self.controller = Landing(rtol, atol, dt, landings, end, 2 * end + 1, plan.fixed)
+        self.controller = diffrax_parts.make_controller(plan, still, landings, end)
         solver = _with_tolerances(diffrax_parts.make_solver(method, reverse), self.controller)
         self.interpolates, guarded = diffrax_parts.interpolates(solver), reverse and not plan.fixed
         self.solver = Crossing(solver, still.stops[:0], end, rtol, atol, guarded, watch)

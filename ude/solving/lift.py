@@ -2,6 +2,10 @@
 
 What is left is structure alone, so it can key the caches: a new weight or constant compiles
 nothing, and a changed global can never meet a stale program.
+
+JAX's public `jax.extend` promises no stability. This relies on the names and parameters of the
+primitives `jit`, `cond` and `pvary`. If one is renamed, its constants stay in the key: slower, but
+still right.
 """
 
 from collections.abc import Hashable, Iterator

@@ -67,7 +67,7 @@ def _begin(plan: Plan, method: str, problem: Problem[Array], active: Array) -> _
 def _attempt(
     plan: Plan, method: str, problem: Problem[Array], old: _Progress
 ) -> tuple[_Progress, _Record]:
-    """One turn of `diffeqsolve`'s loop."""
+    """One turn of `diffeqsolve`'s loop, which must take the same steps as diffrax 0.7 does."""
     term, solver, controller, args = assemble(plan, method, problem)
     span = (old.start, old.target)
     y1, error, _, inner, _ = solver.step(term, *span, old.y, args, old.solver, False)

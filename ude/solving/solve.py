@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import ArrayLike, PRNGKeyArray, PyTree, Real
 
 from ude.core.errors import InputError
-from ude.core.forcing import Doses, Event, Input
+from ude.core.forcing import Doses, Event, Input, SelfTimed
 from ude.core.solution import Solution
 from ude.solving import attempts, options
 from ude.solving.choice import make_plan, method_name
@@ -20,7 +20,7 @@ from ude.solving.events import plan_events
 from ude.solving.noise import plan_noise
 from ude.solving.run import run
 from ude.solving.state import StateLayout, as_array, is_traced
-from ude.solving.times import check_clock, read_timeline
+from ude.solving.times import check_clock, read_timeline, span_of
 from ude.solving.trace import Model, Tracing
 
 if TYPE_CHECKING:
@@ -142,6 +142,10 @@ def _solve(
     layout = StateLayout.of(y0, batch_axes=int(ensemble))
     n = _ensemble_size(y0, args) if ensemble else None
     signals, signal_tree = jax.tree.flatten(inputs, is_leaf=lambda x: isinstance(x, Input))
+    if isinstance(model, SelfTimed):
+        events = model.events() if events is None else events
+        if breaks is None:
+            breaks = model.breaks(args, *span_of(ts, t0, n), ensemble=ensemble)
     line = read_timeline(ts, t0, signals, doses, breaks, layout, n)
     control, atol = options.read_control(rtol, dt, layout.dtype), options.read_atol(atol, layout)
     kinds = tuple(signal.kind for signal in signals)

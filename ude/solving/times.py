@@ -22,15 +22,11 @@ def read_timeline(
     n: int | None,
 ) -> Timeline:
     """Each part has one trajectory's shape, or a leading axis of `n` where they differ."""
-    given, ts = getattr(ts, "dtype", None), _series(ts, "ts", n)
-    if ts.shape[-1] == 0:
-        raise InputError("ts is empty. Give at least one time at which to save the state.")
-    t0 = ts[..., 0] if t0 is None else _series(t0, "t0", n, rank=0)
-    if not is_traced((ts, t0)):
-        _check_order(ts, t0)
-        if given == np.float32 and np.any(np.abs(t0) > np.maximum(2**24, 1e4 * np.ptp(ts, -1))):
-            message = "ts is in float32, too coarse for such late times. Give it in NumPy float64."
-            warnings.warn(message, UdeWarning, stacklevel=4)
+    coarse, (ts, t0) = getattr(ts, "dtype", None) == np.float32, _read_saves(ts, t0, n)
+    coarse = coarse and not is_traced((ts, t0))
+    if coarse and np.any(np.abs(t0) > np.maximum(2**24, 1e4 * np.abs(ts[..., -1] - t0))):
+        message = "ts is in float32, too coarse for such late times. Give it in NumPy float64."
+        warnings.warn(message, UdeWarning, stacklevel=4)
     # Trajectories that all start together keep sharing their other times.
     together = not is_traced(t0) and t0.size and np.ptp(t0) == 0
     start = np.asarray(t0.flat[0]) if together else t0
@@ -55,6 +51,24 @@ def read_timeline(
             raise InputError("breaks holds NaN. Use infinity for a break that never comes.")
         switches = (cast(elapsed(times)), cast(times)) if times.shape[-1] else None
     return Timeline(cast(start), cast(elapsed(ts)), tuple(knots), dosing, switches)
+
+
+def span_of(ts: Any, t0: Any, n: int | None) -> tuple[Any, Any]:
+    """The earliest and the latest time of a solve."""
+    ts, t0 = _read_saves(ts, t0, n)
+    xp = jnp if is_traced((ts, t0)) else np
+    ends = xp.concatenate([xp.ravel(t0), xp.ravel(ts[..., -1])])
+    return (ends.min(), ends.max()) if ends.size else (0.0, 0.0)
+
+
+def _read_saves(ts: Any, t0: Any, n: int | None) -> tuple[Any, Any]:
+    ts = _series(ts, "ts", n)
+    if ts.shape[-1] == 0:
+        raise InputError("ts is empty. Give at least one time at which to save the state.")
+    t0 = ts[..., 0] if t0 is None else _series(t0, "t0", n, rank=0)
+    if not is_traced((ts, t0)):
+        _check_order(ts, t0)
+    return ts, t0
 
 
 def check_clock(t0: Any, elapsed: Any, dtype: Any) -> None:

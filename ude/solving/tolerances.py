@@ -19,6 +19,7 @@ UNMOVED, FAINT, CLEAR = range(3)
 _SCOUTS = 8  # each can find a state that is 1e8 times smaller
 _SCOUT_STEPS = 50_000  # a state that holds only rounding errors cannot be resolved
 _GLANCES = 8
+_MOST_UNITS = 24  # more states are taken for a field, whose far tails need no resolving
 
 
 def default_tolerances(dtype: DTypeLike) -> tuple[float, float]:
@@ -39,7 +40,8 @@ def default_atol(sizes: Float[Array, " d"]) -> Float[Array, " d"]:
 
 def _peaks(problem: Problem[Array], ys: Array, every: int = 1) -> Float[Array, " d"]:
     ys = jax.lax.stop_gradient(ys)[len(problem.saves) - 1 :: -every, : len(problem.y0)]
-    return jnp.where(jnp.isfinite(ys), jnp.abs(ys), 0).max(axis=0)
+    peaks = jnp.where(jnp.isfinite(ys), jnp.abs(ys), 0).max(axis=0)
+    return peaks if len(peaks) <= _MOST_UNITS else jnp.full_like(peaks, peaks.max())
 
 
 def _visibility(peaks: Array, atol: Array, sizes: Array) -> Int[Array, " d"]:
