@@ -117,6 +117,16 @@ KINDRED = {
     "huge from zero": area(
         "1e20 - k*y", {"k": 1}, lambda t, k: -1e20 * np.expm1(-k * t) / k, (0, 2)
     ),
+    "entropy": Case(
+        {"x": "1", "y": "x*log10(x/k) + (log(k) - log(x))*x"},
+        0,
+        {"k": 2},
+        [0, 1],
+        lambda t, k: (1 - 1 / np.log(10)) * (np.log(k) / 2 + 0.25),
+    ),
+    "thin tank": Case(
+        {"y": "-k*y^(2/3)"}, 1, {"k": 1}, [0, 1, 4], lambda t, k: max(1 - k * t / 3, 0) ** 3
+    ),
     "huge": Case({"y": "-k*y^2"}, 1e30, {"k": 1e-30}, [0, 2], lambda t, k: 1 / (1e-30 + k * t)),
 }
 
@@ -178,6 +188,16 @@ def test_a_fit_finds_the_parameters(name, engine, config, tmp_path):
     config(f"{text}data: {{path: d.csv}}", d="\n".join(["t,y", *rows[::-1]]))
     found = ude.train(tmp_path / "c.yaml", [f"solver.engine={engine}"]).summary["parameters"]
     assert found == pytest.approx(case.parameters, rel=1e-3)
+
+
+@pytest.mark.slow
+def test_a_substrate_with_a_tiny_half_saturation_stops_at_zero(engine, config, tmp_path):
+    model = "model: {parameters: {K: 1}, states: {y: 1}, equations: {y: -0.5*y/(K + y)}}\n"
+    vary = "vary: {K: {grid: {from: 1e-9, to: 1.00001e-4, step: 1e-5}}}"
+    config(f"{model}simulate: {{times: [0, 1, 3], {vary}}}")
+    ys = simulated(tmp_path, f"solver.engine={engine}")["y"].to_numpy().reshape(11, 3)
+    np.testing.assert_allclose(ys[:, 1], 0.5, atol=1e-4)
+    np.testing.assert_allclose(ys[:, 2], 0, atol=1e-6)
 
 
 @pytest.mark.slow
@@ -263,7 +283,9 @@ def test_a_late_start_in_float32(engine, config, tmp_path, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("rate", ["sqrt(x)", "x^1.5", "max(log(x), 0)", "(sqrt(x) > 1)"])
+@pytest.mark.parametrize(
+    "rate", ["sqrt(x)", "x^1.5", "max(log(x), 0)", "(sqrt(x) > 1)", "x/(x + 1e-6)"]
+)
 def test_leaving_a_domain_fails_with_the_cause(rate, engine, config, tmp_path, capsys):
     equations = {"x": "-1", "y": rate}
     config(
@@ -279,4 +301,5 @@ def test_leaving_a_domain_fails_with_the_cause(rate, engine, config, tmp_path, c
                 str(tmp_path / "o"),
             ]
         )
-    assert "the equation for y takes" in " ".join(capsys.readouterr().err.split())
+    cause = "passes its pole" if "/" in rate else "takes"
+    assert f"the equation for y {cause}" in " ".join(capsys.readouterr().err.split())

@@ -54,6 +54,9 @@ class SelfTimed(eqx.Module):
     """A model that knows its own breaks and events. A solve takes those that it is not given."""
 
     @abc.abstractmethod
+    def __call__(self, t: Any, y: Any, args: Any, /) -> Any: ...
+
+    @abc.abstractmethod
     def breaks(self, args: PyTree, start: Any, end: Any, *, ensemble: bool) -> Any:
         """Between two times, or None. In an ensemble, `args` has a leading axis."""
 

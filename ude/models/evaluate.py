@@ -27,6 +27,7 @@ DOMAINS = {
     **dict.fromkeys(("asin", "acos", "atanh"), (-1, 1)),
     **{"log1p": (-1, _INF), "acosh": (1, _INF)},
 }
+_NARROW = 1e3  # in slacks: the width of a bend that error control can miss
 _OVERFLOWING = ("expm1", "sinh", "cosh")
 _TESTS = dict(zip(COMPARISONS, ("lt", "le", "gt", "ge", "eq", "ne"), strict=True))
 # The derivatives of these are finite whatever the arguments.
@@ -60,6 +61,7 @@ class Evaluation:
         self._constants: dict[int, float] = {}
         self._risky: set[int] = set()  # the nodes that can be infinite or NaN
         self._off: dict[int, Array] = {}  # where a product has a false comparison as a factor
+        self._logs: set[int] = set()  # the nodes that can be infinite only as a logarithm is
         self._errors: dict[int, Any] = {}
 
     def __call__(self, outputs: Iterable[int]) -> list[Array]:
@@ -81,6 +83,8 @@ class Evaluation:
         risky = not self._risky.isdisjoint(args)
         if risky:
             self._risky.add(index)
+        if op == "log" or (risky and self._is_logarithmic(op, args)):
+            self._logs.add(index)
         if op in _TESTS:
             holds = getattr(operator, _TESTS[op])(*xs)
             out = holds.astype(self.dtype)
@@ -102,6 +106,11 @@ class Evaluation:
             return self._whole_power(index, xs[0], int(self._constants[args[1]]), risky)
         return self._function(index, xs, risky)
 
+    def _is_logarithmic(self, op: str, args: tuple[int, ...]) -> bool:
+        scales = op in ("/", "^") and self._constants.get(args[1], 0) > 0
+        keeps = scales or op in ("+", "-", "*", "neg")
+        return keeps and all(a in self._logs or a not in self._risky for a in args)
+
     def _network(self, network: Callable[[Array], Array], x: Array, risky: bool) -> Array:
         if not risky:
             return network(x).astype(self.dtype)
@@ -116,13 +125,13 @@ class Evaluation:
         elif op == "*":
             out = arithmetic.multiply(*xs) if risky else xs[0] * xs[1]
             for factor, other in ((0, 1), (1, 0)):
-                if self.graph.nodes[args[factor]].op == "log":  # x*log(x) is 0 at x = 0
+                if args[factor] in self._logs:  # x*log(x) is 0 at x = 0
                     out = jnp.where((xs[other] == 0) & jnp.isinf(xs[factor]), 0, out)
         elif self._constants.get(args[1]):
             out = xs[0] / xs[1]
         else:
             self._risky.add(index)
-            out = arithmetic.divide(*xs)
+            out = self._short_of_pole(index, arithmetic.divide(*xs))
         # (y > 1)*sqrt(y - 1) is a branch, like where().
         switches = [self._off[a] for a in (args if op == "*" else args[:1]) if a in self._off]
         if switches:
@@ -130,6 +139,18 @@ class Evaluation:
             if index in self._risky:
                 out = jnp.where(self._off[index], 0, out)
         return out
+
+    def _short_of_pole(self, index: int, out: Array) -> Array:
+        """y/(K + y) with a tiny K is flat on both sides of zero, so a step could pass unnoticed.
+
+        So its domain ends at the pole, with the usual slack.
+        """
+        if (found := self.graph.saturation(index)) is None:
+            return out
+        y, half = (self.values[node] for node in found)
+        slack = self.slack[str(self.graph.nodes[found[0]].value)]
+        past = (half > 0) & (half < _NARROW * slack) & (y <= -half)
+        return jnp.where(past, jnp.where(y < -slack, jnp.nan, 0), out)
 
     def _whole_power(self, index: int, x: Array, n: int, risky: bool) -> Array:
         if abs(n) > 64:

@@ -32,6 +32,8 @@ def explain(point: Evaluation, outputs: Iterable[int], when: str) -> str | None:
     fix = ""
     if op == "/" and number(args[1]) == 0:
         cause = "divides by zero"
+    elif op == "/" and point.graph.saturation(index) and number(args[1]) < 0:
+        cause, fix = "passes its pole", "Check what takes that state below zero."
     elif op in DOMAINS and (op != "^" or number(args[0]) <= 0):
         cause = f"takes {'a power' if op == '^' else op} of {number(args[0]):.3g}"
         fix = "Check the signs in the equations, or bound the argument, as in max(x, 0)."

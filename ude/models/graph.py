@@ -70,6 +70,21 @@ class Graph:
         used = {int(n.value or 0) for n in self.nodes if n.op == "output" and n.args[0] in found}
         return inputs, sorted(used)
 
+    def saturation(self, quotient: int) -> tuple[int, int] | None:
+        """The state y and the constant K, if a quotient is a multiple of y/(K + y)."""
+        above, below = self.nodes[quotient].args
+        factors, waiting = set(), [above]
+        while waiting:
+            if (index := waiting.pop()) not in factors:
+                factors.add(index)
+                op, args, _ = self.nodes[index]
+                waiting += {"*": args, "neg": args, "/": args[:1]}.get(op, ())
+        terms = self.nodes[below].args if self.nodes[below].op == "+" else ()
+        for y, half in zip(terms, terms[::-1], strict=True):
+            if y in factors and self.nodes[y].op == "state" and not self.uses([half], "state"):
+                return y, half
+        return None
+
     def depends(self, *ops: str) -> list[bool]:
         """For each node, whether it is, or is computed from, an operation among `ops`."""
         flags: list[bool] = []

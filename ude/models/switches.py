@@ -64,7 +64,9 @@ class Breaks:
         """For each switch, its roots, padded with infinity, and how many it has."""
         found: list[tuple[Array, Array]] = []
         for switch in self.switches:
-            given = _frozen((model, args)) if switch.kind in _GUIDES else (model, args)
+            given: tuple[Any, Any] = (
+                _frozen((model, args)) if switch.kind in _GUIDES else (model, args)
+            )
             gap = functools.partial(_gap, switch, *given)
             if switch.linear:
                 offset, slope = jax.jvp(gap, (jnp.zeros(1),), (jnp.ones(1),))
@@ -76,7 +78,7 @@ class Breaks:
             below = set(model.system.graph.needed(switch.sides))
             earlier = zip(self.switches, found, strict=False)
             inner = [(s.jumps, _frozen(r)) for s, (r, _) in earlier if below.issuperset(s.sides)]
-            root, count = self._search(switch, *_frozen((model, args)), inner)
+            root, count = self._search(switch, _frozen(model), _frozen(args), inner)
             if switch.kind not in _GUIDES:
                 slope = _frozen(jax.jvp(gap, (root,), (jnp.ones_like(root),))[1])
                 value, steep = gap(root), jnp.isfinite(slope) & (slope != 0)

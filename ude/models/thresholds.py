@@ -60,7 +60,7 @@ def _jumps_at(model: Equations, state: str, limit: list[int]) -> bool:
     def draw(*shape: int) -> np.ndarray:
         return 10 ** rng.uniform(-3, 3, (_POINTS, *shape))
 
-    def at_one(t: Array, y: Array, args: Any) -> Array:
+    def at_one(t: Any, y: Any, args: Any) -> Array:
         edge = model.at(t, y, args)(limit)[0] if limit else 0.0
         offsets = jnp.array([-1e-14, 1e-14, -1e-6, 1e-6, -1e-2, 1e-2]) * jnp.where(
             edge == 0, 1e-9, edge
