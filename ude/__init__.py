@@ -7,10 +7,9 @@ if TYPE_CHECKING:
     from ude.analysis.extremes import extremes
     from ude.analysis.spectra import diffusion_map, kernel_spectrum
     from ude.api.attractors import attractors
-    from ude.api.compare import Comparison, compare
+    from ude.api.compare import compare
     from ude.api.cross_validate import cross_validate
     from ude.api.discover import discover
-    from ude.api.discovery import Discovery
     from ude.api.export import write_sbml
     from ude.api.fit import fit
     from ude.api.load import load
@@ -20,29 +19,25 @@ if TYPE_CHECKING:
     from ude.collocation.collocate import collocate
     from ude.core.errors import InputError, UdeError, UdeWarning
     from ude.core.forcing import Doses, Event, Input
-    from ude.core.solution import EventLog, Solution, Status
+    from ude.core.solution import Solution, Status
     from ude.data.dataset import Dataset
     from ude.data.read import read_data
     from ude.fitting.problem import Problem
     from ude.formats.network import read_network
-    from ude.formats.petab.problem import PetabProblem, read_petab
+    from ude.formats.petab.problem import read_petab
     from ude.models.network import Network
     from ude.models.parameters import Parameter
     from ude.solving.solve import solve, solve_ensemble
 
 # Names load on first use, so that `ude --help` does not import JAX.
 _HOMES = {
-    "Comparison": "api.compare",
     "Dataset": "data.dataset",
-    "Discovery": "api.discovery",
     "Doses": "core.forcing",
     "Event": "core.forcing",
-    "EventLog": "core.solution",
     "Input": "core.forcing",
     "InputError": "core.errors",
     "Network": "models.network",
     "Parameter": "models.parameters",
-    "PetabProblem": "formats.petab.problem",
     "Problem": "fitting.problem",
     "Result": "api.result",
     "Solution": "core.solution",
@@ -74,17 +69,13 @@ _HOMES = {
 }
 
 __all__ = [
-    "Comparison",
     "Dataset",
-    "Discovery",
     "Doses",
     "Event",
-    "EventLog",
     "Input",
     "InputError",
     "Network",
     "Parameter",
-    "PetabProblem",
     "Problem",
     "Result",
     "Solution",

@@ -15,13 +15,14 @@ import predator_prey
 from keeping import fitted
 
 import ude
+from ude.api.discovery import Discovery
 from ude.runs.config import read_config
 from ude.runs.setup import prepare
 
 SEIR = Path(__file__).resolve().parents[2] / "configs" / "seir.yaml"
 
 
-def timed(result: ude.Result) -> tuple[ude.Discovery, float]:
+def timed(result: ude.Result) -> tuple[Discovery, float]:
     began = time.process_time()
     return ude.discover(result), time.process_time() - began
 

@@ -8,6 +8,7 @@ import scipy.special
 import scipy.stats
 
 import ude
+from ude.api.compare import Comparison
 from ude.report.chance import lead_is_clear
 from ude.report.frames import estimates
 from ude.report.standings import Standings
@@ -47,7 +48,7 @@ def test_criteria_follow_the_likelihood_and_the_effective_size(make_view, loss, 
         lambda s: -density(Y, TRUTH, np.exp(s)).sum(), np.full(noises or 1, 2.0), method="Powell"
     ).fun
     view = make_view((Y, TRUTH), loss=loss, size=(50, 48, 7.5))
-    row, k, n = ude.Comparison({"a": view}).to_frame().loc["a"], 7.5 + noises, Y.size
+    row, k, n = Comparison({"a": view}).to_frame().loc["a"], 7.5 + noises, Y.size
     expected = [2 * k - 2 * best, 2 * k * n / (n - k - 1) - 2 * best, k * np.log(n) - 2 * best]
     assert row[["aic", "aicc", "bic"]].tolist() == pytest.approx(expected, abs=1e-2)
 
@@ -59,7 +60,7 @@ def test_transitions_have_the_likelihood_of_their_steps_and_stand_apart(make_vie
         view.splits["train"] = view.splits["train"]._replace(ts=ts, warmup=ts == ts[0])
     gaps, r = np.diff(ts)[:, None], (Y - TRUTH)[1:]
     expected = scipy.stats.norm.logpdf(r, 0, np.sqrt(gaps * np.mean(r**2 / gaps, axis=0))).sum()
-    comparison = ude.Comparison(views)
+    comparison = Comparison(views)
     assert comparison.to_frame().loc["transitions", "log_likelihood"] == pytest.approx(expected)
     assert comparison.best is None and "from each row to the next" in notes(comparison)
 
@@ -67,7 +68,7 @@ def test_transitions_have_the_likelihood_of_their_steps_and_stand_apart(make_vie
 def test_the_forecast_decides_and_a_disagreement_is_said(make_view):
     plain = make_view((Y, TRUTH), (Y_LATER, LATER))
     overfit = make_view((Y, 0.9 * Y + 0.1 * TRUTH), (Y_LATER, 2 * LATER), size=(90, 88, 15.0))
-    comparison = ude.Comparison({"network": overfit, "plain": plain})
+    comparison = Comparison({"network": overfit, "plain": plain})
     table = comparison.to_frame()
     assert comparison.best == "plain" and table["rank"].tolist() == [2, 1]
     assert table.loc["plain", "test_rmse"] == pytest.approx(np.mean((Y_LATER - LATER) ** 2) ** 0.5)
@@ -79,7 +80,7 @@ def test_the_forecast_decides_and_a_disagreement_is_said(make_view):
 def test_the_same_data_is_known_under_other_names_and_in_another_order(make_view):
     a = make_view((Y, TRUTH), (Y_LATER, LATER))
     pairs = ((y[:, ::-1], 1.5 * p[:, ::-1]) for y, p in ((Y, TRUTH), (Y_LATER, LATER)))
-    comparison = ude.Comparison({"b": make_view(*pairs, columns=["p", "q"]), "a": a})
+    comparison = Comparison({"b": make_view(*pairs, columns=["p", "q"]), "a": a})
     assert comparison.best == "a" and "differ" not in notes(comparison).replace("differences", "")
     assert "chance" not in notes(comparison) and "alone" not in notes(comparison)
 
@@ -91,26 +92,26 @@ def test_fits_to_different_data_are_not_ranked(make_view):
         (make_view((changed, TRUTH)), "training data differ"),
         (make_view((Y[:30], TRUTH[:30]), (Y_LATER[:9], LATER[:9])), "test data differ"),
     ]:
-        comparison = ude.Comparison({"a": make_view((Y, TRUTH), (Y_LATER, LATER)), "b": other})
+        comparison = Comparison({"a": make_view((Y, TRUTH), (Y_LATER, LATER)), "b": other})
         assert comparison.best is None and comparison.to_frame()["rank"].isna().all()
         assert words in notes(comparison) and "*" not in str(comparison)
 
 
 def test_those_that_share_their_data_are_compared_among_themselves(make_view):
     views = {"a": make_view((Y, TRUTH)), "b": make_view((Y, 2 * TRUTH))}
-    comparison = ude.Comparison(views | {"c": make_view((Y[:20], Y[:20] + 1e-3))})
+    comparison = Comparison(views | {"c": make_view((Y[:20], Y[:20] + 1e-3))})
     assert comparison.best is None and 'Of "a" and "b", "a" has the lowest' in notes(comparison)
     assert "No fit has test data" in notes(comparison)
 
 
 def test_different_losses_meet_in_the_units_of_the_data(make_view):
     views = {loss: make_view((Y, TRUTH), loss=loss) for loss in ("log", "squares")}
-    comparison = ude.Comparison(views)
+    comparison = Comparison(views)
     rmse = np.mean((Y - TRUTH) ** 2) ** 0.5
     assert comparison.to_frame()["train_rmse"].tolist() == pytest.approx([rmse, rmse])
     assert comparison.best == "log" and "The losses differ" in notes(comparison)
     for loss, words in (("poisson", "Poisson"), ("custom", "no information criteria")):
-        comparison = ude.Comparison(views | {loss: make_view((Y, TRUTH), loss=loss)})
+        comparison = Comparison(views | {loss: make_view((Y, TRUTH), loss=loss)})
         assert comparison.best is None and words in notes(comparison)
 
 
@@ -120,7 +121,7 @@ def test_a_large_column_does_not_hide_a_small_one(make_view):
         name: make_view((Y, TRUTH), (Y_LATER, predicted), loss="scaled")
         for name, predicted in (("lopsided", lopsided), ("even", LATER))
     }
-    comparison = ude.Comparison(views)
+    comparison = Comparison(views)
     assert comparison.to_frame()["test_rmse"].idxmin() == "lopsided" and comparison.best == "even"
     assert 'For y alone, "lopsided" does better' in notes(comparison)
 
@@ -131,7 +132,7 @@ def test_a_failed_trajectory_cannot_improve_a_rank(make_view):
         name: make_view((Y, TRUTH), (Y_LATER, predicted), trajectories=2)
         for name, predicted in (("broken", broken), ("whole", LATER))
     }
-    comparison = ude.Comparison(views)
+    comparison = Comparison(views)
     assert comparison.to_frame().loc["broken", ["test_rmse", "test_failed"]].tolist() == [0, 1]
     assert comparison.best == "whole" and "fails on 1 of 2" in notes(comparison)
 
@@ -146,8 +147,8 @@ def test_weak_evidence_is_called_weak(make_view):
         (make_view((Y, TRUTH + drift)), "residuals are correlated"),
         (leaky, "trained on 100 % of its test rows"),
     ]:
-        assert words in notes(ude.Comparison({"a": view}))
-        assert words not in notes(ude.Comparison({"a": make_view((Y, TRUTH), (Y_LATER, LATER))}))
+        assert words in notes(Comparison({"a": view}))
+        assert words not in notes(Comparison({"a": make_view((Y, TRUTH), (Y_LATER, LATER))}))
 
 
 @pytest.mark.parametrize("memory", [0.0, 0.8])
@@ -176,7 +177,7 @@ def test_estimates_become_one_row_for_each_number(make_view):
     assert frame["name"].tolist() == ["w[0]", "w[1]", "aic", "V", "V", "V", "V", "x(0)"]
     assert frame["estimate"].tolist() == [1, 2, 3, 5, 0.2, 4, 6, 7]
     assert frame["upper"].fillna(0).tolist() == [2, 0, 0, 6, 0, 5, 0, 0]
-    row = ude.Comparison({"a": make_view((Y, TRUTH), summary=summary)}).to_frame().loc["a"]
+    row = Comparison({"a": make_view((Y, TRUTH), summary=summary)}).to_frame().loc["a"]
     assert row[["aic_", "V", "V_lower", "x(0)"]].tolist() == [3, 5, 4, 7] and row["aic"] > 100
 
 

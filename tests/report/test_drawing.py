@@ -10,6 +10,7 @@ import pytest
 from matplotlib.figure import Figure
 
 import ude
+from ude.api.compare import Comparison
 from ude.fitting.terms import Term
 from ude.report.learned import Region, survey
 
@@ -39,7 +40,7 @@ def test_a_term_is_solid_only_where_the_data_went(make_view):
     visited = np.r_[np.linspace(1, 2, 99), np.linspace(4, 5, 99)][:, None]
     terms = learned(visited, np.linspace(4, 8, 100)[:, None], ["x"])
     assert terms[0].outside == pytest.approx(0.75, abs=0.03)
-    fit = ude.Comparison({"a": make_view((Y, Y), terms=terms)})
+    fit = Comparison({"a": make_view((Y, Y), terms=terms)})
     ax = ude.plot_term(fit, axis())
     x, y = next(line for line in ax.lines if line.get_label() == "learned term").get_xydata().T
     solid = np.isfinite(y)
@@ -49,7 +50,7 @@ def test_a_term_is_solid_only_where_the_data_went(make_view):
 
 
 def test_a_plot_names_the_choices_for_what_it_cannot_find(make_view):
-    fit = ude.Comparison({"a": make_view((Y, Y), columns=["hare"])})
+    fit = Comparison({"a": make_view((Y, Y), columns=["hare"])})
     for plot, options, words in [
         (ude.plot_forecast, {"column": "hair"}, 'Did you mean "hare"'),
         (ude.plot_forecast, {"split": "test"}, "train"),
@@ -68,7 +69,7 @@ def awkward(make_view):
     terms = learned(CYCLE, CYCLE[:0], NAMES[:2], NAMES[0])
     summary = {"parameters": dict.fromkeys(NAMES, 1.0), "notes": [NAMES[0]]}
     fields = {"columns": NAMES[:1], "time": NAMES[1], "config": NAMES[0], "summary": summary}
-    return ude.Comparison(
+    return Comparison(
         {
             name: make_view((Y, Y + i), (Y[:9], Y[:9] + i), terms=terms[: i == 1], **fields)
             for i, name in enumerate(NAMES, 1)

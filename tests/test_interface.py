@@ -1,0 +1,60 @@
+"""docs/api.md pins the public interface. Programs rely on it, so it may only grow."""
+
+import inspect
+import re
+from pathlib import Path
+
+import ude
+from ude.analysis.extremes import Extremes
+from ude.analysis.spectra import DiffusionMap, Spectrum
+from ude.api.basins import Basins
+from ude.api.candidate import Candidate
+from ude.api.compare import Comparison
+from ude.api.discovery import Discovery
+from ude.collocation.fields import Fields
+from ude.core.solution import EventLog
+from ude.formats.network import ImportedNetwork
+from ude.formats.petab.problem import PetabProblem
+
+PAGE = Path(__file__).parents[1] / "docs" / "api.md"
+
+
+def call(name, function):
+    signature = inspect.signature(function)
+    given = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
+    bare = signature.replace(
+        parameters=[p for p in given if p.name != "self"], return_annotation=signature.empty
+    )
+    return name + str(bare).replace("'", '"')
+
+
+def returned():
+    kinds = [Basins, Candidate, Comparison, DiffusionMap, Discovery, EventLog, Extremes, Fields]
+    kinds += [ImportedNetwork, PetabProblem, Spectrum, *(getattr(ude, n) for n in ude.__all__)]
+    return {kind.__name__: kind for kind in kinds}
+
+
+def test_the_names():
+    assert set(re.findall(r"\bude\.(\w+)", PAGE.read_text())) == set(ude.__all__) == set(dir(ude))
+
+
+def test_the_arguments_and_their_defaults():
+    calls = re.findall(r"^ude\.((\w+)\(.*)", PAGE.read_text().replace("\n    ", " "), re.M)
+    for text, name in calls:
+        assert call(name, getattr(ude, name)) == text
+    others = {"InputError", "Result", "Solution", "Status", "UdeError", "UdeWarning"}
+    assert {name for _, name in calls} == set(ude.__all__) - others
+
+
+def test_the_members():
+    rows = re.findall(r"^\| `(?:ude\.)?(\w+)` \|.*\| (`.*`) \|$", PAGE.read_text(), re.M)
+    assert len(rows) == 16
+    for name, members in rows:
+        kind = returned()[name]
+        assigned = re.findall(r"self\.(\w+)", inspect.getsource(kind))
+        for text in re.findall(r"`(.*?)`", members):
+            member = text.partition("(")[0]
+            if member != text:
+                assert call(member, getattr(kind, member)) == text
+            else:
+                assert member in {*dir(kind), *inspect.get_annotations(kind), *assigned}, name
