@@ -233,6 +233,15 @@ def test_infusions_overlap_and_may_mix_with_boluses(read):
     assert (bolus.ts.tolist(), bolus.amounts.tolist()) == ([2], [7])
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("key", "value"), [("rates", 1e-320), ("rates", 1e20), ("durations", 1e-20)]
+)
+def test_an_infusion_that_rounding_would_lose_is_refused(read, key, value):
+    with pytest.raises(ude.InputError, match=r"line 3: .* too short or too long"):
+        read(f"t,x,amt,r\n0,1,,\n5,,10,{value}\n", doses={"amt": "x"}, **{key: {"amt": "r"}})
+
+
 def test_an_input_that_ends_early_is_held_with_a_warning(read):
     with pytest.warns(ude.UdeWarning, match="given from 0 to 2, but needed from 0 to 5"):
         data = read("t,x,u\n2,,1\n0,,4\n1,,2\n5,1,\n", inputs={"u": "linear"})

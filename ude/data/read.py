@@ -180,7 +180,7 @@ def tabulate(
     for name, state in doses.items():
         lengths = np.zeros(len(table))
         if name in rates or name in durations:
-            lengths = _durations(rows, amounts[name], rates.get(name), durations.get(name))
+            lengths = rows.durations(name, amounts[name], rates.get(name), durations.get(name))
             forcing[name] = rows.infusion(amounts[name], lengths)
         boluses[state] = boluses.get(state, 0) + np.where(lengths > 0, 0, amounts[name])
     data = Dataset(
@@ -195,18 +195,3 @@ def tabulate(
     )
     data.single = ids is None
     return data
-
-
-def _durations(
-    rows: Rows, amounts: np.ndarray, rate: str | float | None, duration: str | float | None
-) -> np.ndarray:
-    """How long each dose takes. An empty or zero rate or duration means a bolus."""
-    given = duration if rate is None else rate
-    if isinstance(given, str):
-        values = np.nan_to_num(rows.numbers(given))
-        rows.refuse((values < 0) & (amounts != 0), given, "is negative")
-    elif given is not None and 0 < given < np.inf:
-        values = np.full(len(amounts), given)
-    else:
-        raise InputError(f"A rate or a duration is a column, or a number above 0, not {given}.")
-    return values if rate is None else np.abs(amounts) / np.where(values > 0, values, np.inf)

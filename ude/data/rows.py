@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from ude.core.errors import UdeWarning
+from ude.core.errors import InputError, UdeWarning
 from ude.core.forcing import Doses, Input
 from ude.data.table import Table
 
@@ -130,6 +130,28 @@ class Rows:
         before = (count - samples)[np.unique(self.groups, return_index=True)[1]]
         parts = (self.each(v, given) for v in (self.times, amounts, count - before[self.groups]))
         return [Doses(*dose) for dose in zip(*parts, strict=True)]
+
+    def durations(
+        self, name: str, amounts: np.ndarray, rate: str | float | None, duration: str | float | None
+    ) -> np.ndarray:
+        """How long each dose takes. An empty or zero rate or duration means a bolus."""
+        given = duration if rate is None else rate
+        if isinstance(given, str):
+            values = np.nan_to_num(self.numbers(given))
+            self.refuse((values < 0) & (amounts != 0), given, "is negative")
+        elif given is not None and 0 < given < np.inf:
+            values = np.full(len(amounts), given)
+        else:
+            raise InputError(f"A rate or a duration is a column, or a number above 0, not {given}.")
+        timed = (values > 0) & (amounts != 0)
+        with np.errstate(all="ignore"):
+            lengths = np.where(timed, values if rate is None else np.abs(amounts) / values, 0)
+            # Rounding of the end time would lose some or all of the dose.
+            kept = np.abs((self.times + lengths - self.times) / lengths - 1) < 1e-3
+            kept &= np.abs(amounts / lengths) < 1e300
+        fix = "Check its rate or duration. For a bolus, leave that empty."
+        self.refuse(timed & ~kept, name, "is given over too short or too long a time", fix)
+        return lengths
 
     def infusion(self, amounts: np.ndarray, durations: np.ndarray) -> list[Input]:
         """The total rate of the doses that take time, which may overlap."""
