@@ -174,3 +174,12 @@ def test_plain_arrays_are_trained_and_python_numbers_are_not():
     assert result.model.a * result.model.b == pytest.approx(0.8, rel=1e-4)
     assert result.summary["intervals"] == {"a": None, "b": None}
     assert "cannot determine a, b" in result.summary["notes"][0]
+
+
+def test_a_start_lost_in_the_noise_is_pointed_out():
+    def notes(rate, start):
+        ys = curve([rate, start]) + 0.1 * np.random.default_rng(1).normal(size=len(TS))
+        return " ".join(ude.fit(Decay(ude.Parameter(0.1)), ude.Dataset(TS, ys)).summary["notes"])
+
+    assert "noisy first observations" in notes(-1.0, 0.5)
+    assert "noisy first observations" not in notes(0.4, 50.0)

@@ -18,6 +18,7 @@ from ude.fitting.record import Fit
 from ude.fitting.unknowns import knee
 
 _UNDETERMINED = 1e9  # How much the other unknowns may inflate a variance.
+_START_DOMINATES = 25  # How much noise in the first observations may inflate a variance unremarked.
 _ABSORBED = 0.99  # The share of a parameter's effect that a network can imitate.
 
 
@@ -53,9 +54,16 @@ def add_uncertainty(
     setting = setting._replace(precision=setting.precision * weights)
     point = objective(z, setting)
     meat = objective(z, setting._replace(weight=setting.weight**2 / fit.weight)).curvature
-    if noisy_start:
-        meat = meat + _start_meat(context, objective, point, fit.weight)
     posterior = laplace(objective, point, meat)
+    if noisy_start:
+        exact, meat = posterior, meat + _start_meat(context, objective, point, fit.weight)
+        posterior = laplace(objective, point, meat)
+        wider = posterior.head.diagonal() > _START_DOMINATES * exact.head.diagonal()
+        if wider[: layout.physical].any():
+            fit.notes.append(
+                "Most of the uncertainty comes from starting at noisy first observations. Estimate "
+                "the initial values, or give them if they are known."
+            )
     posterior = posterior._replace(head=posterior.head * setting.share)
     if (repeats := _correlation(context, z[: task.size], fit)) > 1 and not setting.link:
         posterior = posterior._replace(head=posterior.head * repeats, own=posterior.own * repeats)
