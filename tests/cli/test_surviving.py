@@ -31,9 +31,9 @@ FITS = {"marquardt": "fit={starts: 3}", "adam": "fit={steps: 8000, batch: 3, fin
 EAGER = "from ude.runs import checkpoint as c; c.SOONEST = c.LATEST = 0\n"
 
 
-def launch(folder, *arguments, prelude=""):
+def launch(folder, *arguments, prelude="", verb="train"):
     code = f"{prelude}from ude.cli.main import main; main()"
-    command = [sys.executable, "-c", code, "train", "c.yaml", *arguments]
+    command = [sys.executable, "-c", code, verb, "c.yaml", *arguments]
     with open(folder / "log", "w") as log:
         return subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
 
@@ -106,18 +106,23 @@ def test_a_spent_budget_can_be_raised(whole):
 
 
 @pytest.mark.parametrize("engine", ["fused", "diffrax"])
-def test_a_signal_ends_a_solve_that_would_take_hours(engine, tmp_path):
+@pytest.mark.parametrize("verb", ["train", "simulate"])
+def test_a_signal_ends_a_solve_that_would_take_hours(verb, engine, tmp_path):
     (tmp_path / "d.csv").write_text("t,x\n0,1\n2e8,0\n")
     (tmp_path / "c.yaml").write_text(
         "model:\n  parameters: {k: {guess: 1}}\n  states: {x: 1, v: 0}\n"
         "  equations: {x: v, v: -k*x}\ndata: {path: d.csv}\n"
         f"solver: {{engine: {engine}, max_steps: 2000000000}}"
     )
-    process = launch(tmp_path, "--out", "run")
+    process = launch(tmp_path, "--out", "run", verb=verb)
     try:
-        wait(process, (tmp_path / "run" / "checkpoint").exists)
-        time.sleep(20)  # for it to compile
-        process.terminate()
-        assert process.wait(20) == 1 and "--resume" in (tmp_path / "log").read_text()
+        wait(process, (tmp_path / "run").exists)
+        time.sleep(30)  # for it to compile
+        with pytest.raises(ude.InputError, match="Another run"):
+            ude.train(tmp_path / "c.yaml", out=tmp_path / "run", overwrite=True)
+        assert process.poll() is None
+        process.send_signal(signal.SIGTERM if verb == "train" else signal.SIGINT)
+        assert process.wait(20) == 1
+        assert ("--resume" if verb == "train" else "Interrupted") in (tmp_path / "log").read_text()
     finally:
         process.kill()

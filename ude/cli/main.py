@@ -19,6 +19,8 @@ from ude.cli.simulate import simulate
 from ude.cli.train import train
 from ude.core.errors import InputError, UdeError, UdeWarning
 
+_INTERRUPTED = "Interrupted."
+
 app = typer.Typer(
     help="Fit differential equations, with neural networks in them, to data.",
     add_completion=False,
@@ -50,7 +52,7 @@ def _options(version: Annotated[bool, _VERSION] = False) -> None:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Exit with 0 on success, 2 on bad input and 1 when the work fails."""
-    with warnings.catch_warnings(), Deadline("Interrupted."):
+    with warnings.catch_warnings(), Deadline(_INTERRUPTED):
         shown, show = set(), warnings.showwarning
 
         def show_plainly(message: Any, category: type[Warning], *rest: Any) -> None:
@@ -64,6 +66,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
         warnings.simplefilter("always", UdeWarning)
         try:
             app(None if arguments is None else list(arguments), prog_name="ude")
+        except SystemExit as exit:
+            if exit.code == 130:  # Typer's answer to Ctrl-C
+                print(_INTERRUPTED, file=sys.stderr)
+                sys.exit(1)
+            raise
         except UdeError as error:
             print(error, file=sys.stderr)
             sys.exit(2 if isinstance(error, InputError) else 1)
