@@ -6,7 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from ude.fitting import forgetting
+
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+forgetting.MOST_FITS = 1000  # tests share their compiled programs
 
 
 def pytest_addoption(parser):

@@ -14,6 +14,7 @@ from ude.fitting import journal, store
 from ude.fitting.context import Context
 from ude.fitting.devices import stoppable, working_on
 from ude.fitting.finishing import minimise_own_loss
+from ude.fitting.forgetting import forgetting
 from ude.fitting.learning import Learned, learn
 from ude.fitting.monitor import Monitor, Progress
 from ude.fitting.objective import Objective
@@ -52,7 +53,7 @@ def run_fit(
     parts = {"y0": y0, "observe": observe, "states": states, "breaks": breaks, "events": events}
     monitor = Monitor(progress, options.seconds, journal.active())
     count = len(data) if isinstance(data, Dataset) else 0
-    with stoppable(), working_on(options.device, count) as device:
+    with forgetting(), stoppable(), working_on(options.device, count) as device:
         context = prepare(model, data, options, monitor, args=args, **parts)
 
         shares = divide(context)
