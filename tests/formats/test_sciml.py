@@ -7,6 +7,7 @@ import yaml
 from scipy.integrate import solve_ivp
 
 import ude
+from ude.formats.petab.files import read_files
 
 
 def write_network(path, layers, steps, inputs=("x",)):
@@ -245,3 +246,35 @@ def test_an_array_file_cannot_reach_another_file(hybrid, tmp_path):
         file["inputs/other"] = h5py.ExternalLink("elsewhere.h5", "/")
     with pytest.raises(ude.InputError, match="inputs/other is a link"):
         ude.read_petab(hybrid)
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new"),
+    [
+        (
+            "problem.yaml",
+            "format_version:",
+            "id: !!python/object/apply:os.mkdir [ran]\nformat_version:",
+        ),
+        ("net.yaml", "nn_model_id: net", "nn_model_id: !!python/object/apply:os.mkdir [ran]"),
+        ("net.yaml", "target: tanh", "target: open('ran', 'w')"),
+        ("net.yaml", "in_features: 3", "in_features: open('ran', 'w')"),
+        ("hybridization.tsv", "x - k", "open('ran', 'w')"),
+        ("condition.tsv", "level\t2", "level\topen('ran', 'w')"),
+        ("parameter.tsv", "0.7", "open('ran', 'w')"),
+        ("model.xml", "<ci> growth </ci>", "<ci> open('ran', 'w') </ci>"),
+    ],
+)
+def test_code_in_any_file_is_refused_and_not_run(hybrid, tmp_path, monkeypatch, file, old, new):
+    monkeypatch.chdir(tmp_path)
+    text = (tmp_path / file).read_text()
+    assert old in text
+    (tmp_path / file).write_text(text.replace(old, new))
+    with pytest.raises(ude.InputError):
+        ude.read_petab(hybrid)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_the_official_library_s_key_for_networks_is_read(hybrid, tmp_path):
+    hybrid.write_text(hybrid.read_text().replace("neural_networks", "neural_nets"))
+    assert list(read_files(hybrid).networks) == ["net", "pre"]
