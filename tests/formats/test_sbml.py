@@ -44,6 +44,7 @@ FORMULAS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:.*within a range")
 def test_each_formula_has_its_value(sbml):
     path = sbml(
         parameters={"x": 0.5, "t": 5, "data": 7} | {f"y{i}": 0 for i in range(len(FORMULAS))},
