@@ -162,7 +162,8 @@ def test_values_and_derivatives(name, engine, config, tmp_path, x64):
     keys = config(f"{model_text(case)}simulate: {{times: {case.times}}}")
     value, *slopes = KNOWN.get(name) or expected(case)
     ys = simulated(tmp_path, f"solver.engine={engine}")["y"]
-    assert ys[1:].sum() == pytest.approx(value, rel=1e-4, abs=0)
+    floor = 1e-8 if name == "power" else 0  # it falls from 1 to where the default atol rules
+    assert ys[1:].sum() == pytest.approx(value, rel=1e-4, abs=floor)
 
     parts, data = ensemble(keys)
     breaks, y0 = forward.breaks_for(parts, data), parts.initial({}, data.first)[0]
