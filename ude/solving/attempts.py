@@ -24,7 +24,8 @@ def solve(
         # Under jit or vmap the result cannot be seen, and scouting every solve would double its
         # cost. So only one that starts from nothing is scouted.
         y0 = operands[0]
-        again = blind and not plan.fixed and not is_traced(y0) and not any(map(np.any, y0))
+        again = blind and not plan.fixed and not is_traced(y0)
+        again = again and not any(np.asarray(leaf).any() for leaf in y0)
     if again:
         plan = dataclasses.replace(plan, scouted=True)
         ys, trail, log, _ = _with_its_method(launch, plan, operands)
