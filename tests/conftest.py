@@ -1,3 +1,5 @@
+import gc
+import os
 from pathlib import Path
 
 import equinox as eqx
@@ -14,6 +16,13 @@ forgetting.MOST_FITS = 1000  # tests share their compiled programs
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the full-size checks")
+
+
+def pytest_configure(config):
+    # The quick tests spend their time tracing and compiling. XLA's own rewrites still run.
+    if not config.getoption("--slow"):
+        os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+    gc.set_threshold(100_000, 50, 100)
 
 
 def pytest_collection_modifyitems(config, items):

@@ -215,7 +215,8 @@ class Descent:
             return jnp.clip(z + jnp.asarray(updates), self.space.lower, self.space.upper), state
 
         leaves, structure = jax.tree.flatten(optimizer.init(jnp.asarray(z)))
-        done, z, fields, leaves = self.monitor.kept() or (0, z, (np.inf, z, start, True), leaves)
+        kept: Any = self.monitor.kept() or (0, z, (np.inf, z, start, True), leaves)
+        done, z, fields, leaves = kept
         best, state = End(*fields), structure.unflatten(leaves)
         for step in range(done, steps + 1):
             self.monitor.keep((step, z, best, jax.tree.leaves(state)))
