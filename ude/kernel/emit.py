@@ -114,7 +114,9 @@ class Emitter:
         backward = name.endswith("_vjp")
         writer = _Writer(self, function, self.memo if backward else {})
         lines = writer.lines(self.memo if name == "rhs" else {})
-        small = self.target.cuda or sum(map(cost, writer.nodes)) < 100
+        # A copy of the model in each stage is slow to compile, which only a long sweep repays.
+        sweeps = name == "rhs" and self.target.paired and self.program.variant.fold
+        small = self.target.cuda or sum(map(cost, writer.nodes)) < (300 if sweeps else 100)
         head = f"{'FN' if small else 'CALLED'} void {name}{_SIGNATURES['_vjp' * backward]} {{"
         return "\n".join([head, *(f"  {line}" for line in lines), "}"])
 
