@@ -17,7 +17,7 @@ _METHODS = (*tableaus.METHODS, "kvaerno5")
 
 # Above this many multiply-adds in wide matrices, one matrix product for a whole ensemble is faster
 # than a kernel's threads. These are the crossings that `benchmark.py F` shows.
-_MOST_MATRIX_WORK = {"cpu": 300_000, "gpu": 20_000}
+_MOST_MATRIX_WORK = {"cpu": 150_000, "gpu": 20_000}
 
 
 def method_name(method: Any) -> str:
