@@ -16,21 +16,7 @@ from ude.runs.config import read_config
 
 pytestmark = pytest.mark.slow
 PETAB = Path(__file__).resolve().parents[2] / "configs" / "petab.yaml"
-NETWORK = """\
-model:
-  parameters: {r: {guess: 0.8, min: 0}}
-  states: {x: data}
-  networks: {U: {hidden: [4]}}
-  equations: {x: r*x - U(x)}
-data:
-  generate:
-    model: {equations: {x: x - x^2}}
-    times: {from: 0, to: 5, step: 0.25}
-    trajectories: 8
-    vary: {x: {uniform: [0.1, 2]}}
-    noise: 0.01
-fit: {starts: 2}
-"""
+NETWORK = (Path(__file__).parents[1] / "logistic_network.yaml").read_text() + "fit: {starts: 2}\n"
 PHYSICS = """\
 model:
   parameters: {k: {guess: 2, min: 0}, c: {guess: 0.3, min: 0, per: id}}

@@ -6,26 +6,14 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
 import ude
 
 pytestmark = pytest.mark.slow
-CONFIG = """\
-model:
-  parameters: {r: {guess: 0.8, min: 0}}
-  states: {x: data}
-  networks: {U: {hidden: [4]}}
-  equations: {x: r*x - U(x)}
-data:
-  generate:
-    model: {equations: {x: x - x^2}}
-    times: {from: 0, to: 5, step: 0.25}
-    trajectories: 8
-    vary: {x: {uniform: [0.1, 2]}}
-    noise: 0.01
-"""
+CONFIG = (Path(__file__).parents[1] / "logistic_network.yaml").read_text()
 FITS = {"marquardt": "fit={starts: 3}", "adam": "fit={steps: 8000, batch: 3, finish: lbfgs}"}
 # Saving at every step puts many kills in the middle of a save.
 EAGER = "from ude.runs import checkpoint as c; c.SOONEST = c.LATEST = 0\n"
