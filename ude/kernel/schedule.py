@@ -31,7 +31,7 @@ def rough_quotients(roots: Iterable[Node]) -> set[Node]:
     """The divisions by a parameter that may be done as products with its reciprocal.
 
     That can change the last bit, and `K / K - 1` must be zero. So a quotient may only be scaled on
-    its way to a root or an exponential, and never added, compared or rounded.
+    its way to one of `roots`, an exponential or a tanh, and never added, compared or rounded.
     """
     nodes, exact = needed(roots), set()
     for node in reversed(nodes):
