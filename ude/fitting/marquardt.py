@@ -78,9 +78,9 @@ def marquardt(
             break
         matrix = point.curvature[free][:, free]
         damping = damping or 1e-4 * float(matrix.diagonal().max()) + 1e-300
-        step = np.zeros(len(z))
+        step, inertia = np.zeros(len(z)), np.broadcast_to(setting.inertia, len(z))[free]
         for _ in range(200):
-            step[free] = solve_damped(matrix, damping, -gradient[free])
+            step[free] = solve_damped(matrix, damping * inertia, -gradient[free])
             if np.abs(step).max() <= _STRIDE:
                 break
             damping *= 4

@@ -23,6 +23,8 @@ class Setting(NamedTuple):
     """The weight of a gap between shooting segments."""
     share: Any = 1.0
     """The part of all the data that is at hand. It bears as much of the penalties."""
+    inertia: Any = 1.0
+    """A factor on Levenberg-Marquardt's damping of each coordinate. It moves no optimum."""
 
 
 def first_setting(task: Task) -> Setting:

@@ -15,7 +15,7 @@ from ude.fitting.penalty import Setting
 from ude.fitting.programs import misfit
 from ude.fitting.starts import horizons
 from ude.fitting.unknowns import Layout
-from ude.fitting.weights import MOST_FOR_JACOBIAN, anchors, decayed, forgetting
+from ude.fitting.weights import MOST_FOR_JACOBIAN, anchors, decayed, inertia, released
 
 Error = tuple[int, float]
 """Failed trajectories, then the percentage of the variance that is left unexplained."""
@@ -124,7 +124,7 @@ class Trainer:
         """The last stage. It lets go of a random start, so that seeds end more alike."""
         iterations = int(np.clip(1e8 / self.price, 25, 500))
         if self.how == "lm" and not candidate.narrow:
-            start = forgetting(self.context.task.layout, candidate.start)
+            start = released(self.context.task.layout, candidate.start)
             candidate = candidate._replace(start=start)
         return self.finish(candidate, iterations, 1e-10, "all data")
 
@@ -138,7 +138,16 @@ class Trainer:
         setting, monitor = self.penalised(candidate), self.context.monitor
 
         def marquardt() -> np.ndarray:
-            outcome = minimise(self.objective, candidate.z, setting, stage, iterations, tolerance)
+            ways = [setting]
+            if candidate.narrow:
+                # Narrow units may need to move, or to be left in place. Only a trial can tell.
+                heavy = inertia(self.context.task.layout, candidate.start)
+                ways.append(setting._replace(inertia=heavy))
+            ends = [
+                minimise(self.objective, candidate.z, way, stage, iterations, tolerance)
+                for way in ways
+            ]
+            outcome = min(ends, key=lambda end: end.point.rank)
             if not is_smooth(outcome.point):
                 stop_on_bad_gradient(self.context, outcome)
             monitor.reached(self.context.task, outcome.point.z, setting)

@@ -61,7 +61,19 @@ def anchors(z: np.ndarray, start: np.ndarray) -> np.ndarray:
     return 1 + (ANCHOR - 1) / (1 + ((z - start) / _GIVE) ** 2)
 
 
-def forgetting(layout: Layout, start: np.ndarray) -> np.ndarray:
+def inertia(layout: Layout, start: np.ndarray) -> np.ndarray:
+    """Damps each weight in its own units, where its coordinate is log-like.
+
+    A small relative change moves a narrow unit by more than its width, and the steps of all the
+    other coordinates would have to be as short as its own.
+    """
+    slopes = np.ones(len(start))
+    curved = np.flatnonzero(layout.each(lambda slot: slot.role == "weight" and not slot.linear))
+    slopes[curved] = np.cosh(start[curved])
+    return slopes**2
+
+
+def released(layout: Layout, start: np.ndarray) -> np.ndarray:
     """A start that draws every layer of a Network to zero, as suits one that has been trained."""
     ours = np.zeros(len(start), bool)
     ours[: layout.head] = np.isnan(_marked(layout, np.nan, np.nan))
