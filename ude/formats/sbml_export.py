@@ -178,13 +178,15 @@ def sbml_text(
         rule(model.createAssignmentRule(), defined, expression)
     for state, expression in rates.items():
         rule(model.createRateRule(), state, expression)
-    for label, (when, sets, _) in events.items():
+    for index, (label, (when, sets, _)) in enumerate(events.items()):
         event = model.createEvent()
         event.setName(label)
         event.setUseValuesFromTriggerTime(False)
         trigger = event.createTrigger()
         trigger.setInitialValue(True)
-        trigger.setPersistent(True)
+        trigger.setPersistent(False)  # it lapses if an earlier event makes its test false
+        if len(events) > 1:  # without priorities SBML leaves the order open
+            event.createPriority().setMath(writer.node(float(len(events) - index)))
         writer.math(trigger, when, test=True)
         for state, expression in sets.items():
             rule(event.createEventAssignment(), state, expression)
