@@ -8,6 +8,8 @@ from jaxtyping import Array, Bool, Float
 
 from ude.models.equations import Equations
 
+_SPARE = 16  # firings at one instant, beyond two for each event
+
 
 def tests(model: Equations, t: Any, y: Float[Array, " n"]) -> Bool[Array, " events"]:
     at, triggers = model.at(t, y, None), model.system.triggers
@@ -18,7 +20,10 @@ def tests(model: Equations, t: Any, y: Float[Array, " n"]) -> Bool[Array, " even
 def fired(
     model: Equations, t: Any, y: Float[Array, " n"], held: Bool[Array, " events"]
 ) -> Float[Array, " n"]:
-    """The state after each event whose test has turned true, and those that it sets off."""
+    """The state after each event whose test has turned true, and those that it sets off.
+
+    It is NaN if they go on setting each other off.
+    """
     triggers = model.system.triggers
 
     def fire_one(_: Any, carry: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -30,4 +35,5 @@ def fired(
             y = jnp.where(first[index], jnp.stack(at(trigger.after)), y)
         return y, (held & now) | first
 
-    return jax.lax.fori_loop(0, 2 * len(triggers), fire_one, (y, held))[0]
+    y, held = jax.lax.fori_loop(0, 2 * len(triggers) + _SPARE, fire_one, (y, held))
+    return jnp.where((tests(model, t, y) & ~held).any(), jnp.nan, y)

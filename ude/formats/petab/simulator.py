@@ -109,7 +109,16 @@ class Simulator:
         program, first = self.program, np.unique(self.program.origin, return_index=True)[1]
         picks = {id: each[first, 0] for id, each in self._picks.items()}
         given = (program.origin_times, program.opening.covariates, picks)
-        return jax.vmap(lambda *own: self._initial(program.opening, values, *own))(*given)
+
+        def origin(t: Any, own: Any, picks: Any) -> State:
+            state = self._initial(program.opening, values, t, own, picks)
+            if not program.eager.any():
+                return state
+            # A test such as t <= 0 holds now, but not an instant later, when the solve looks.
+            y = fired(model := self.model(values, state), t, state.y, state.held)
+            return state._replace(y=y, held=tests(model, t, y))
+
+        return jax.vmap(origin)(*given)
 
     def _with(self, values: Any, t: Any, state: State, new: dict[str, Array]) -> State:
         """A concentration keeps its new value, whatever has become of its compartment.
