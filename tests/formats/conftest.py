@@ -68,10 +68,12 @@ def sbml_text(
             each.setValue(value)
     for when, sets, *options in events:
         event, options = model.createEvent(), dict(*options)
-        event.setUseValuesFromTriggerTime(True)
+        event.setUseValuesFromTriggerTime(not options.get("late"))
         trigger = math(event.createTrigger(), when)
         trigger.setInitialValue(not options.get("eager"))
-        trigger.setPersistent(True)
+        trigger.setPersistent(not options.get("lapses"))
+        if "priority" in options:
+            math(event.createPriority(), options["priority"])
         if "delay" in options:
             math(event.createDelay(), options["delay"])
         for name, text in sets.items():

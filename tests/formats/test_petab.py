@@ -307,6 +307,30 @@ def test_events_come_after_a_change_and_before_a_measurement(sbml, petab):
     assert problem.gradient()["limit"] == pytest.approx(-2 * (8.5 + 110), rel=1e-6)
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_events_at_the_start_and_together_and_without_end(sbml, petab):
+    events = [
+        ("time <= 0", {"x": "1"}, {"eager": True}),
+        ("x > limit", {"x": "0"}),
+        ("x > limit", {"z": "x^2"}),
+        ("flip > 0", {"flip": "-1"}, {"eager": True}),
+        ("flip < 0", {"flip": "1"}),
+    ]
+    parameters = {"x": 0, "z": 0, "limit": 3, "first": 0, "flip": 0}
+    sbml(parameters=parameters, starts={"flip": "first"}, rules={"x'": "1"}, events=events)
+    path = petab(
+        2,
+        parameter="parameterId|nominalValue|estimate\nlimit|3|true\nfirst|0|false",
+        observable="observableId|observableFormula|noiseFormula\nsum|x + z|1",
+        measurement="observableId|experimentId|time|measurement\nsum||4|0",
+    )
+    problem = ude.read_petab(path, method="tsit5")
+    assert problem.simulate()["simulation"][0] == pytest.approx(11)  # 5 - limit + limit^2
+    assert problem.gradient()["limit"] == pytest.approx(11 * 5)
+    assert problem.score({"first": 1})["nll"] is None
+
+
 EXTENSION = "extensions: {x: {version: '1', required: true}}\n"
 
 

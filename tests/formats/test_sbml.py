@@ -1,6 +1,7 @@
-"""SBML's meaning is checked on right-hand sides and initial values, which needs no solve."""
+"""SBML's meaning is checked on right-hand sides and initial values, and by one solve."""
 
 import math
+import re
 
 import libsbml
 import numpy as np
@@ -40,6 +41,7 @@ FORMULAS = {
     "exponentiale + pi + avogadro*1e-23 + 1.1e-5*time": math.e + math.pi + 6.02214179 + 2.2e-5,
     "hill(twice(x), x + 1) + t + data": 1 / 2.5 + 5 + 7,
     "rateOf(x) + rateOf(t)": -1.5,
+    "and(4*x) + or(3) + and() + or()": 3,
     "+".join(["x"] * 400): 200,
 }
 
@@ -77,6 +79,47 @@ def test_species_follow_their_units_and_compartments(sbml, level):
     assert rates(0, **start | {"A": 1}) == pytest.approx(expected)
 
 
+def test_any_compartment_with_a_size_dilutes(sbml):
+    path = sbml(
+        compartments={"cell": None, "bud": 1, "point": 2, "bare": None},
+        species={
+            name: {"InitialAmount": 6, "Compartment": home}
+            for name, home in {"A": "cell", "B": "bud", "P": "point", "N": "bare"}.items()
+        },
+        rules={"bud'": "1", "cell": "B"},
+        reactions=[("r", "P + N ->", "A")],
+    )
+    text = re.sub('id="(point|bare)"', r'\g<0> spatialDimensions="0"', path.read_text())
+    path.write_text(text)
+    start, rates = opened(path)
+    assert start == {"bud": 1, "A.amount": 6, "B.amount": 6, "P": 3, "N": 6}
+    later = rates(0, **start | {"bud": 4})  # B and the cell are 1.5, so A is 4
+    assert (later["P"], later["N"]) == (-2, -4)
+
+
+def test_events_keep_their_meaning_when_they_meet(sbml):
+    events = [
+        ("x > 1", {"x": "0"}),
+        ("x > 1", {"kept": "kept + 1"}),
+        ("x > 1", {"lapsed": "1"}, {"lapses": True}),
+        ("time >= 1.5", {"a": "b", "level": "2"}, {"priority": "-1"}),
+        ("time >= T", {"b": "a"}, {"priority": "2"}),
+        ("time > 0", {"level": "1"}),
+        ("level >= 1", {"once": "once + 1", "speed": "1"}),
+        ("h >= 0.5", {"speed": "0", "stops": "stops + 1"}),
+        ("level == 2", {"speed": "b"}),
+    ]
+    zeros = dict.fromkeys(["x", "kept", "lapsed", "level", "once", "h", "speed", "stops"], 0)
+    rules, others = {"x'": "1", "h'": "speed"}, {"a": 3, "b": 4, "T": 1.5}
+    path = sbml(parameters=zeros | others, rules=rules, events=events)
+    parts, data = ensemble(read_config(path, [TIMES]))
+    y0, given = parts.initial({}, data.first)[0], {"events": parts.model.events()}
+    ys = ude.solve(parts.model, y0, np.array([0, 2.5]), **given, method="tsit5").ys
+    end = dict(zip(parts.states, ys[-1].tolist(), strict=True))
+    expected = {"x": 0.5, "kept": 2, "lapsed": 0, "a": 4, "b": 3, "once": 1, "stops": 1, "h": 3.5}
+    assert {name: end[name] for name in expected} == pytest.approx(expected)
+
+
 @pytest.mark.parametrize(
     ("parts", "message"),
     [
@@ -87,6 +130,9 @@ def test_species_follow_their_units_and_compartments(sbml, level):
         ({"rules": {"x'": "unset"}}, "unset has no value"),
         ({"events": [("x > 1", {"x": "0"}, {"delay": "1"})]}, "an event with a delay"),
         ({"events": [("x > 0", {"x": "0"}, {"eager": True})]}, "fires at the start"),
+        ({"events": [("time == 1 || time == 2", {"x": "0"})]}, "the time for equality"),
+        ({"events": [("x > 2", {"x": "0"}, {"priority": "x"})] * 2}, "priority .* is a formula"),
+        ({"events": [("x > 2", {"x": "0"}, {"priority": "1"})] * 2}, "a random order"),
     ],
 )
 def test_what_is_not_supported_is_refused_by_name(sbml, parts, message):
@@ -100,6 +146,8 @@ def test_what_is_not_supported_is_refused_by_name(sbml, parts, message):
         ("<sbml ", '<!DOCTYPE sbml [<!ENTITY a "b">]><sbml ', "DOCTYPE"),
         ("</sbml>", "", "not valid XML"),
         ('symbol="B"', 'symbol="A"', "A has two initial assignments"),
+        ("<ci> a0 </ci>", "<cn> 2,5 </cn>", '"2,5" is not a decimal number'),
+        ("<ci> a0 </ci>", '<cn type="integer"> 2.5 </cn>', "of the type integer"),
         ('fast="false"', 'fast="true"', r'a fast reaction \("fwd"\)'),
         (
             ' level="3"',
@@ -173,6 +221,7 @@ model:
     y: atan2(x, -y) - sqrt(clip(x, 0, 1))^3 + sign(-y)*log1p(x)/expm1(y) + ceil(x) - cot(y)
   events:
     kick: {when: x > 1 and t > 2, set: {y: -α*y}}
+    rest: {when: t > 9, set: {y: 0}}
 """  # noqa: RUF001
 
 
@@ -183,11 +232,14 @@ def test_an_exported_model_is_valid_and_has_the_same_equations(tmp_path):
     document.checkConsistency()
     assert document.getNumErrors(libsbml.LIBSBML_SEV_ERROR) == 0
     assert document.getModel().getParameter("alpha").getValue() == 0.3
+    kick, rest = document.getModel().getListOfEvents()
+    assert kick.getPriority().getMath().getValue() > rest.getPriority().getMath().getValue()
+    assert not rest.getTrigger().getPersistent()
     (start, rates), (again, exported) = opened(tmp_path / "c.yaml"), opened(path)
     assert again == pytest.approx(start)
     for t, x, y in [(0, 0.4, 0.7), (2, 1.7, -0.2)]:
         assert exported(t, x=x, y=y) == pytest.approx(rates(t, x=x, y=y), rel=1e-13)
-    (event,) = ensemble(read_config(path, [TIMES]))[0].model.events()
+    event, _ = ensemble(read_config(path, [TIMES]))[0].model.events()
     assert event.condition(2.5, np.array([1.2, 1.0]), None) == pytest.approx(0.2)
     np.testing.assert_allclose(event.reset(2.5, np.array([1.2, 1.0]), None), [1.2, -0.3])
 

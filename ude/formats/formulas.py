@@ -2,10 +2,10 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from ude.models.syntax import MAX_LENGTH, NAME
+from ude.models.syntax import MAX_LENGTH, NAME, Expression
 
 _LOOSE, _SUM, _PRODUCT, _ATOM = range(4)
 _BINDING = {"+": _SUM, "-": _SUM, "*": _PRODUCT, "/": _PRODUCT}
@@ -33,6 +33,16 @@ TIME = Formula("t")
 def own_name(id: str) -> str:
     """An id that ude reserves gets a prefix, which no other id can have."""
     return f"sbml.{id}" if id in _RESERVED else id
+
+
+def reach(names: Iterable[str], expressions: Mapping[str, Expression | None]) -> set[str]:
+    """These names, and all that their expressions use, directly or not."""
+    found, waiting = set(), list(names)
+    while waiting:
+        if (name := waiting.pop()) not in found:
+            found.add(name)
+            waiting += expression.names if (expression := expressions.get(name)) else ()
+    return found
 
 
 def symbol(name: str) -> Formula:
@@ -72,8 +82,10 @@ def joined(op: str, terms: Sequence[Formula], empty: float) -> Formula:
     return total
 
 
-def chained(op: str, terms: Sequence[Formula]) -> Formula:
-    return joined("and", [binary(op, a, b) for a, b in itertools.pairwise(terms)], 1)
+def chained(
+    op: str, terms: Sequence[Formula], compare: Callable[[str, Formula, Formula], Formula] = binary
+) -> Formula:
+    return joined("and", [compare(op, a, b) for a, b in itertools.pairwise(terms)], 1)
 
 
 def written(name: str, *args: Formula) -> Formula:

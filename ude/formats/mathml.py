@@ -20,7 +20,12 @@ _CONSTANTS = {
 class Translator:
     """`rate_of` gives the formula that stands for the rate of change of a name."""
 
-    def __init__(self, model: Any, rate_of: Callable[[str], Formula]) -> None:
+    def __init__(
+        self,
+        model: Any,
+        rate_of: Callable[[str], Formula],
+        compare: Callable[[str, Formula, Formula], Formula] = f.binary,
+    ) -> None:
         names = vars(library("libsbml")).items()
         self._kinds = {
             code: name.removeprefix("AST_")
@@ -28,7 +33,7 @@ class Translator:
             if name.startswith("AST_") and isinstance(code, int) and "TYPECODE" not in name
         }
         self._functions = {each.getId(): each for each in model.getListOfFunctionDefinitions()}
-        self._rate_of = rate_of
+        self._rate_of, self._compare = rate_of, compare
 
     def __call__(self, node: Any, local: Mapping[str, Formula]) -> Formula:
         if node is None:
@@ -65,6 +70,8 @@ class Translator:
             return self._defined(node.getName(), args)
         if kind == "FUNCTION_RATE_OF" and len(args) == 1:
             return self._rate_of(args[0].text.strip("`"))
+        if test := _TESTS.get(kind.removeprefix("RELATIONAL_")):
+            return f.chained(test, args, self._compare)
         return _operation(kind.removeprefix("FUNCTION_"), args)
 
     def _defined(self, name: str, args: list[Formula]) -> Formula:
@@ -102,6 +109,8 @@ def _operation(kind: str, args: list[Formula]) -> Formula:
             size = f.written("floor", f.written("abs", ratio))
             whole = f.binary("*", f.written("sign", ratio), size)
             return whole if kind == "QUOTIENT" else f.binary("-", a, f.binary("*", b, whole))
+        case "LOGICAL_AND" | "LOGICAL_OR", [a]:
+            return f.binary("!=", a, f.number(0))
         case "LOGICAL_AND" | "LOGICAL_OR", _:
             return f.joined(kind[8:].lower(), args, kind == "LOGICAL_AND")
         case "LOGICAL_XOR", _:
@@ -112,6 +121,4 @@ def _operation(kind: str, args: list[Formula]) -> Formula:
             return f.binary("or", f.written("not", a), b)
         case "DELAY", _:
             raise Unsupported("has a delay, which is not supported")
-    if kind.removeprefix("RELATIONAL_") in _TESTS:
-        return f.chained(_TESTS[kind.removeprefix("RELATIONAL_")], args)
     return f.call("ceil" if kind == "CEILING" else kind.lower(), args)

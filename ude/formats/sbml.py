@@ -4,13 +4,15 @@ A species is a concentration or an amount, as in the model's own formulas. Only 
 a compartment that changes size is solved for as an amount, named "S.amount".
 """
 
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from ude.formats import formulas as f
-from ude.formats.formulas import Formula, own_name
+from ude.formats.formulas import Formula, own_name, reach
 from ude.formats.mathml import Translator
+from ude.formats.sbml_events import Event, check_trigger, in_turn, later_than, sharp
 from ude.formats.sbml_file import open_sbml
 from ude.models.events import Written
 from ude.models.source import Place
@@ -40,16 +42,6 @@ class Sbml:
         return [name for name in self.initial if name not in (*self.rates, *self.amounts)]
 
 
-def reach(names: Iterable[str], expressions: Mapping[str, Expression | None]) -> set[str]:
-    """These names, and all that their expressions use, directly or not."""
-    found, waiting = set(), list(names)
-    while waiting:
-        if (name := waiting.pop()) not in found:
-            found.add(name)
-            waiting += expression.names if (expression := expressions.get(name)) else ()
-    return found
-
-
 def read_sbml(raw: bytes, file: str) -> Sbml:
     document = open_sbml(raw, file)
     return _Reader(document.getModel(), file).read()
@@ -63,6 +55,9 @@ class _Reader:
     def __init__(self, model: Any, file: str) -> None:
         self.model, self.file, self.out = model, file, Sbml()
         self.translate = Translator(model, self._rate_of)
+        self.translate_trigger = Translator(model, self._rate_of, self._compare)
+        self.flowing: set[str] = set()
+        """The time, and the states that change between events."""
         self.differentiated: dict[str, None] = {}
         self.flows: dict[str, Formula] = {}
 
@@ -96,18 +91,21 @@ class _Reader:
         assignments = [each for event in events for each in event.getListOfEventAssignments()]
         changed = [self._target(each, each.getVariable()) for each in assignments]
         self._balances(changed)
+        self.flowing = {"t", *out.rates}
         for name in (name for name in changed if name not in out.amounts):
             out.rates.setdefault(name, parse("0", out.places[name], ""))
-        for index, event in enumerate(events):
-            if (name := event.getId() or f"event {index + 1}") in out.events:
-                raise self._place(event).error(f'the id "{name}" is used twice.')
-            self._event(event, name)
+        acting = self._events(events)
         for name in self.differentiated:
             if name not in out.initial or name in out.amounts:
                 cause = f"rateOf({name}) is supported only for states and constants."
                 raise out.places.get(name, Place(self.file)).error(cause)
             still = parse("0", out.places[name], "")
             out.definitions[f"{name}.rate"] = out.rates.get(name, still)
+        for event in acting.values():
+            check_trigger(event.when, out.definitions)
+        out.events, out.eager, zeros = in_turn(acting, out.definitions, out.rates, out.amounts)
+        for name, zero in zeros.items():
+            out.initial[name], out.rates[name], out.places[name] = zero, zero, zero.place
         order = [out.amounts.get(name, (name,))[0] for name in out.initial]
         out.rates = {name: out.rates[name] for name in order if name in out.rates}
         return out
@@ -130,14 +128,33 @@ class _Reader:
             raise self._place(element).error(f'"{id}" is set, but is not defined or has a rule.')
         return own_name(id)
 
-    def _formula(self, element: Any, role: str, local: Mapping[str, Formula]) -> Formula:
+    def _formula(
+        self, element: Any, role: str, local: Mapping[str, Formula], *, trigger: bool = False
+    ) -> Formula:
+        translate = self.translate_trigger if trigger else self.translate
         try:
-            return self.translate(element.getMath(), local)
+            return translate(element.getMath(), local)
         except f.Unsupported as fault:
             raise self._place(element).error(f"{role} {fault}.") from None
 
-    def _math(self, element: Any, role: str, **local: Formula) -> Expression:
-        return parse(self._formula(element, role, local).text, self._place(element), role)
+    def _math(self, element: Any, role: str, *, trigger: bool = False) -> Expression:
+        formula = self._formula(element, role, {}, trigger=trigger)
+        return parse(formula.text, self._place(element), role)
+
+    def _compare(self, op: str, a: Formula, b: Formula) -> Formula:
+        def flows(side: Formula) -> bool:
+            names = parse(side.text, Place(self.file), "a trigger").names
+            return bool(reach(names, self.out.definitions) & {*self.flowing, *self._rates_of})
+
+        if not (flows(a) or flows(b)):
+            return sharp(op, a, b)
+        if (op, a) == (">", f.TIME) or (op, b) == ("<", f.TIME):
+            return later_than(b if op == ">" else a)
+        return f.binary(op, a, b)
+
+    @property
+    def _rates_of(self) -> list[str]:
+        return [f"{name}.rate" for name in self.differentiated]
 
     def _rate_of(self, name: str) -> Formula:
         self.differentiated[name] = None
@@ -147,7 +164,11 @@ class _Reader:
         home = self.model.getCompartment(species.getCompartment())
         if home is None:
             raise self._place(species).error(f"the species {species.getId()} has no compartment.")
-        return species.getHasOnlySubstanceUnits() or home.getSpatialDimensionsAsDouble() == 0
+        # In Level 3 a compartment of no dimensions may have a size, and then it is like any other.
+        setters = self.model.getInitialAssignmentBySymbol, self.model.getRuleByVariable
+        sized = home.isSetSize() or any(find(home.getId()) is not None for find in setters)
+        point = home.getSpatialDimensionsAsDouble() == 0 and not (sized and home.getLevel() >= 3)
+        return species.getHasOnlySubstanceUnits() or point
 
     def _species_value(self, species: Any) -> Formula | None:
         size, is_amount = f.symbol(own_name(species.getCompartment())), self._is_amount(species)
@@ -201,14 +222,20 @@ class _Reader:
         model, out = self.model, self.out
         fed = [s for s in model.getListOfSpecies() if s.getId() in self.flows]
         fed = {_id(s) for s in fed if not (s.getBoundaryCondition() or s.getConstant())}
-        moving = {"t", *out.rates, *fed, *changed}
+        moving = {"t", *out.rates, *fed, *changed, *self._rates_of}
+        # A size may follow a concentration, which in turn follows its own compartment's size.
+        follows = {
+            _id(s): parse(f.symbol(own_name(s.getCompartment())).text, self._place(s), "")
+            for s in model.getListOfSpecies()
+            if not self._is_amount(s)
+        } | out.definitions
         for species in model.getListOfSpecies():
             name, home = _id(species), own_name(species.getCompartment())
             place, rate = self._place(species), f.number(0)
             if name in out.rates or name in out.definitions:
                 if name in fed:
                     raise place.error(f"the species {name} is changed by a rule and by reactions.")
-                resized = not reach([home], out.definitions).isdisjoint(changed)
+                resized = not reach([home], follows).isdisjoint(changed)
                 if resized and name in out.rates and not self._is_amount(species):
                     cause = f"a rate rule for {name}, whose compartment an event resizes,"
                     raise place.error(f"{cause} is not supported.")
@@ -218,7 +245,7 @@ class _Reader:
                 if factor := species.getConversionFactor() or model.getConversionFactor():
                     rate = f.binary("*", f.symbol(own_name(factor)), rate)
             role, size = f"the rate of change of {name}", f.symbol(home)
-            if self._is_amount(species) or moving.isdisjoint(reach([home], out.definitions)):
+            if self._is_amount(species) or moving.isdisjoint(reach([home], follows)):
                 rate = rate if self._is_amount(species) else f.binary("/", rate, size)
                 out.rates |= {name: parse(rate.text, place, role)} if name in fed else {}
                 continue
@@ -227,25 +254,35 @@ class _Reader:
             out.amounts[name], out.rates[state] = (state, home), parse(rate.text, place, role)
             out.definitions[name] = parse(f.binary("/", f.symbol(state), size).text, place, name)
 
-    def _event(self, event: Any, name: str) -> None:
-        out, trigger, sets = self.out, event.getTrigger(), {}
-        if trigger is None or not trigger.isSetMath():
-            return  # SBML says that it never fires
-        for each in event.getListOfEventAssignments():
-            target = own_name(each.getVariable())
-            value = self._formula(each, role := f"the new {target} of {name}", {})
-            if target in out.amounts:  # SBML converts with the size from before the event
-                target, home = out.amounts[target]
-                value = f.binary("*", value, f.symbol(home))
-            if target in sets:
-                raise self._place(each).error(f"{name} sets {each.getVariable()} twice.")
-            sets[target] = parse(value.text, self._place(each), role)
-        when = self._math(trigger, f"the trigger of {name}")
-        read = reach([n for each in sets.values() for n in each.names], out.definitions)
-        for other, earlier in out.events.items():
-            together = earlier.when.text == when.text and not read.isdisjoint(earlier.sets)
-            if together and event.getUseValuesFromTriggerTime():
-                cause = f"{name} fires with {other}, and uses values from before that one acts."
-                raise self._place(event).error(f"{cause} That is not supported.", "Merge the two.")
-        out.events |= {name: Written(when, sets)} if sets else {}
-        out.eager |= {name} if sets and not trigger.getInitialValue() else set()
+    def _events(self, elements: list[Any]) -> dict[str, Event]:
+        """Those that can act, by falling priority and then in the file's order."""
+        events: dict[str, Event] = {}
+        ranks: dict[str, float] = {}
+        for index, element in enumerate(elements):
+            name, trigger = element.getId() or f"event {index + 1}", element.getTrigger()
+            if name in events:
+                raise self._place(element).error(f'the id "{name}" is used twice.')
+            if trigger is None or not trigger.isSetMath():
+                continue  # SBML says that it never fires
+            values = {}
+            for each in element.getListOfEventAssignments():
+                if (target := own_name(each.getVariable())) in values:
+                    raise self._place(each).error(f"{name} sets {each.getVariable()} twice.")
+                values[target] = self._math(each, f"the new {target} of {name}")
+            when = self._math(trigger, f"the trigger of {name}", trigger=True)
+            if not values:
+                continue
+            eager, early = not trigger.getInitialValue(), element.getUseValuesFromTriggerTime()
+            events[name] = Event(when, values, eager, trigger.getPersistent(), early)
+            if len(elements) > 1 and element.isSetPriority() and element.getPriority().isSetMath():
+                ranks[name] = self._priority(element.getPriority(), name, ranks)
+        return {name: events[name] for name in sorted(events, key=lambda n: -ranks.get(n, 0))}
+
+    def _priority(self, element: Any, name: str, taken: Mapping[str, float]) -> float:
+        text = self._formula(element, role := f"the priority of {name}", {}).text
+        if not re.fullmatch(r"-?\d[\d.]*(e[-+]\d+)?", text):
+            raise self._place(element).error(f"{role} is a formula, which is not supported.")
+        if float(text) in taken.values():
+            cause = f"{role} equals another, which asks for a random order. That is not supported."
+            raise self._place(element).error(cause, "Give each event its own.")
+        return float(text)

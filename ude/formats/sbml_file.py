@@ -1,5 +1,6 @@
 """Opens an SBML file, and refuses by name what ude cannot solve."""
 
+import re
 from typing import Any
 from xml.parsers import expat
 
@@ -9,12 +10,18 @@ from ude.models.source import Place
 
 _DEEPEST = 1000
 _WITHOUT_EFFECT = ("l3v2extendedmath", "layout", "render", "groups")
+_WHOLE, _REAL = r"[-+]?\d+", r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"
+_NUMBERS = {
+    **{"integer": _WHOLE, "rational": rf"{_WHOLE}(\s*<sep/>\s*{_WHOLE})?"},
+    **{"real": _REAL, "e-notation": rf"{_REAL}(\s*<sep/>\s*{_WHOLE})?"},
+}
 
 
 def open_sbml(raw: bytes, file: str) -> Any:
     """The library's document. It owns its model, so keep it while that is in use."""
     text = decode(raw, file).lstrip()
     _check_xml(text, file)
+    _check_numbers(text, file)
     libsbml = library("libsbml")
     if text.startswith("<?xml"):  # the text is decoded, whatever encoding this declares
         text = text[text.index("?>") + 2 :]
@@ -59,6 +66,31 @@ def _check_xml(text: str, file: str) -> None:
         raise Place(file, error.lineno).error(cause) from None
 
 
+def _check_numbers(text: str, file: str) -> None:
+    """The library reads as much of a number as it can, so it takes 2,5 for 2."""
+    parser, parts, given, path = expat.ParserCreate("utf-8"), [], {}, []
+
+    def start(tag: str, attributes: dict[str, str]) -> None:
+        path.append(tag.split(":")[-1])
+        if path[-1] == "cn":
+            parts.clear()
+            given.update({"type": "real", "base": "10"} | attributes)
+        elif path[-1] == "sep":
+            parts.append("<sep/>")
+
+    def end(_: str) -> None:
+        if path.pop() != "cn" or {"annotation", "annotation-xml", "notes"}.intersection(path):
+            return
+        number, kind = "".join(parts).strip(), given["type"]
+        if given["base"] != "10" or not re.fullmatch(_NUMBERS.get(kind, _REAL), number):
+            cause = f'"{number[:40]}" is not a decimal number of the type {kind}.'
+            raise Place(file, parser.CurrentLineNumber).error(cause)
+
+    parser.StartElementHandler, parser.EndElementHandler = start, end
+    parser.CharacterDataHandler = parts.append
+    parser.Parse(text.encode(), True)
+
+
 def _check_constructs(model: Any, file: str) -> None:
     rules, reactions = model.getListOfRules(), model.getListOfReactions()
     events = model.getListOfEvents()
@@ -67,11 +99,6 @@ def _check_constructs(model: Any, file: str) -> None:
         *((r, "a fast reaction", "Give it a finite rate.") for r in reactions if r.getFast()),
         *((c, "a constraint", "Remove it.") for c in model.getListOfConstraints()),
         *((e, "an event with a delay", "") for e in events if e.isSetDelay()),
-        *(
-            (e, "an event with a priority", "")
-            for e in events
-            if e.isSetPriority() and len(events) > 1
-        ),
     ]
     for element, kind, fix in refused:
         name = f' ("{element.getId()}")' if element.getId() else ""

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from ude.formats.formulas import reach
 from ude.formats.petab.cases import Cases
 from ude.formats.petab.files import Files
 from ude.formats.petab.formula import translate
 from ude.formats.petab.priors import SCALES
 from ude.formats.petab.symbols import Symbols
 from ude.formats.petab.tables import Row, by_id
-from ude.formats.sbml import reach
 from ude.models.source import suggestion
 from ude.models.syntax import Expression, parse
 

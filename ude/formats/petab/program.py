@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
+from ude.formats.formulas import reach
 from ude.formats.petab.cases import Cases
 from ude.formats.petab.experiments import Experiment, Period
 from ude.formats.petab.files import Files
 from ude.formats.petab.observables import Observables
 from ude.formats.petab.symbols import Symbols
-from ude.formats.sbml import reach
 from ude.models.equations import System
 from ude.models.events import add_event
 from ude.models.graph import Graph, GraphBuilder
