@@ -8,6 +8,9 @@ from typing import Any
 
 from jax.extend import core
 
+CHECKED = "ude_checked"
+"""The name scope of a model that reports its own jumps."""
+
 _LIBRARIES = (
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
     str(Path(__file__).parents[1]) + "/",

@@ -6,7 +6,7 @@ land. Crossing stop `k` adds `jumps[k]` to the state and hands the right-hand si
 A value saved at a stop's own time is taken before the crossing.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -68,6 +68,8 @@ class Field:
     key: Hashable
     jaxpr: Any = field(compare=False, repr=False)
     function: Callable[..., Sequence[Array]] = field(compare=False, repr=False)
+    literals: Mapping[int, np.ndarray] = field(compare=False, repr=False)
+    """The numbers written in the model when it was traced, by their place among its inputs."""
     first: int = 0
     """Where its own parameters begin among those of the problem."""
 

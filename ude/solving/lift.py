@@ -19,6 +19,8 @@ from jax.extend import core
 from ude.core.jaxprs import live_equations
 from ude.core.problem import Field
 
+_FEW = 64  # A field outlives its solve, and must not keep weights alive.
+
 
 def lift(closed: Any, fixed: int, identity: Hashable) -> tuple[Field, list[Any], list[int]]:
     """The field, the values that it captured, and which of the jaxpr's later inputs it reads.
@@ -38,7 +40,10 @@ def lift(closed: Any, fixed: int, identity: Hashable) -> tuple[Field, list[Any],
     jaxpr = _assemble(closed, lifter.constants, invars, outvars, eqns)
     functions: list[Any] = []
     key = (_fingerprint(jaxpr, functions), identity if functions else None)
-    return Field(_Key(key), jaxpr, core.jaxpr_as_fun(jaxpr)), list(lifted.values()), kept
+    values = list(lifted.values())
+    places = enumerate(values, fixed + len(kept))
+    literals = {k: x for k, x in places if isinstance(x, np.ndarray) and x.size <= _FEW}
+    return Field(_Key(key), jaxpr, core.jaxpr_as_fun(jaxpr), literals), values, kept
 
 
 class _Key:

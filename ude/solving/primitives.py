@@ -22,6 +22,7 @@ from ude.core.problem import Operand, Plan, Problem, Trail
 from ude.solving import devices, splitting, time_slopes
 from ude.solving.batching import Folding, Mask, over
 from ude.solving.engines import engine_for
+from ude.solving.jumps import warn_of_jumps
 
 solve_p = Primitive("ude_solve")  # problem -> ys, trail
 tangent_p = Primitive("ude_tangent")  # problem, trail, tangents -> d ys
@@ -136,6 +137,8 @@ def _batch(primitive: Primitive, operands: Sequence, axes: Sequence, **params: A
 def _solve_jvp(
     primals: Sequence, tangents: Sequence, *, plan: Plan, shape: tuple, masks: tuple
 ) -> tuple[list, list]:
+    if not plan.events:  # An event may see to the switch.
+        warn_of_jumps(plan.field)
     ys, *trail = solve_p.bind(*primals, plan=plan, shape=shape, masks=masks)
     full = (True,) * len(shape)
     given = Problem.of(
