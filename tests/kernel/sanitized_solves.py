@@ -1,6 +1,7 @@
 """Runs each kind of kernel at awkward sizes. test_sanitizers.py runs it under the sanitizers.
 
-On a GPU: `compute-sanitizer --error-exitcode 1 python tests/kernel/sanitized_solves.py float32`.
+On a GPU: `compute-sanitizer --target-processes application-only --error-exitcode 1 python
+tests/kernel/sanitized_solves.py float32`.
 """
 
 import sys
