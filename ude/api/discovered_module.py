@@ -17,6 +17,7 @@ from ude.api.fit import fit
 from ude.api.outcome import Outcome
 from ude.api.result import Result
 from ude.core.errors import InputError
+from ude.data.first import first_observations
 from ude.fitting.record import Fit
 from ude.fitting.slots import Slot, flatten, name_of
 from ude.fitting.system import Method, System
@@ -149,8 +150,8 @@ def model_keys(outcome: Outcome, model: Written) -> tuple[dict[str, Any], dict[s
     if keys is None and not np.array_equal(data.t0, [t[0] for t in data.ts]):
         raise _not_written("its trajectories start before their first rows")
     read = [column for column in plan.from_data if column is not None]
-    if keys is None and not np.array_equal(data.first[:, read], [y[0, read] for y in data.ys]):
-        raise _not_written("its initial values are not its first rows")
+    if keys is None and not np.array_equal(data.first[:, read], first_observations(data)[:, read]):
+        raise _not_written("its initial values are not its first observations")
 
     def estimate(name: str) -> dict[str, Any]:
         slot, value = model.unknowns[name]

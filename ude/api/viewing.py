@@ -11,6 +11,7 @@ from jaxtyping import PyTree
 
 from ude.api.outcome import Outcome
 from ude.data.dataset import Dataset
+from ude.data.first import first_observations
 from ude.fitting.predict import Prediction, aligned
 from ude.fitting.terms import Calls, calls_along, networks_of, term_at
 from ude.fitting.transitions import forecast_rows
@@ -102,8 +103,7 @@ class Viewer:
         layout = record.task.layout
         # A start that is copied from an observation fits that one exactly, as a parameter would.
         columns = sorted({c for c in layout.system.plan.from_data if c is not None})
-        seen = [y[np.isfinite(y).argmax(axis=0), np.arange(y.shape[1])] for y in data.ys]
-        copied = int((data.first == np.array(seen))[:, columns].sum())
+        copied = int((data.first == first_observations(data))[:, columns].sum())
         copied *= record.loss != "transitions"  # There the first row is not scored.
         total = layout.shared + layout.own * len(data) + int(np.count_nonzero(record.pool))
         weights = layout.shared - layout.physical

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from ude.core.errors import InputError
 from ude.core.forcing import Doses, Input
 from ude.data.arrays import each_doses, each_input, one_each, trajectories
+from ude.data.first import first_observations
 
 Floats = NDArray[np.float64]
 MAX_VALUES = 500_000_000
@@ -71,8 +72,7 @@ class Dataset:
         self.covariates = {
             k: one_each(v, n, f'The covariate "{k}"') for k, v in (covariates or {}).items()
         }
-        if first is None:
-            first = [y[np.isfinite(y).argmax(axis=0), np.arange(width)] for y in self.ys]
+        first = first_observations(self) if first is None else first
         self.first: Floats = np.array(first, dtype=np.float64).reshape(n, width)
 
     def __len__(self) -> int:

@@ -12,6 +12,7 @@ import optax
 
 from ude.core.errors import InputError, UdeWarning
 from ude.data.dataset import Dataset
+from ude.data.first import check_first_observations
 from ude.fitting.folds import make_folds
 from ude.fitting.losses import check_domain
 from ude.fitting.options import FINISHES, LOSSES
@@ -99,7 +100,7 @@ def prepare(config: Config, *, fitting: bool = True) -> Setup:
         setup = rebuild(declared, data, test, files, model_of(declared))
     parts = setup.parts
     starts = [s for s, entry in zip(parts.states, parts.y0, strict=True) if isinstance(entry, str)]
-    tables.check_first_observations(data, {state: parts.sources[state] for state in starts})
+    check_first_observations(data, parts.states, {name: parts.sources[name] for name in starts})
     for note in blind_spots(parts.equations, parts.y0 if fitting else None):
         warnings.warn(note, UdeWarning, stacklevel=2)
     if fitting and parts.equations.uses("time"):

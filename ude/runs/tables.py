@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 
 from ude.core.errors import UdeWarning
@@ -150,23 +149,3 @@ def check_same_start(declared: Declarations, fitted: Dataset, new: Dataset, fix:
                 f"{starts[id]:g}; to estimate the state anew, {fix}."
             )
             return warnings.warn(message, UdeWarning, stacklevel=3)
-
-
-def check_first_observations(data: Dataset, starts: dict[str, int]) -> None:
-    """Warn where a state's first observation is not its value at the start."""
-    for state, column in starts.items():
-        for i, (ts, ys) in enumerate(zip(data.ts, data.ys, strict=True)):
-            seen = np.flatnonzero(np.isfinite(ys[:, column]))
-            if not len(seen):
-                continue
-            doses = data.doses[state][i] if state in data.doses else None
-            dosed = doses is not None and np.any(np.asarray(doses.seen_from) <= seen[0])
-            if ts[seen[0]] > data.t0[i] or dosed:
-                whose = "" if data.single else f' in "{data.ids[i]}"'
-                message = (
-                    f"{state} starts at its first observation, which{whose} was taken at "
-                    f"{ts[seen[0]]:g}, after {'a dose' if dosed else 'the start'}. "
-                    "To estimate the initial value, write {guess: ...} in place of data."
-                )
-                warnings.warn(message, UdeWarning, stacklevel=2)
-                break

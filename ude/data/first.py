@@ -1,0 +1,63 @@
+"""The observations at which states start, where nothing else gives their initial values."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+from jaxtyping import Float
+
+from ude.core.errors import UdeWarning
+from ude.core.forcing import Doses
+
+
+class _Records(Protocol):
+    ids: tuple[str, ...]
+    single: bool
+    ts: tuple[Any, ...]
+    ys: tuple[Any, ...]
+    t0: Any
+    doses: dict[Any, tuple[Doses, ...]]
+    first: Any
+
+
+def first_observations(data: _Records) -> Float[np.ndarray, "n c"]:
+    """Replicates give their mean, so that their order does not matter. A dose parts them."""
+    found = []
+    for i, (ts, ys) in enumerate(zip(data.ts, data.ys, strict=True)):
+        rows = np.isfinite(ys).argmax(axis=0)
+        values, ends = ys[rows, np.arange(len(rows))], np.searchsorted(ts, ts[rows], "right")
+        for column in np.flatnonzero((ends > rows + 1) & np.isfinite(values)):
+            start = rows[column]
+            cuts = [np.asarray(each[i].seen_from) for each in data.doses.values()]
+            end = min([ends[column], *(k for c in cuts if c.ndim for k in c[c > start])])
+            values[column] = np.nanmean(np.sort(ys[start:end, column]))
+        found.append(values)
+    return np.array(found)
+
+
+def check_first_observations(
+    data: _Records, states: Sequence[str], starts: Mapping[str, int]
+) -> None:
+    """Warns where a state's first observation is not its value at the start.
+
+    `starts` gives the column of each state that starts from the data.
+    """
+    own = first_observations(data) if starts else data.first
+    for state, column in starts.items():
+        dosings = data.doses.get(state) or data.doses.get(states.index(state))
+        for i in np.flatnonzero(own[:, column] == data.first[:, column]):
+            row = int(np.isfinite(data.ys[i][:, column]).argmax())
+            cuts = dosings[i].seen_from if dosings else None
+            dosed = cuts is not None and np.any(np.asarray(cuts) <= row)
+            if data.ts[i][row] > data.t0[i] or dosed:
+                whose = "" if data.single else f' in "{data.ids[i]}"'
+                message = (
+                    f"{state} starts at its first observation, which{whose} was taken at "
+                    f"{data.ts[i][row]:g}, after {'a dose' if dosed else 'the start'}. To estimate "
+                    "the initial value, write {guess: ...} in place of data or, in Python, put a "
+                    "ude.Parameter in y0."
+                )
+                # From this line, so that a config and its fit do not both show it.
+                warnings.warn(message, UdeWarning, stacklevel=1)
+                break
