@@ -20,10 +20,12 @@ from ude.api.viewing import Viewer
 from ude.core.errors import InputError, UdeWarning
 from ude.core.solution import Status, succeeded
 from ude.data.dataset import Dataset
+from ude.fitting.cautions import check_inputs_reach, check_new_data
+from ude.fitting.predict import aligned
 from ude.report import frames, page
 from ude.report.view import View
 from ude.runs import folder, summary
-from ude.runs.tables import check_same_start, read_dataset
+from ude.runs.tables import read_dataset
 
 
 class Result:
@@ -107,17 +109,20 @@ class Result:
             data = read_dataset(
                 outcome.origin.setup.declared, source, like=outcome.data, optional=True
             )
-            if not warmup:
-                check_same_start(outcome.origin.setup.declared, outcome.data, data, "give warmup")
         elif data is not None and not isinstance(data, Dataset):
             if times is not None:
                 raise InputError("The times are given twice.\nGive them once, as times=.")
             data, times = None, data
         if warmup < 0 or (warmup and times is not None):
             raise InputError("warmup counts the data's own rows, from 0, and cannot go with times.")
-        data = outcome.data if data is None else data
+        if data is None:
+            data = outcome.data
+        else:
+            new = aligned(data, outcome.record.columns)
+            check_new_data(outcome.record.task.layout, outcome.data, new, warmup)
         if times is not None:
-            data = data.at(times if isinstance(times, list) else np.asarray(times))
+            own, data = data, data.at(times if isinstance(times, list) else np.asarray(times))
+            check_inputs_reach(own, data)
         prediction = outcome.predict(data, args=args, warmup=warmup, bands=bands)
         failed = np.flatnonzero(~np.asarray(succeeded(prediction.status)))
         if len(failed):

@@ -16,9 +16,27 @@ def _floats(value: Any, what: str) -> Floats:
     try:
         if np.ma.isMaskedArray(value):
             return np.ma.filled(value.astype(np.float64), np.nan)
-        return np.array(value, dtype=np.float64)
+        kind = getattr(getattr(value, "dtype", None), "kind", None) or np.asarray(value).dtype.kind
+        if kind not in "mMc":
+            return np.array(value, dtype=np.float64)
     except (TypeError, ValueError) as error:
         raise InputError(f"{what} must be an array of numbers: {error}") from None
+    if kind == "c":
+        raise InputError(f"{what} holds complex numbers. Give each part a column of its own.")
+    raise InputError(
+        f"{what} holds dates or durations, which have no unit. Count them from a start, as in "
+        '(ts - ts[0]) / np.timedelta64(1, "h"), or use ude.read_data with time_unit=.'
+    )
+
+
+def column_names(ys: Any) -> tuple[str, ...] | None:
+    """Those of a DataFrame, or of a list of them, which must then agree."""
+    parts = ys if isinstance(ys, list | tuple) else [ys]
+    found: set[tuple[Any, ...]] = {tuple(getattr(part, "columns", ())) for part in parts}
+    if len(found) > 1 and () not in found:
+        raise InputError("The DataFrames in ys need the same columns, in the same order.")
+    names = found.pop() if len(found) == 1 else ()
+    return names if names and all(isinstance(name, str) for name in names) else None
 
 
 def _is_nested(value: Any) -> bool:

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from ude.core.errors import InputError
 from ude.core.forcing import Doses, Input
-from ude.data.arrays import each_doses, each_input, one_each, trajectories
+from ude.data.arrays import column_names, each_doses, each_input, one_each, trajectories
 from ude.data.first import first_observations
 
 Floats = NDArray[np.float64]
@@ -26,7 +26,7 @@ class Dataset:
         ys: Observations, NaN where missing: `(T,)` or `(T, C)` for one trajectory, `(N, T, C)` or
             a list for many. A grid in place of C, as in `(N, T, X, Y)`, is flattened. Leave it out
             to ask for predictions only.
-        columns: The names of the C columns.
+        columns: The names of the C columns. By default those of a DataFrame, or y0, y1 and so on.
         ids: A name for each trajectory.
         t0: The time of the initial values, shared or one each. The default is each first time.
         inputs: Measured signals by name, each an `Input` or a list with one a trajectory.
@@ -49,13 +49,14 @@ class Dataset:
         covariates: Mapping[str, ArrayLike] | None = None,
         first: ArrayLike | None = None,
     ) -> None:
+        columns = None if columns is None else tuple(columns)
         names = None if ids is None else tuple(str(name) for name in ids)
         self.ts, self.ys, single = trajectories(ts, ys, names, len(columns or ()))
         n, width = len(self.ts), self.ys[0].shape[1]
         self.single = single and names is None
         """Whether this is one trajectory that was given without an id."""
         self.ids = names or tuple(map(str, range(n)))
-        self.columns = tuple(columns or (f"y{c}" for c in range(width)))
+        self.columns = tuple(columns or column_names(ys) or (f"y{c}" for c in range(width)))
         for what, given, count in [("ids", self.ids, n), ("columns", self.columns, width)]:
             if len(given) != count or len(set(given)) != count:
                 raise InputError(f"The data needs {count} different {what}, not {given[:20]}.")

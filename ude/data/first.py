@@ -61,3 +61,17 @@ def check_first_observations(
                 # From this line, so that a config and its fit do not both show it.
                 warnings.warn(message, UdeWarning, stacklevel=1)
                 break
+
+
+def check_same_start(estimated: Sequence[str], fitted: _Records, new: _Records) -> None:
+    """Warns where estimated initial values would be used at another time than they belong to."""
+    starts = dict(zip(fitted.ids, fitted.t0, strict=True))
+    for id, t0 in zip(new.ids, new.t0, strict=True) if estimated else ():
+        if starts.get(id, t0) != t0:
+            message = (
+                f"The initial value of {', '.join(estimated[:12])} was estimated at "
+                f"t = {starts[id]:g}, but the new record starts from it at t = {t0:g}. To "
+                f"forecast, set data.start (in Python, start= or t0=) to {starts[id]:g}; to "
+                "estimate the state anew, give a warmup."
+            )
+            return warnings.warn(message, UdeWarning, stacklevel=1)

@@ -11,6 +11,7 @@ from ude.core.errors import UdeError
 from ude.core.solution import Status
 from ude.data.dataset import Dataset
 from ude.fitting import journal, store
+from ude.fitting.cautions import check_new_data
 from ude.fitting.context import Context
 from ude.fitting.devices import stoppable, working_on
 from ude.fitting.finishing import minimise_own_loss
@@ -76,7 +77,9 @@ def run_fit(
             monitor.once(f"the guesses, on the {device}", np.concatenate(rows), lambda: None)
         if test is not None:
             # Before the work, so that a fault in the test data cannot cost a finished fit.
-            check_test(place(record(context, guess_of(context.task)), test, test_args)[0], options)
+            placed = place(record(context, guess_of(context.task)), test, test_args)[0]
+            check_test(placed, options)
+            check_new_data(context.task.layout, data, placed.data, options.warmup)
         physics, best, learned = _optimise(context, shares)
         monitor.reached(best.context.task, best.unknowns, best.setting)
         baseline = learned and record(physics.context, physics.unknowns, physics.setting)

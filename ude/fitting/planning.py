@@ -99,6 +99,8 @@ def make_system(
     plan = dataclasses.replace(plan, states=_names(states, y0, plan, n, observe is None))
     if observe is None:
         direct = _by_name_or_order(plan, named=states is not None or isinstance(y0, dict))
+        if not set(plan.columns) <= set(plan.states):
+            _check_order(y0, "the data's columns are matched to it in order", "name the columns")
     else:
         direct = _observed_as_they_are(probe(plan), t, third, data)
     plan = dataclasses.replace(plan, direct=direct)
@@ -114,10 +116,12 @@ def make_system(
     except (TypeError, ValueError, IndexError) as error:
         if isinstance(error, InputError):
             raise
+        fix = "If its state is not the data's columns, give y0= and observe=."
+        if "Parameter" in str(error):
+            fix = "A ude.Parameter is estimated only as a field of an Equinox module, or in y0."
         raise InputError(
             f"The model could not be called on a state of {n} values "
-            f"({', '.join(plan.states[:12])}): {error}\n"
-            "If its state is not the data's columns, give y0= and observe=."
+            f"({', '.join(plan.states[:12])}): {error}\n{fix}"
         ) from error
     return system(plan)
 
@@ -128,7 +132,9 @@ def _names(
     if states is not None:
         if len(states) != n or len(set(states)) != n:
             raise InputError(f"y0 holds {n} values, so states needs {n} different names.")
-        return tuple(states)
+        if not isinstance(y0, dict) or set(states) != set(y0):
+            _check_order(y0, "states names its entries in order", "leave states out")
+            return tuple(states)
     if not isinstance(y0, dict):
         same = as_columns and n == len(plan.columns)
         return plan.columns if same else tuple(f"y[{i}]" for i in range(n))
@@ -138,6 +144,18 @@ def _names(
         name = jax.tree_util.keystr(path, simple=True, separator=".")
         names += [f"{name}[{i}]" for i in range(math.prod(shape))] if shape else [name]
     return tuple(names)
+
+
+def _check_order(y0: PyTree, use: str, fix: str) -> None:
+    """JAX sorts a dict's keys, which is not the order that its writer has in mind."""
+    for node in jax.tree.leaves(y0, is_leaf=lambda x: type(x) is dict or is_entry(x)):
+        if type(node) is dict:
+            if list(node) != sorted(node):
+                raise InputError(
+                    f"y0 has the keys {list(node)}, which JAX sorts, and {use}. Write them in "
+                    f"sorted order, or {fix}."
+                )
+            _check_order(list(node.values()), use, fix)
 
 
 def _by_name_or_order(plan: Plan, named: bool) -> tuple[int, ...]:

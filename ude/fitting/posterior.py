@@ -10,6 +10,8 @@ from ude.fitting.objective import Objective, Quadratic
 
 _RIDGE = 1e-12  # Keeps an undetermined direction finite, and recognisably large.
 
+Z95 = 1.959964
+
 
 class Posterior(NamedTuple):
     """A trajectory's own coordinates are `gain @ head` plus an independent part, `own`."""

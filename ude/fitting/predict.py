@@ -20,11 +20,10 @@ from ude.fitting.objective import Objective
 from ude.fitting.options import Options
 from ude.fitting.penalty import first_setting
 from ude.fitting.planning import trajectory_args
+from ude.fitting.posterior import Z95
 from ude.fitting.programs import linearise
 from ude.fitting.record import Fit
 from ude.fitting.task import split
-
-Z95 = 1.959964
 
 
 class Prediction(NamedTuple):

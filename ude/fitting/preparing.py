@@ -10,7 +10,7 @@ from jaxtyping import PyTree
 from ude.core.errors import InputError
 from ude.core.solution import Status
 from ude.data.dataset import Dataset
-from ude.data.first import check_first_observations
+from ude.fitting.cautions import check_starts
 from ude.fitting.context import Context
 from ude.fitting.losses import LOGARITHMIC, make_loss, spread_of
 from ude.fitting.monitor import Monitor
@@ -46,9 +46,7 @@ def prepare(
             "ude.Parameter(guess) or a floating array in an Equinox module, or give it a guess in "
             "a config."
         )
-    plan = layout.system.plan
-    starts = {s: c for s, c in zip(plan.states, plan.from_data, strict=True) if c is not None}
-    check_first_observations(data, plan.states, starts)
+    check_starts(layout, data)
     return beside(layout, data, args, options, monitor)
 
 

@@ -11,7 +11,8 @@ from jaxtyping import PyTree
 from ude.core.errors import InputError
 from ude.data.dataset import Dataset
 from ude.fitting.devices import working_on
-from ude.fitting.predict import Z95, place
+from ude.fitting.posterior import Z95
+from ude.fitting.predict import place
 from ude.fitting.probes import tap
 from ude.fitting.record import Fit
 from ude.fitting.scaling import points_along

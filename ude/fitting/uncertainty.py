@@ -12,7 +12,7 @@ from ude.fitting.marquardt import is_smooth, solve_damped
 from ude.fitting.noise import reweighted, variances
 from ude.fitting.objective import Objective, Quadratic
 from ude.fitting.penalty import Setting
-from ude.fitting.posterior import laplace
+from ude.fitting.posterior import Z95, laplace
 from ude.fitting.programs import persistence
 from ude.fitting.record import Fit
 from ude.fitting.unknowns import knee
@@ -73,13 +73,15 @@ def add_uncertainty(
         )
     if not np.isfinite(posterior.head).all():
         return
-    fit.posterior, spread = posterior, np.maximum(posterior.variances(), 0)
+    # The noise is estimated, so intervals and bands alike follow Student's law.
+    wider = (scipy.special.stdtrit(spare, 0.975) / Z95) ** 2
+    fit.posterior = posterior._replace(head=posterior.head * wider, own=posterior.own * wider)
     inflation = (
         np.maximum(laplace(objective, point).variances(), 0)
         * point.curvature.diagonal()[: task.size]
     )
     lost = objective.free[: task.size] & ~((inflation > 1e-3) & (inflation < _UNDETERMINED))
-    reach = scipy.special.stdtrit(spare, 0.975) * np.sqrt(spread)
+    reach = Z95 * np.sqrt(np.maximum(fit.posterior.variances(), 0))
     fit.limits = np.where(lost, np.nan, _limits(fit, reach))
     fit.notes += _warnings(fit, lost, _absorbed(objective, point))
 

@@ -12,7 +12,7 @@ import optax
 
 from ude.core.errors import InputError, UdeWarning
 from ude.data.dataset import Dataset
-from ude.data.first import check_first_observations
+from ude.data.first import check_first_observations, check_same_start
 from ude.fitting.folds import make_folds
 from ude.fitting.losses import check_domain
 from ude.fitting.options import FINISHES, LOSSES
@@ -147,7 +147,9 @@ def read_all(
         files["test"] = config.file(test.path, *at, *([] if test is not spec.test else ["path"]))
         other = tables.read_dataset(declared, files["test"], like=data)
         if not test.warmup:
-            tables.check_same_start(declared, data, other, "set data.test.warmup")
+            states = declared.spec.states.items()
+            estimated = [name for name, entry in states if isinstance(entry, schema.Estimated)]
+            check_same_start(estimated, data, other)
         return data, other, files
     if test.last is not None and test.warmup:
         cause = "`last` continues the training record, so it needs no `warmup`."

@@ -12,7 +12,7 @@ from ude.data.dataset import Dataset
 from ude.data.read import tabulate, unclaimed
 from ude.data.sources import read_table
 from ude.data.table import Table
-from ude.models.source import listing, suggestion
+from ude.models.source import suggestion
 from ude.runs import schema
 from ude.runs.declarations import Declarations
 from ude.runs.document import KeyPath
@@ -135,17 +135,3 @@ def _state_columns(
             )
             warnings.warn(message, UdeWarning, stacklevel=2)
     return columns
-
-
-def check_same_start(declared: Declarations, fitted: Dataset, new: Dataset, fix: str) -> None:
-    """Warn where estimated initial values would be used at another time than they belong to."""
-    estimated = [k for k, v in declared.spec.states.items() if isinstance(v, schema.Estimated)]
-    starts = dict(zip(fitted.ids, fitted.t0, strict=True))
-    for id, t0 in zip(new.ids, new.t0, strict=True) if estimated else ():
-        if starts.get(id, t0) != t0:
-            message = (
-                f"The initial value of {listing(estimated)} was estimated at t = {starts[id]:g}, "
-                f"but the new record starts from it at t = {t0:g}. To forecast, set data.start to "
-                f"{starts[id]:g}; to estimate the state anew, {fix}."
-            )
-            return warnings.warn(message, UdeWarning, stacklevel=3)

@@ -1,0 +1,71 @@
+"""What a Python model's user may get wrong without meaning to."""
+
+import equinox as eqx
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import optimize, stats
+
+import ude
+
+TS = np.linspace(0, 5, 8)
+NOISY = 5 * np.exp(-0.5 * TS) + 0.1 * np.random.default_rng(0).normal(size=8)
+
+
+class Decay(eqx.Module):
+    rate: ude.Parameter
+
+    def __call__(self, t, y, args):
+        return args[1]["feed"] - self.rate * y
+
+
+class Conversion(eqx.Module):
+    rate: ude.Parameter
+
+    def __call__(self, t, y, args):
+        return {"z": -self.rate * y["z"], "a": self.rate * y["z"]}
+
+
+def record(ts):
+    return ude.Dataset(ts, NOISY, inputs={"feed": ude.Input(ts, 0 * ts)})
+
+
+@pytest.fixture(scope="module")
+def result():
+    return ude.fit(Decay(ude.Parameter(0.3)), record(TS), y0=[ude.Parameter(1.0)])
+
+
+def test_a_band_from_few_points_follows_students_law(result):
+    (size, rate), spread = optimize.curve_fit(lambda t, a, k: a * np.exp(-k * t), TS, NOISY, [5, 1])
+    slope = np.r_[1, -2 * size] * np.exp(-2 * rate)
+    reach = stats.t.ppf(0.975, 6) * np.sqrt(slope @ spread @ slope)
+    band = result.predict(times=[2.0], bands=True).iloc[0]
+    assert band["y0_upper"] - band["y0_lower"] == pytest.approx(2 * reach, rel=1e-3)
+
+
+def test_an_estimated_start_warns_when_it_is_used_at_another_time(result):
+    with pytest.warns(ude.UdeWarning, match="estimated at t = 0, but .* at t = 6"):
+        result.predict(record(TS + 6))
+
+
+def test_a_prediction_past_the_inputs_warns(result):
+    with pytest.warns(ude.UdeWarning, match="feed is given up to 5, but needed up to 9"):
+        result.predict(times=[9.0])
+
+
+def test_a_dict_of_states_is_never_matched_in_an_order_that_was_not_written():
+    model, y0 = Conversion(ude.Parameter(0.5)), {"z": 1.0, "a": 0.0}
+    ys = np.c_[np.exp(-TS / 2), 1 - np.exp(-TS / 2)]
+    with pytest.raises(ude.InputError, match=r"JAX sorts.*name the columns"):
+        ude.Problem(model, ude.Dataset(TS, ys), y0=y0)
+    with pytest.raises(ude.InputError, match=r"JAX sorts.*leave states out"):
+        ude.Problem(model, ude.Dataset(TS, ys, columns="pq"), y0=y0, states=["p", "q"])
+    named = ude.Dataset(TS, pd.DataFrame(ys, columns=["z", "a"]))
+    problem = ude.Problem(model, named, y0=y0, states=["z", "a"])
+    assert eqx.filter_jit(lambda z: problem.loss(z))(problem.start) < 1e-6
+
+
+@pytest.mark.parametrize("unit", ["datetime64[D]", "timedelta64[s]"])
+def test_dates_are_not_taken_for_numbers(unit):
+    with pytest.raises(ude.InputError, match="dates or durations"):
+        ude.Dataset(np.arange(8).astype(unit), NOISY)
