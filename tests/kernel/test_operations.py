@@ -62,6 +62,7 @@ def shapes(x):
         jnp.concatenate([x[1:3], jnp.diff(x), jnp.pad(x[::2], 1), jnp.tile(x[:2], 2)]),
         jnp.zeros(3).at[1].set(x[0]).at[np.array([0, 0])].add(x[2:]).at[2].set(2.0).at[2].mul(x[1]),
         grid @ grid.T + jnp.outer(x[:2], x[2:]) + jnp.trace(grid) + jnp.diag(x[:2]),
+        jnp.diagonal(jnp.outer(x, x), 1),
         jnp.einsum("ij,kj,k->i", SMALL, SMALL, x[:3]),
         jnp.stack([x.sum(), x.mean(), x.prod(), x.max(), x.min(), jnp.linalg.norm(x), x.var()]),
         jnp.cumsum(x) + jnp.cumprod(x) + jax.nn.softmax(x) + jnp.arange(4) * x,

@@ -121,6 +121,15 @@ def test_an_operation_outside_the_table_is_reported_with_its_line():
     np.testing.assert_allclose(sol.ys[-1], np.exp(-1), rtol=1e-4)
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "uint8"])
+def test_numbers_that_round_or_wrap_otherwise_are_not_fused(dtype):
+    def narrow(t, y, args):
+        return ((100 * y).astype(dtype) * 7).astype(y.dtype)
+
+    with pytest.raises(ude.InputError, match=f"computes with {dtype} values"):
+        ude.solve(narrow, np.ones(2), [0, 1], engine="fused")
+
+
 def test_a_table_lookup_runs_and_differentiates():
     def area(heights):
         return ude.solve(lambda t, y, _: jnp.interp(t, jnp.arange(3.0), heights), 0.0, [0, 2], dt=1)

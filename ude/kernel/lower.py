@@ -25,7 +25,8 @@ _CALLS = {
     "remat2": "jaxpr",
 }
 _LONGEST_SCAN = 256
-PRIMITIVES = frozenset((*SCALAR_RULES, *ARRAY_RULES, *_CALLS, "cond", "scan", "empty", "empty2"))
+_OWN = ("cond", "scan", "empty", "empty2", "platform_index")
+PRIMITIVES = frozenset((*SCALAR_RULES, *ARRAY_RULES, *_CALLS, *_OWN))
 
 
 def lower(arrays: Arrays, closed: Any, inputs: Sequence[Cells]) -> list[Cells]:
@@ -67,6 +68,13 @@ def _check_type(dtype: Any) -> None:
         raise Unsupported(f"the model computes with {dtype} values")
 
 
+def _check_width(name: str, given: Any, result: Any) -> None:
+    """Every number is held as the solve's float, which would neither round nor wrap as these do."""
+    narrow = result.itemsize < 4 or (result.kind == "u" and name in ("sub", "neg"))
+    if narrow and jnp.bool_ not in (given, result):
+        raise Unsupported(f"the model computes with {result} values")
+
+
 def _apply(arrays: Arrays, eqn: Any, operands: list[Cells]) -> Any:
     name, params, graph = eqn.primitive.name, eqn.params, arrays.graph
     if name == "bitcast_convert_type" or any(isinstance(x, bits.Bits) for x in operands):
@@ -77,6 +85,13 @@ def _apply(arrays: Arrays, eqn: Any, operands: list[Cells]) -> Any:
         raise Unsupported(f'the operation "{name}" has no fused form')
     if name in _CALLS:
         return _run(arrays, params[_CALLS[name]], operands)
+    if name == "platform_index":  # JAX chooses among ways to one result, as in `jnp.diagonal`
+        if None not in params["platforms"]:
+            raise Unsupported("the model has code for some platforms only")
+        return arrays.constant(np.array(params["platforms"].index(None)))
+    if name == "cond" and None in params.get("branches_platforms", ()):
+        general = params["branches"][params["branches_platforms"].index(None)]
+        return _run(arrays, general, operands[1:])
     if name == "cond":
         # Every branch runs, and one result is selected.
         branches = [_run(arrays, branch, operands[1:]) for branch in params["branches"]]
@@ -91,6 +106,7 @@ def _apply(arrays: Arrays, eqn: Any, operands: list[Cells]) -> Any:
     if name in ARRAY_RULES:
         return ARRAY_RULES[name](arrays, *operands, **params)
     dtype = eqn.invars[0].aval.dtype
+    _check_width(name, dtype, eqn.outvars[0].aval.dtype)
     if name == "convert_element_type":
         params = {**params, "source": dtype}
         if jnp.issubdtype(params["new_dtype"], jnp.floating):
