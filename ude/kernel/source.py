@@ -5,7 +5,7 @@ from importlib import resources
 
 import numpy as np
 
-from ude.core import stiffness
+from ude.core import rest, stiffness
 from ude.core.problem import STIFF
 from ude.core.solution import Status
 from ude.core.tableaus import tableau
@@ -39,6 +39,7 @@ def kernel_source(variant: Variant, method: str, target: Target) -> str:
         "SPREAD": int(target.spread),
         "DENSE_ORDER": len(tables.get("DENSE", ())),
         "WATCHES": int(method == "tsit5" and variant.role == "solve" and not variant.fixed),
+        "MINDS_REST": int(family == "explicit" and not variant.fixed and not variant.fold),
         "UNROLL_STATES": int(program.state_size <= 16),
         "UNROLL_STAGES": int(small and program.state_size <= 16),
         "UNROLL_MATRIX": int(field.size <= 6),
@@ -65,6 +66,11 @@ def kernel_source(variant: Variant, method: str, target: Target) -> str:
         "EVIDENCE": stiffness.EVIDENCE,
         "STEPS_LEFT": stiffness.STEPS_LEFT,
         "TIMES_SPENT": stiffness.TIMES_SPENT,
+        "PROBES": rest.PROBES,
+    }
+    reals = {"PINNED": stiffness.PINNED} | {
+        name: getattr(rest, name)
+        for name in ("STILL", "ALIGNED", "DECAYING", "LASTING", "EARLY", "RAMP")
     }
     return "\n".join(
         [
@@ -73,11 +79,11 @@ def kernel_source(variant: Variant, method: str, target: Target) -> str:
             *map(header, ("launch.h", f"lanes_{device}.h", "math.h", f"math_{device}.h")),
             *[header("pairs_cpu.h")] * target.paired,
             header(f"wide_{'spread' if target.spread else device}.h"),
-            f"constexpr real PINNED = {literal(stiffness.PINNED)};",
+            *(f"constexpr real {name} = {literal(value)};" for name, value in reals.items()),
             *(_table(name, values) for name, values in tables.items()),
             emitter.text(),
             *map(header, ("tape.h", *["lu.h"] * (family == "rosenbrock"), f"{family}.h")),
-            *map(header, ("stepper.h", *["reverse.h"] * backward, f"entry_{device}.h")),
+            *map(header, ("rest.h", "stepper.h", *["reverse.h"] * backward, f"entry_{device}.h")),
             *["}"] * target.paired,
         ]
     )

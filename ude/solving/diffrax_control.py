@@ -15,6 +15,9 @@ import optimistix as optx
 from diffrax import RESULTS
 from jaxtyping import Array
 
+from ude.solving.diffrax_rest import Rest, RestRule
+from ude.solving.diffrax_steps import FOUND_STIFF
+
 
 class LandingState(NamedTuple):
     pid: Any
@@ -23,6 +26,7 @@ class LandingState(NamedTuple):
     base: Array
     taken: Array
     """With a fixed step, how many have been taken since the last landing, at `base`."""
+    rest: Rest
 
 
 class Landing(diffrax.AbstractAdaptiveStepSizeController):
@@ -41,6 +45,7 @@ class Landing(diffrax.AbstractAdaptiveStepSizeController):
     first: Array
     """The size of the first adaptive step."""
     fixed: bool = eqx.field(static=True)
+    resting: RestRule | None = eqx.field(static=True)
 
     @property
     def norm(self) -> Callable[[Array], Array]:
@@ -75,11 +80,15 @@ class Landing(diffrax.AbstractAdaptiveStepSizeController):
         func: Any,
         error_order: Any,
     ) -> tuple[Array, LandingState]:
-        pid, step = None, self.dt
+        pid, step, rest = None, self.dt, Rest(jnp.full_like(self.end, jnp.inf), jnp.bool_(False))
+        if self.resting is not None:
+            start = jax.lax.stop_gradient((y0, self.end, self.rtol, self.atol))
+            frozen = jax.lax.stop_gradient(args)
+            rest = self.resting.probe(lambda t, y: func(terms, t, y, frozen), *start)
         if not self.fixed:
-            step = self.first
+            step = jnp.minimum(self.first, rest.limit(0.0))
             _, pid = self.pid.init(terms, t0, t1, y0, step, args, func, error_order)
-        state = LandingState(pid, step, jnp.zeros_like(step), jnp.int32(0))
+        state = LandingState(pid, step, jnp.zeros_like(step), jnp.int32(0), rest)
         return self.aim(jnp.zeros_like(step), state), state
 
     def adapt_step_size(
@@ -100,6 +109,8 @@ class Landing(diffrax.AbstractAdaptiveStepSizeController):
             step = jnp.where(keep & landed, jnp.maximum(ends - begins, state.step), ends - begins)
             # Rounding can make a step longer than was asked, and a retry must still shrink.
             step = jnp.where(keep, step, jnp.minimum(step, 0.9 * state.step))
+            if self.resting is not None:
+                step = state.rest.shorten(step, t1, y0, y1, self.rtol, self.atol)
             info = jnp.finfo(step.dtype)
             stuck = ~(step > 2 * info.eps * t0 + info.tiny)
             state = state._replace(pid=pid, step=step)
@@ -107,6 +118,7 @@ class Landing(diffrax.AbstractAdaptiveStepSizeController):
         done = start >= self.end
         failure = RESULTS.where(finite, RESULTS.dt_min_reached, RESULTS.nonfinite)
         result = RESULTS.where(stuck & ~(done & keep), failure, RESULTS.successful)
+        result = RESULTS.where(state.rest.stiff, FOUND_STIFF, result)
         start, target = (jnp.where(done, self.beyond, t) for t in (start, self.aim(start, state)))
         return keep, start, target, False, state, result
 

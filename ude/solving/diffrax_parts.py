@@ -18,6 +18,7 @@ from ude.core.jaxprs import all_equations
 from ude.core.problem import STIFF, Plan, Problem, Trail
 from ude.core.solution import Status
 from ude.solving.diffrax_control import Landing
+from ude.solving.diffrax_rest import RestRule
 from ude.solving.diffrax_steps import FOUND_STIFF, Crossing
 
 SOLVERS = {"tsit5": diffrax.Tsit5, "dopri8": diffrax.Dopri8, "kvaerno5": diffrax.Kvaerno5}
@@ -60,13 +61,20 @@ def status_of(result: Any) -> Array:
     return status
 
 
-def make_controller(plan: Plan, problem: Problem[Array], landings: Array, end: Array) -> Landing:
+def make_controller(
+    plan: Plan, method: Any, problem: Problem[Array], landings: Array, end: Array, watch: bool
+) -> Landing:
     # diffeqsolve's own first step is 0.01, whatever the unit of time.
     first, (rtol, dt) = 1e-3 * end, problem.control
-    if any(eqn.primitive.name in _STEEP_AT_ZERO for eqn in all_equations(plan.field.jaxpr)):
+    names = {eqn.primitive.name for eqn in all_equations(plan.field.jaxpr)}
+    if names.intersection(_STEEP_AT_ZERO):
         # The error of a step that starts at a root's zero is many times its estimate.
         first = jnp.where((problem.y0 == 0).any(), 1e-6 * first, first)
-    return Landing(rtol, problem.atol, dt, landings, end, 2 * end + 1, first, plan.fixed)
+    # A callback may refuse the states that the probe tries, such as those just below zero.
+    blind = plan.fixed or any("callback" in name for name in names)
+    blind = blind or isinstance(make_solver(method, True), diffrax.AbstractImplicitSolver)
+    resting = None if blind else RestRule(plan.max_steps, watch)
+    return Landing(rtol, problem.atol, dt, landings, end, 2 * end + 1, first, plan.fixed, resting)
 
 
 def assemble(
@@ -84,7 +92,7 @@ def assemble(
     return (
         make_term(plan),
         Crossing(solver, stops, end, rtol, problem.atol, reverse and not plan.fixed, watch),
-        make_controller(plan, problem, landings, end),
+        make_controller(plan, method, problem, landings, end, watch),
         (sign, jumps, problem.rows, problem.params),
     )
 

@@ -60,7 +60,7 @@ class _Loop:
         self.next_save = jnp.searchsorted(self.saves, self.saves, side="right").astype(jnp.int32)
         rtol, atol = still.control[0], still.atol
         landings = jnp.sort(jnp.concatenate([jnp.abs(still.stops), self.saves]))
-        self.controller = diffrax_parts.make_controller(plan, still, landings, end)
+        self.controller = diffrax_parts.make_controller(plan, method, still, landings, end, watch)
         solver = _with_tolerances(diffrax_parts.make_solver(method, reverse), self.controller)
         self.interpolates, guarded = diffrax_parts.interpolates(solver), reverse and not plan.fixed
         self.solver = Crossing(solver, still.stops[:0], end, rtol, atol, guarded, watch)

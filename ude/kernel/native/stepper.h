@@ -35,7 +35,8 @@ struct Progress {
 };
 
 struct Stepper : Progress {
-  V end, sign, rtol, dt, atol[DC];
+  V end, sign, rtol, atol[DC];
+  V dt;  // the fixed step, or else the longest one while states rest
   i64 group, member[W];
   const real* save_times[W];
   real* saved[W];
@@ -138,16 +139,18 @@ struct Stepper : Progress {
     active |= fresh;
     for (M due; any(due = fresh & (next_save <= 0));) emit(launch, w, due, y);
     if (HAS_STOPS) cross_stops(launch, w, fresh & (end > 0));
-    const M broken = fresh & no(first_step(launch, w, fresh));
-    status = select(fresh, select(broken, all_int(NOT_FINITE), all_int(OK)), status);
+    M stiff = {};
+    const M broken = fresh & no(first_step(launch, w, fresh, stiff));
+    const I outcome = select(broken, all_int(NOT_FINITE), select(stiff, all_int(STIFF), all_int(OK)));
+    status = select(fresh, outcome, status);
     // A backward pass needs the first slope on its tape, so it takes that slope again.
     restart = BACKWARD ? restart | fresh : restart & old;
-    finish(launch, broken | (fresh & no(end > 0)));
+    finish(launch, broken | stiff | (fresh & no(end > 0)));
   }
 
   // Sets the first slope, and a step from the time scale that two slopes show. Neither the units
   // of time nor those of the state change the result. Returns whether the start is finite.
-  FN M first_step(const Launch& launch, const Weights& w, M fresh) {
+  FN M first_step(const Launch& launch, const Weights& w, M fresh, M& stiff) {
     V f[2][D], point[D], memo[MEMO + 1], scale[DC];
     V size = all(real(1)), rate = all(real(0)), bend = rate, probe = rate, state_probe = rate, trial = rate;
     STATES(d, D) point[d] = y[d];
@@ -156,9 +159,19 @@ struct Stepper : Progress {
     V largest = rate;
     STATES(d, DC) largest = at_least(largest, rough_ratio(m_abs(y[d]), atol[d]));
     largest = at_most(largest, all(1 / EPS / EPS));
-    NO_UNROLL for (int i = 0; i < 2; ++i) {
-      rhs(w, sign * trial, point, f[1], memo);
-      if (i) break;
+    Probe rest;
+    // One loop serves every purpose, since each call of the model is a copy of it.
+    NO_UNROLL for (int i = 0; i < 2 + PROBES; ++i) {
+      rhs(w, i == 1 ? sign * trial : all(real(0)), point, f[1], memo);
+      if (i == 1) {
+        STATES(d, DC) bend = at_least(bend, rough_ratio(m_abs(f[1][d] - f[0][d]), scale[d]));
+        if (!MINDS_REST || !any(fresh & rest.begin(y, f[0], f[1], trial, rtol, atol))) break;
+      }
+      if (i > 1) rest.turn(f[0], f[1]);
+      if (i > 0) {
+        rest.nudge(y, point);
+        continue;
+      }
       STATES(d, D) f[0][d] = f[1][d];
       STATES(d, DC) {
         scale[d] = m_fma(rtol, at_least(m_abs(y[d]), largest * atol[d]), atol[d]);
@@ -171,10 +184,15 @@ struct Stepper : Progress {
       trial = select(rate > 0, at_most(rough_ratio(all(real(0.01)), rate), real(1e-3) * end), real(1e-6) * end);
       STATES(d, D) point[d] = m_fma(sign * trial, f[0][d], y[d]);
     }
-    STATES(d, DC) bend = at_least(bend, rough_ratio(m_abs(f[1][d] - f[0][d]), scale[d]));
     rate = at_least(rate, rough_ratio(rough_sqrt(rough_ratio(bend, size)), rough_sqrt(trial)));
     const V step = rough_ratio(rough_exp2(rough_log2(size) * real(-1.0 / ERROR_ORDER)), rate);
     h = select(fresh, at_least(at_most(100 * trial, step), real(1e-3) * trial), h);
+#if MINDS_REST
+    const V longest = rest.longest_step();
+    if (WATCHES && launch.stiff_kernel) stiff = fresh & rest.decays() & (end > real(STEPS_LEFT) * longest);
+    dt = select(fresh, select(end < real(0.5) * real(launch.max_steps) * longest, longest, all(INFINITE)), dt);
+    h = select(fresh, at_most(h, EARLY * dt), h);
+#endif
     STATES(d, D) slope[d] = select(fresh, f[0][d], slope[d]);
     return (state_probe == 0) & ((probe == 0) | no(end > 0));
   }
@@ -208,6 +226,11 @@ struct Stepper : Progress {
     } else {
       accepted &= norm <= real(DC);
       adapt(select(finite, norm * (real(1) / DC), all(INFINITE)), size, accepted, lands);
+      if (MINDS_REST && any(active & (dt < INFINITE))) {
+        M still = {};
+        STATES(d, DC) still |= m_abs(step.y1[d] - y[d]) <= STILL * size_of(y[d], rtol, atol[d]);
+        h = select(still, at_most(h, at_most(dt, EARLY * dt + RAMP * to)), h);
+      }
       stuck = no(h > m_fma(s, all(2 * EPS), all(TINY)));
     }
     attempts += ones(active), steps += ones(accepted);
