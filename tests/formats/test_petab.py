@@ -331,6 +331,23 @@ def test_events_at_the_start_and_together_and_without_end(sbml, petab):
     assert problem.score({"first": 1})["nll"] is None
 
 
+@pytest.mark.slow
+def test_a_time_of_equality_fires_once_where_a_period_starts_or_ends(sbml, petab):
+    events = [("time == 1 || time == 2 || time == 3", {"x": "x + 1"}), ("time > 0", {"x": "100"})]
+    sbml(parameters={"x": 0, "k": 1}, events=events)
+    petab_rows = "".join(f"\nx_|{e}|{t}|0" for e in ("", "e") for t in (2, 3, "inf"))
+    path = petab(
+        2,
+        parameter="parameterId|nominalValue|estimate\nk|1|true",
+        condition="conditionId|targetId|targetValue\nset|x|10",
+        experiment="experimentId|time|conditionId\ne|0|\ne|2|set",
+        observable="observableId|observableFormula|noiseFormula\nx_|k*x|1",
+        measurement=f"observableId|experimentId|time|measurement{petab_rows}",
+    )
+    found = ude.read_petab(path, method="tsit5").simulate()["simulation"]
+    np.testing.assert_allclose(found, [102, 103, 103, 11, 12, 12])
+
+
 EXTENSION = "extensions: {x: {version: '1', required: true}}\n"
 
 

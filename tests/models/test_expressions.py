@@ -42,6 +42,20 @@ VALUES = {
 }
 
 
+@pytest.mark.parametrize("engine", [pytest.param("diffrax", marks=pytest.mark.slow), "fused"])
+@pytest.mark.parametrize("dtype", ["float64", pytest.param("float32", marks=pytest.mark.slow)])
+def test_the_logarithm_of_an_exact_power_is_whole(equations, engine, dtype):
+    texts = {"x": "0", "y": "0", "a": "floor(log10(x)) + ceil(log10(x))"}
+    model = equations(texts | {"b": "floor(log2(y)) + ceil(log2(y))"})
+    most = np.finfo(dtype).maxexp * 3 // 10 - 1
+    powers = np.arange(-most, most + 1)
+    y0s = np.array([[float(f"1e{n}"), 2.0 ** (3 * n + n % 3), 0, 0] for n in powers], dtype)
+    y0s = np.concatenate([y0s, np.array([[999.99, 8.0001, 0, 0]], dtype)])
+    found = ude.solve_ensemble(model, y0s, [0, 1], engine=engine, method="tsit5", dt=1).ys[:, 1, 2:]
+    expected = [*(2 * np.stack([powers, 3 * powers + powers % 3], axis=1)), [5, 7]]
+    np.testing.assert_allclose(found, expected, atol=0.01)
+
+
 def test_values_match_python_arithmetic(equations):
     model = equations({"x": "0", **{f"s{i}": text for i, text in enumerate(VALUES)}})
     found = model(0.0, jnp.full(len(VALUES) + 1, X))[1:]

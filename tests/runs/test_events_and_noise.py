@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 
@@ -50,6 +51,79 @@ simulate: {times: [0, 3]}
     sol = ude.solve(model, np.zeros(3), [0, 0.5, 1.5, 3], method="tsit5")
     assert sol.ys[:, 2].tolist() == [0, 0, 1, 11]
     np.testing.assert_allclose(sol.events.ts[:3], [1, 1, 2], rtol=1e-4)
+
+
+COUNTED = {
+    "flag >= 1": 1,
+    "flag == 2": 1,
+    "flag >= 0": 0,
+    "h >= 0.3": 1,
+    "g >= 0.7": 1,
+    "late >= 0 and t > T + 0.2": 1,
+    "jumped >= 1": 0,
+    "t > T": 1,
+    "t >= T": 0,
+    "t == T + 1 or t == T + 2": 2,
+    "t == T + 1 and flag > 1": 0,
+    "t == T + 2 and flag > 1": 1,
+    "t != T + 1": 1,
+}
+
+
+@pytest.mark.parametrize(
+    ("start", "precision", "method"),
+    [
+        (0, "float64", "tsit5"),
+        pytest.param(5, "float32", "tsit5", marks=pytest.mark.slow),
+        pytest.param(-1, "float64", "dopri8", marks=pytest.mark.slow),
+    ],
+)
+def test_an_event_fires_each_time_that_its_test_turns_true(config, start, precision, method):
+    """Some tests rest at equality for a while, and then go on into where they hold."""
+    text = f"""
+model:
+  parameters: {{T: {start}}}
+  states: {{flag: 0, h: 0, v: 1, g: 0, w: 1, late: 0, jumped: 2}}
+  equations: {{flag: 0, h: v, v: 0, g: w, w: 0, late: flag > 1, jumped: 1}}
+  events:
+    raised: {{when: t >= T + 0.5, set: {{flag: 1, jumped: 1}}}}
+    again: {{when: t >= T + 1.5, set: {{flag: 2, v: 1}}}}
+    halted: {{when: h >= 0.3, set: {{v: 0}}}}
+    paused: {{when: g >= 0.7, set: {{w: 0}}}}
+    resumed: {{when: w == 0, set: {{w: 2}}}}
+simulate: {{times: [0, 1]}}
+"""
+    watchers = (f"model.events.e{i}={{when: {w}, set: {{v: v}}}}" for i, w in enumerate(COUNTED))
+    parts, data = ensemble(config(text, *watchers))
+    y0 = parts.initial({}, data.first)[0].astype(precision)
+    with jax.enable_x64(precision == "float64"):
+        sol = ude.solve(parts.model, y0, [start, start + 3], method=method)
+    counts = np.bincount(np.asarray(sol.events.index) + 1, minlength=6 + len(COUNTED))[6:]
+    assert dict(zip(COUNTED, counts.tolist(), strict=True)) == COUNTED
+    np.testing.assert_allclose(np.asarray(sol.ys)[-1, [1, 3]], [0.3 + 1.5, 0.7 + 2 * 2.3], 1e-5)
+
+
+@pytest.mark.slow
+def test_times_of_equality_have_derivatives_and_are_met_backwards(config):
+    text = """
+model:
+  parameters: {T: 1}
+  states: {x: 0, v: 0}
+  equations: {x: v, v: 0}
+  events:
+    twice: {when: t == T or t == 2*T, set: {v: v + 1}}
+    once: {when: t == 2.5, set: {x: x + 10}}
+simulate: {times: [0, 1]}
+"""
+    model = ensemble(config(text))[0].model
+
+    def end(at, ts):
+        return ude.solve(model, np.zeros(2), ts, {"T": at}, method="tsit5").ys[-1, 0]
+
+    with jax.enable_x64():
+        ends = jax.jit(lambda ts: jax.jvp(lambda at: end(at, ts), (1.0,), (1.0,)))
+        assert ends(np.array([0.0, 3])) == pytest.approx((10 + 2 + 1, -3))
+        assert ends(np.array([3.0, 0])) == pytest.approx((10 - 2 - 1, -3))
 
 
 @pytest.mark.slow

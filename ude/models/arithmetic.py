@@ -51,6 +51,15 @@ power = _with_partials(
 )
 
 
+def _whole_if_near(x: Array) -> Array:
+    """log(1000)/log(10) misses 3 by a rounding, which `floor` would make a whole unit."""
+    whole = jnp.floor(x + 0.5)
+    return jnp.where(jnp.abs(x - whole) <= 2 * jnp.finfo(x.dtype).eps * jnp.abs(whole), whole, x)
+
+
+whole_if_near = _with_partials(_whole_if_near, lambda _, x: jnp.ones_like(x))
+
+
 def gated(smooth: Array, function: Callable[..., Array], *args: Array) -> Array:
     """`function(*args)`, with derivatives of zero where `smooth` is false."""
 

@@ -80,7 +80,7 @@ class Equations(SelfTimed):
             return Event(
                 lambda t, y, args: self.at(t, y, args)([trigger.margin])[0],
                 lambda t, y, args: jnp.stack(self.at(t, y, args)(trigger.after)),
-                direction="up",
+                direction="both" if trigger.both_ways else "up",
                 stop=trigger.stop,
             )
 

@@ -18,7 +18,7 @@ from jax.scipy.special import erf
 from jaxtyping import Array
 
 from ude.models import arithmetic
-from ude.models.graph import LEAVES, Graph
+from ude.models.graph import LEAVES, LOGS_OF_BASES, Graph
 from ude.models.syntax import COMPARISONS
 
 _INF = math.inf
@@ -100,6 +100,9 @@ class Evaluation:
             return self._network(self.leaves[op][str(value)], jnp.stack(xs), risky)
         if op == "output":
             return xs[0][value]
+        if op == "instant":  # for how long `t == x` holds in an event's test
+            info = np.finfo(self.dtype)
+            return jnp.abs(xs[0]) * float(info.eps) ** 0.75 + 100 * float(info.tiny)
         if op in ("*", "/", "neg"):
             return self._product(index, xs, risky)
         if op == "^" and self._constants.get(args[1], 0.5).is_integer():
@@ -132,6 +135,8 @@ class Evaluation:
         else:
             self._risky.add(index)
             out = self._short_of_pole(index, arithmetic.divide(*xs))
+        if op == "/" and self._changes_base(*args):
+            out = arithmetic.whole_if_near(out)
         # (y > 1)*sqrt(y - 1) is a branch, like where().
         switches = [self._off[a] for a in (args if op == "*" else args[:1]) if a in self._off]
         if switches:
@@ -139,6 +144,11 @@ class Evaluation:
             if index in self._risky:
                 out = jnp.where(self._off[index], 0, out)
         return out
+
+    def _changes_base(self, above: int, below: int) -> bool:
+        """Whether a quotient is a logarithm to another base, which is how log10 is written."""
+        top, bottom = self.graph.nodes[above], self.graph.nodes[below]
+        return top.op == "log" and (bottom.op == "log" or bottom.value in LOGS_OF_BASES)
 
     def _short_of_pole(self, index: int, out: Array) -> Array:
         """y/(K + y) with a tiny K is flat on both sides of zero, so a step could pass unnoticed.

@@ -10,6 +10,7 @@ from ude.models.source import suggestion
 from ude.models.syntax import Expression, Step
 
 LEAVES = ("number", "time", "state", "parameter", "input", "covariate")
+LOGS_OF_BASES = {math.log(base): base for base in (2.0, 10.0)}
 _ALIASES = {"ln": "log", "pow": "^", "mod": "%", "step": "heaviside"} | {
     f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")
 }

@@ -106,7 +106,7 @@ def assemble(declared: Declarations, dataset: Dataset, *, python: Any = None) ->
         if amount in inputs:  # the rate of its infusions
             rates[state] = builder.node("+", rates[state], builder.node("input", value=amount))
     observed = [builder.add(expression) for expression in declared.observed.values()]
-    triggers = tuple(add_event(builder, states, event) for event in declared.events.values())
+    triggers = tuple(add_event(builder, rates, event) for event in declared.events.values())
     noise = {state: builder.add(expression) for state, expression in declared.noise.items()}
     noisy = tuple(noise.get(s, builder.node("number", value=0.0)) for s in states if noise)
     nodes = (tuple(rates.values()), tuple(observed), triggers, noisy)

@@ -16,7 +16,7 @@ class Watch(NamedTuple):
     """Where each condition stands."""
 
     side: Float[Array, " e"]
-    """Its sign, or the one it is heading for while it is still at zero. 0 if neither is known."""
+    """Its sign, or the one it is heading for while it is still at zero. 0 if it rests there."""
     slack: Float[Array, " e"]
     """While it is still at zero, how far rounding may have put it on the wrong side."""
     reach: Float[Array, " e"]
@@ -28,6 +28,10 @@ class Watch(NamedTuple):
 
     def crossed(self, values: Array) -> Array:
         return ~(self.margins(values) > 0)
+
+    def hovers(self, values: Array) -> Array:
+        """Whether it has reached zero or passed it, though by no more than rounding."""
+        return (self.side * values <= 0) & (jnp.abs(values) < self.slack)
 
 
 class Finding(NamedTuple):
@@ -51,6 +55,7 @@ def search(
     """
     times = size * np.linspace(0, 1, _SAMPLES + 1, dtype=size.dtype)
     values = jax.vmap(conditions)(times)
+    watch = _with_sides(watch, values)
     growth, last = _growth(watch.margins(values), watch.reach), values[-1]
     dips = size * _lowest(watch.margins(values))
     times = jnp.concatenate([times, dips])
@@ -69,9 +74,19 @@ def search(
     snap = (size - time <= blur) & jnp.all(watch.crossed(last) >= watch.crossed(found))
     reach = jnp.fmax(watch.reach, jnp.where(times[:, None] < time, jnp.abs(values), 0).max(axis=0))
     time, found = jnp.where(snap, size, time), jnp.where(snap, last, found)
-    side = jnp.where(watch.side == 0, jnp.sign(found), watch.side)
-    watch, due = Watch(side, watch.slack * jnp.abs(watch.side), reach), watch.crossed(found)
-    return Finding(time, watch, due, jnp.isnan(found).any(), growth)
+    watch = watch._replace(reach=reach)
+    return Finding(time, watch, watch.crossed(found), jnp.isnan(found).any(), growth)
+
+
+def _with_sides(watch: Watch, values: Float[Array, "s e"]) -> Watch:
+    """A condition that rests at zero has not crossed when it leaves, whichever way it goes."""
+    gone = jnp.abs(values) > watch.slack
+    # One that only starts slowly, as a ball does from rest, is still near zero at the step's end.
+    late = (values[1] == values[0]) & (jnp.abs(values[-1]) > 1e6 * watch.slack)
+    rests = watch.hovers(values[0]) & (late | (values[-1] == values[0]))
+    first = jnp.take_along_axis(values, jnp.argmax(gone, axis=0)[None], 0)[0]
+    heading = jnp.where(gone.any(axis=0), jnp.sign(first), 0)
+    return watch._replace(side=jnp.where(rests | (watch.side == 0), heading, watch.side))
 
 
 def _lowest(margins: Float[Array, "s e"]) -> Float[Array, " e"]:
@@ -98,7 +113,7 @@ def _refine(
     conditions: Conditions, watch: Watch, low: Array, below: Array, high: Array, above: Array
 ) -> tuple[Array, Array, Watch]:
     """The Illinois method, to the last bits. It gives the end of the bracket that has crossed."""
-    gap = jnp.finfo(high.dtype).eps * high
+    gap = jnp.maximum(jnp.finfo(high.dtype).eps * high, jnp.finfo(high.dtype).tiny)
 
     def is_open(carry: tuple) -> Bool[Array, ""]:
         return carry[2] - carry[0] > 3 * gap

@@ -135,7 +135,8 @@ class _Loop:
             t0, t1, now.y, y1, args, error, order, old
         )
 
-        size, ulp = t1 - t0, jnp.finfo(t1.dtype).eps * t1
+        size, eps = t1 - t0, jnp.finfo(t1.dtype).eps
+        ulp = eps * jnp.maximum(t1, eps * self.system.end)  # or a root at 0 is chased without end
 
         def point(part: Array, y1: Array, dense: Any) -> tuple[Array, Array]:
             inside = self.solver.interpolation_cls(t0=0 * size, t1=size, **dense).evaluate(part)

@@ -69,7 +69,19 @@ def _trace(event: Any, name: str, trace: Tracing) -> Trigger:
 
     direction = _DIRECTIONS[options.choose("direction", event.direction, tuple(_DIRECTIONS))]
     reset = None if event.reset is None else trace(event.reset, state)
-    return Trigger(trace(event.condition, one_number), reset, direction, bool(event.stop))
+    condition, (*_, has_breaks, _) = trace(event.condition, one_number), trace.context
+    condition = _exact_at_start(condition) if has_breaks else condition
+    return Trigger(condition, reset, direction, bool(event.stop))
+
+
+def _exact_at_start(field: Field) -> Field:
+    """A row's first two cells keep the time off the breaks, so t > 0 would hold from the start."""
+
+    def function(time: Array, y: Array, row: Array, *params: Array) -> Any:
+        free = row.at[:2].set(jnp.array([-jnp.inf, jnp.inf], row.dtype))
+        return field.function(time, y, jnp.where(time == 0, free, row), *params)
+
+    return dataclasses.replace(field, key=(field.key, "exact at start"), function=function)
 
 
 def read_result(

@@ -154,16 +154,19 @@ def _rearm(
 ) -> Watch:
     """The side of a condition that is still at zero is the one to which it is moving.
 
-    So a ball that has bounced is above the floor, though rounding has left it just below.
+    So a ball that has bounced is above the floor, though rounding has left it just below. One
+    that was resting at zero has not crossed when a jump moves it, or sets it moving.
     """
+    woken = (old.rates == 0) & ((new.rates != 0) | (new.values != old.values))
+    renewed = acted | first | (woken & watch.hovers(old.values))
     at_zero = jnp.abs(new.values) <= new.rounding + jnp.where(smooth, 2 * jnp.abs(old.values), 0)
     passes = ~fired | ((watch.side * old.rates < 0) & (watch.side * new.rates < 0))
     heading = jnp.where(passes, -watch.side, watch.side)
-    heading = jnp.where(first, jnp.sign(jnp.nan_to_num(new.rates)), heading)
+    heading = jnp.where(acted & smooth, heading, jnp.sign(jnp.nan_to_num(new.rates)))
     side = jnp.where(at_zero, heading, jnp.sign(new.values))
     slack = jnp.abs(new.values) + new.rounding + 4 * jnp.finfo(side.dtype).tiny
     return Watch(
-        jnp.where(acted | first, side, watch.side),
-        jnp.where(acted | first, jnp.where(at_zero, slack, 0), watch.slack),
+        jnp.where(renewed, side, watch.side),
+        jnp.where(renewed, jnp.where(at_zero, slack, 0), watch.slack),
         jnp.fmax(watch.reach, jnp.where(first, jnp.abs(new.values), 0)),
     )

@@ -17,6 +17,16 @@ def tests(model: Equations, t: Any, y: Float[Array, " n"]) -> Bool[Array, " even
     return jnp.array(holding, bool)
 
 
+def opened(
+    model: Equations, t: Any, y: Float[Array, " n"], held: Bool[Array, " events"], instant: float
+) -> tuple[Float[Array, " n"], Any]:
+    """The state and the time an instant after the start of a period, with its events done."""
+    if any(node.op == "instant" for node in model.system.graph.nodes):  # as in t == 1 or t == 2
+        y = fired(model, t, y, held)
+        held = tests(model, t, y)
+    return fired(model, t + instant, y + instant * model(t, y), held), t + instant
+
+
 def fired(
     model: Equations, t: Any, y: Float[Array, " n"], held: Bool[Array, " events"]
 ) -> Float[Array, " n"]:

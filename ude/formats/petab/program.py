@@ -55,7 +55,8 @@ class Program:
         }
         """The node of the compartment of each species that is solved for as an amount."""
         states = tuple(symbols.rates)
-        triggers = tuple(add_event(builder, states, event) for event in symbols.events.values())
+        by_state = dict(zip(states, rates, strict=True))
+        triggers = tuple(add_event(builder, by_state, event) for event in symbols.events.values())
         self.system = System(builder.graph(), states, rates, observed, triggers)
         self.eager = np.array([name in files.model.eager for name in symbols.events], bool)
 
@@ -180,3 +181,4 @@ class Program:
         followed = np.arange(1, length + 1) < np.array([[len(e.timed)] for e in self.experiments])
         ends = self.saves[..., -1:] + np.where(followed, -1, 1)[..., None] * self.instant
         self.saves = np.minimum(self.saves + self.instant, ends)
+        self.starts[:, 1:] += self.instant * ~followed[:, :-1]  # padding must not turn time back

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from ude.core.solution import Solution
-from ude.formats.petab.firing import fired, tests
+from ude.formats.petab.firing import fired, opened, tests
 from ude.formats.petab.hybrid import Wired
 from ude.formats.petab.parameters import Parameters
 from ude.formats.petab.program import Program, Setting
@@ -159,8 +159,8 @@ class Simulator:
     ) -> tuple[State, Solution]:
         model, y = self.model(values, state), state.y
         if events := model.events():
-            y, t0 = y + self.program.instant * model(t0, y), t0 + self.program.instant
-            y, ts = fired(model, t0, y, state.held), jnp.maximum(ts, t0)
+            y, t0 = opened(model, t0, y, state.held, self.program.instant)
+            ts = jnp.maximum(ts, t0)
         forcing = {"breaks": self.breaks and self.breaks(model, None), "events": events or None}
         solution = solve(model, y, ts, t0=t0, **forcing, **options._asdict())
         y = solution.ys[-1]
