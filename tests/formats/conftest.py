@@ -44,7 +44,7 @@ def sbml_text(
             getattr(each, f"set{key}")(value)
     for name, value in dict(parameters).items():
         valued(model.createParameter(), name, value)
-    for name, text in dict(starts).items():
+    for name, text in dict(starts if level > (2, 1) else ()).items():
         math(model.createInitialAssignment(), text).setSymbol(name)
     for name, text in dict(rules).items():
         make = {"'": model.createRateRule, "0": model.createAlgebraicRule}.get(name[-1])

@@ -9,7 +9,10 @@ import pytest
 
 import ude
 from ude.api.simulate import ensemble
+from ude.runs import forward
 from ude.runs.config import read_config
+from ude.runs.resolved import resolved
+from ude.runs.setup import prepare
 
 pytestmark = pytest.mark.usefixtures("x64")
 TIMES = "simulate.times=[0, 1]"
@@ -40,6 +43,7 @@ FORMULAS = {
     "quotient(-7, 2) + 10*rem(-7, 2) + ceil(x) + floor(-x) + max(x, 1, -2) + abs(-x)": -11.5,
     "exponentiale + pi + avogadro*1e-23 + 1.1e-5*time": math.e + math.pi + 6.02214179 + 2.2e-5,
     "hill(twice(x), x + 1) + t + data": 1 / 2.5 + 5 + 7,
+    "floor(log10(2000*x)) + floor(log(3, 486*x))": 3 + 5,
     "rateOf(x) + rateOf(t)": -1.5,
     "and(4*x) + or(3) + and() + or()": 3,
     "+".join(["x"] * 400): 200,
@@ -120,6 +124,128 @@ def test_events_keep_their_meaning_when_they_meet(sbml):
     assert {name: end[name] for name in expected} == pytest.approx(expected)
 
 
+@pytest.mark.parametrize("precision", ["float64", pytest.param("float32", marks=pytest.mark.slow)])
+def test_a_value_at_an_event_s_own_time_is_after_it_if_the_trigger_holds_there(sbml, precision):
+    counts = {
+        **{"time >= 2.5": 1, "time == 1 || time == 2.5": 2, "due": 1, "!(time < T + 1)": 1},
+        **{"time > 2.5": 0, "2*time > 5": 0},
+    }
+    names = [f"n{i}" for i in range(len(counts))]
+    path = sbml(
+        parameters=dict.fromkeys(names, 0) | {"T": 1.5, "due": None},
+        rules={"due": "time - T >= 1"},
+        events=[(when, {n: f"{n} + 1"}) for when, n in zip(counts, names, strict=True)],
+    )
+    solver = f"solver={{method: tsit5, precision: {precision}}}"
+    kept = path.with_name("kept.yaml")
+    kept.write_text(resolved(read_config(path, ["simulate.times=[2.5]", solver]), {}))
+    config = read_config(kept)
+    run = forward.simulate(*ensemble(config), config.keys.solver)
+    assert run.states[0][0].tolist() == list(counts.values())
+
+
+def test_a_start_is_checked_with_the_config_s_own_values(sbml):
+    events = [("x > limit", {"x": "0"}, {"eager": True})]
+    path = sbml(parameters={"x": 1, "limit": 0}, rules={"x'": "1"}, events=events)
+    assert opened(path, "model.parameters.limit=2")[0] == {"x": 1}
+    with pytest.raises(ude.InputError, match="fires at the start"):
+        opened(path, "model.parameters.limit=2", "model.states.x=3")
+    with pytest.warns(ude.UdeWarning, match="That depends on limit"):
+        read_config(path, ["model.parameters.limit={guess: 2}"])
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        ["model.replace.cell=2 + t"],
+        ["model.replace.g=1 + t/2"],
+        ["model.states.g=1", "model.equations.g=0.5"],
+    ],
+)
+def test_a_compartment_that_a_config_lets_grow_dilutes(sbml, changes):
+    path = sbml(
+        compartments={"cell": None},
+        species={"A": 3},
+        parameters={"g": 1, "seen": 0},
+        rules={"cell": "2*g", "seen'": "A"},
+    )
+    start, rates = opened(path, *changes)
+    assert start["A.amount"] == 6
+    assert rates(2, **start | {"g": 2})["seen"] == pytest.approx(6 / 4)
+    assert "A.amount" not in opened(path, "model.replace.cell=4*g")[0]
+
+
+def test_rate_of_follows_the_config_s_equation(sbml):
+    path = sbml(parameters={"x": 0, "y": 0, "k": 1}, rules={"x'": "1", "y'": "rateOf(x)+rateOf(k)"})
+    assert opened(path, "model.equations.x=7")[1](0, x=0, y=0) == {"x": 7, "y": 7}
+    with pytest.raises(ude.InputError, match=r"uses rateOf\(k\)"):
+        opened(path, "model.replace.k=t")
+
+
+def test_initial_values_hold_at_zero_unless_a_start_is_set(sbml, tmp_path):
+    path = sbml(parameters={"x": None}, starts={"x": "1 + time"}, rules={"x'": "1"})
+    (tmp_path / "d.csv").write_text("t,x\n3,4\n4,5\n")
+
+    def start(source, *overrides):
+        config = read_config(source, overrides)
+        (tmp_path / "kept.yaml").write_text(resolved(config, {}))
+        parts, data = ensemble(config)
+        return data.t0[0], parts.initial({}, data.first)[0, 0]
+
+    for times in ("simulate.times=[3, 4]", "data.path=d.csv"):
+        assert start(path, times) == start(tmp_path / "kept.yaml") == (0, 1)
+        assert start(path, times, "data.start=2") == start(tmp_path / "kept.yaml") == (2, 3)
+    with pytest.raises(ude.InputError, match=r"set data\.start"):
+        start(path, "simulate.times=[-1, 1]")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("truth", ["model.xml", "{sbml: model.xml}"])
+def test_generated_data_start_at_zero_too(sbml, tmp_path, truth):
+    path = sbml(parameters={"x": 1}, rules={"x'": "1"})
+    generate = f"data.generate={{times: [3, 4], model: {truth}}}"
+    (tmp_path / "c.yaml").write_text("model: {states: {x: data}, equations: {x: 1}}")
+    for source, t0 in ((path, 0), (tmp_path / "c.yaml", 3)):
+        data = ensemble(read_config(source, [generate]))[1]
+        assert (data.t0[0], *data.ys[0][:, 0]) == pytest.approx((t0, 4, 5))
+
+
+def test_a_column_of_a_diluted_species_is_not_dropped_silently(sbml, tmp_path):
+    path = sbml(species={"A": 1}, parameters={"x": 0}, rules={"cell'": "1", "x'": "A"})
+    (tmp_path / "d.csv").write_text("t,x,A\n0,0,1\n1,0.7,0.5\n")
+    with pytest.warns(ude.UdeWarning, match='the column "A" is not used'):
+        prepare(read_config(path, ["data.path=d.csv"]))
+
+
+@pytest.mark.parametrize(
+    ("old", "same", "other"),
+    [
+        ("<kineticLaw", 'substanceUnits="mole"', 'substanceUnits="item"'),
+        ('<species id="A"', 'spatialSizeUnits="litre"', 'spatialSizeUnits="dimensionless"'),
+    ],
+)
+def test_units_that_early_versions_convert_are_refused(conversion, old, same, other):
+    text = (path := conversion(level=(2, 1))).read_text()
+    path.write_text(text.replace(old, f"{old} {same}"))
+    assert opened(path)[0] == {"A": 9, "B": 9}
+    path.write_text(text.replace(old, f"{old} {other}"))
+    with pytest.raises(ude.InputError, match="an implied conversion of units"):
+        opened(path)
+
+
+def test_conversion_factors_scale_reactions_only(sbml):
+    path = sbml(
+        compartments={"cell": 2},
+        species={"A": 1, "B": {"InitialAmount": 2, "ConversionFactor": "own"}, "C": 1},
+        parameters={"own": 5, "shared": 3},
+        rules={"C'": "B"},
+        reactions=[("r", "A + A -> B", "7")],
+    )
+    path.write_text(path.read_text().replace("<model", '<model conversionFactor="shared"'))
+    start, rates = opened(path)
+    assert rates(0, **start) == {"A": -2 * 7 * 3 / 2, "B": 7 * 5 / 2, "C": 1}
+
+
 @pytest.mark.parametrize(
     ("parts", "message"),
     [
@@ -130,14 +256,15 @@ def test_events_keep_their_meaning_when_they_meet(sbml):
         ({"rules": {"x'": "unset"}}, "unset has no value"),
         ({"events": [("x > 1", {"x": "0"}, {"delay": "1"})]}, "an event with a delay"),
         ({"events": [("x > 0", {"x": "0"}, {"eager": True})]}, "fires at the start"),
-        ({"events": [("time == 1 || time == 2", {"x": "0"})]}, "the time for equality"),
+        ({"events": [("time == x || time == 2", {"x": "0"})]}, "the time for equality"),
+        ({"rules": {"y": "y + time"}, "events": [("y > 1", {"x": "0"})]}, "itself"),
         ({"events": [("x > 2", {"x": "0"}, {"priority": "x"})] * 2}, "priority .* is a formula"),
         ({"events": [("x > 2", {"x": "0"}, {"priority": "1"})] * 2}, "a random order"),
     ],
 )
 def test_what_is_not_supported_is_refused_by_name(sbml, parts, message):
     with pytest.raises(ude.InputError, match=message):
-        opened(sbml(parameters={"x": 1, "unset": None}, **parts))
+        opened(sbml(parameters={"x": 1, "y": 0, "unset": None}, **parts))
 
 
 @pytest.mark.parametrize(
@@ -148,6 +275,7 @@ def test_what_is_not_supported_is_refused_by_name(sbml, parts, message):
         ('symbol="B"', 'symbol="A"', "A has two initial assignments"),
         ("<ci> a0 </ci>", "<cn> 2,5 </cn>", '"2,5" is not a decimal number'),
         ("<ci> a0 </ci>", '<cn type="integer"> 2.5 </cn>', "of the type integer"),
+        ('initialConcentration="9"', 'initialConcentration="9" initialAmount="1"', "A has both"),
         ('fast="false"', 'fast="true"', r'a fast reaction \("fwd"\)'),
         (
             ' level="3"',
@@ -247,3 +375,17 @@ def test_an_exported_model_is_valid_and_has_the_same_equations(tmp_path):
         ude.write_sbml(tmp_path / "c.yaml", path)
     with pytest.raises(ude.InputError, match="`networks` cannot become SBML"):
         ude.write_sbml("example:hare_lynx", path, overwrite=True)
+
+
+@pytest.mark.parametrize(
+    "start", ["data: {start: 5}", "data: {path: d.csv}", "simulate: {times: [5, 6]}"]
+)
+def test_an_exported_model_counts_its_time_from_the_start(tmp_path, start):
+    model = "model: {states: {x: 0}, equations: {x: t + 10*(t > 6) + floor(log10(x))}}"
+    (tmp_path / "c.yaml").write_text(f"{model}\n{start}")
+    (tmp_path / "d.csv").write_text("t,x\n5,0\n6,1\n")
+    with pytest.warns(ude.UdeWarning, match=r"time \+ 5 for t"):
+        path = ude.write_sbml(tmp_path / "c.yaml", tmp_path / "out.xml")
+    assert "<log/>" in path.read_text()
+    rates = opened(path)[1]
+    assert [rates(t, x=1000)["x"] for t in (0.5, 2)] == [5.5 + 3, 17 + 3]

@@ -1,17 +1,21 @@
 """`write_sbml`: from a config, or a fit with no network, to an SBML file."""
 
 import os
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from ude.api.result import Result, outcome_of
-from ude.core.errors import InputError
+from ude.core.errors import InputError, UdeWarning
+from ude.data.dataset import Dataset
 from ude.formats.sbml_export import sbml_text
 from ude.models.syntax import Expression
-from ude.runs import folder, opening, schema
+from ude.runs import design, folder, opening, schema
 from ude.runs.config import Config, read_config
-from ude.runs.declarations import declare
+from ude.runs.declarations import Declarations, declare
+from ude.runs.setup import read_all
+from ude.runs.start import given_start
 from ude.runs.values import as_number
 
 
@@ -37,22 +41,43 @@ def write_sbml(
     return path
 
 
-def _model_of(source: Any) -> tuple[Config, Mapping[str, Any]]:
-    """The config, and the summary of its fit if it has one."""
+def _model_of(source: Any) -> tuple[Config, Mapping[str, Any], Dataset | None]:
+    """The config, the summary of its fit if it has one, and its data if those are at hand."""
     if not isinstance(source, str | os.PathLike):
         result = getattr(source, "result", source)
         if not isinstance(result, Result) or (origin := outcome_of(result).origin) is None:
             raise InputError("Only a model that a config's expressions define can become SBML.")
-        return origin.setup.config, result.summary
+        return origin.setup.config, result.summary, origin.setup.data
     if not (run := Path(source)).is_dir():
-        return read_config(source), {}
+        return read_config(source), {}, None
     summary, config = opening.whole_summary(run), opening.own_config(run)
     if config.keys.model.networks and (run / "discovered.yaml").is_file():
-        return opening.own_config(run, "discovered.yaml"), {}
-    return config, summary
+        return opening.own_config(run, "discovered.yaml"), {}, None
+    return config, summary, None
 
 
-def _text(config: Config, summary: Mapping[str, Any]) -> str:
+def _start(declared: Declarations, time: str, dataset: Dataset | None) -> float:
+    """The time of the initial values. To a model that does not read the time, 0 is as good."""
+    config, keys = declared.config, declared.config.keys
+    written = [*declared.definitions.values(), *declared.rates.values()]
+    written += [each for event in declared.events.values() for each in event.expressions]
+    if all({"t", time}.difference(declared.names).isdisjoint(each.names) for each in written):
+        return 0.0
+    if (start := given_start(keys)) is not None:
+        return start
+    if dataset is None and keys.data and keys.data.path:
+        dataset = read_all(declare(config), fitting=False)[0]
+    if dataset is None:
+        spec = (keys.data and keys.data.generate) or keys.simulate
+        at = ("simulate",) if spec is keys.simulate else ("data", "generate")
+        return float(design.sample_times(declared, spec, at)[0]) if spec else 0.0
+    if dataset.t0.min() < dataset.t0.max():
+        cause = "the model reads the time, and its trajectories start at different times."
+        raise config.document.key_error(("data",), cause, "SBML has one start: set data.start.")
+    return float(dataset.t0[0])
+
+
+def _text(config: Config, summary: Mapping[str, Any], dataset: Dataset | None) -> str:
     declared, data, document = declare(config, observe=False), config.keys.data, config.document
     spec, time = declared.spec, data.time if data else "t"
     refused = {
@@ -90,6 +115,12 @@ def _text(config: Config, summary: Mapping[str, Any]) -> str:
             initial[name] = declared.initial[name] if number is None else number
     fitted = summary.get("parameters", {})
     parameters = {k: value("parameters", k, v, fitted) for k, v in spec.parameters.items()}
+    if start := _start(declared, time, dataset):
+        message = (
+            f"SBML's initial values hold at time 0, and this model's at {start:.10g}. So the "
+            f"file's time counts from there, and its formulas have time + {start:.10g} for t."
+        )
+        warnings.warn(message, UdeWarning, stacklevel=3)
     return sbml_text(
         config.name,
         parameters,
@@ -98,4 +129,5 @@ def _text(config: Config, summary: Mapping[str, Any]) -> str:
         declared.rates,
         declared.events,
         time,
+        start,
     )

@@ -20,6 +20,7 @@ from ude.runs.declarations import Declarations, declare
 from ude.runs.generate import design_ensemble
 from ude.runs.resolved import resolved
 from ude.runs.setup import prepare, read_all
+from ude.runs.start import given_start
 
 
 def ensemble(config: Config) -> tuple[Assembled, Dataset]:
@@ -38,7 +39,8 @@ def ensemble(config: Config) -> tuple[Assembled, Dataset]:
     with jax.enable_x64():
         declared = declare(config)
         base = read_all(declared, fitting=False)[0] if _needs_data(declared) else None
-        parts, data = design_ensemble(declared, keys.simulate, ("simulate",), base)
+        start = given_start(keys)
+        parts, data = design_ensemble(declared, keys.simulate, ("simulate",), base, start)
     for note in blind_spots(parts.equations, None):
         warnings.warn(note, UdeWarning, stacklevel=2)
     return parts, data

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from ude.models.syntax import MAX_LENGTH, NAME, Expression
@@ -82,10 +82,8 @@ def joined(op: str, terms: Sequence[Formula], empty: float) -> Formula:
     return total
 
 
-def chained(
-    op: str, terms: Sequence[Formula], compare: Callable[[str, Formula, Formula], Formula] = binary
-) -> Formula:
-    return joined("and", [compare(op, a, b) for a, b in itertools.pairwise(terms)], 1)
+def chained(op: str, terms: Sequence[Formula]) -> Formula:
+    return joined("and", [binary(op, a, b) for a, b in itertools.pairwise(terms)], 1)
 
 
 def written(name: str, *args: Formula) -> Formula:

@@ -20,12 +20,7 @@ _CONSTANTS = {
 class Translator:
     """`rate_of` gives the formula that stands for the rate of change of a name."""
 
-    def __init__(
-        self,
-        model: Any,
-        rate_of: Callable[[str], Formula],
-        compare: Callable[[str, Formula, Formula], Formula] = f.binary,
-    ) -> None:
+    def __init__(self, model: Any, rate_of: Callable[[str], Formula]) -> None:
         names = vars(library("libsbml")).items()
         self._kinds = {
             code: name.removeprefix("AST_")
@@ -33,7 +28,7 @@ class Translator:
             if name.startswith("AST_") and isinstance(code, int) and "TYPECODE" not in name
         }
         self._functions = {each.getId(): each for each in model.getListOfFunctionDefinitions()}
-        self._rate_of, self._compare = rate_of, compare
+        self._rate_of = rate_of
 
     def __call__(self, node: Any, local: Mapping[str, Formula]) -> Formula:
         if node is None:
@@ -71,7 +66,7 @@ class Translator:
         if kind == "FUNCTION_RATE_OF" and len(args) == 1:
             return self._rate_of(args[0].text.strip("`"))
         if test := _TESTS.get(kind.removeprefix("RELATIONAL_")):
-            return f.chained(test, args, self._compare)
+            return f.chained(test, args)
         return _operation(kind.removeprefix("FUNCTION_"), args)
 
     def _defined(self, name: str, args: list[Formula]) -> Formula:

@@ -5,14 +5,14 @@ a compartment that changes size is solved for as an amount, named "S.amount".
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from ude.formats import formulas as f
 from ude.formats.formulas import Formula, own_name, reach
 from ude.formats.mathml import Translator
-from ude.formats.sbml_events import Event, check_trigger, in_turn, later_than, sharp
+from ude.formats.sbml_events import Event, in_turn
 from ude.formats.sbml_file import open_sbml
 from ude.models.events import Written
 from ude.models.source import Place
@@ -42,9 +42,19 @@ class Sbml:
         return [name for name in self.initial if name not in (*self.rates, *self.amounts)]
 
 
-def read_sbml(raw: bytes, file: str) -> Sbml:
+class Changes(NamedTuple):
+    """What a config does to a model, which decides whether a compartment changes size."""
+
+    rules: Mapping[str, Expression] = {}
+    moving: Collection[str] = ()
+    """The names that it lets change with time."""
+    reset: Collection[str] = ()
+    """Those that its events set."""
+
+
+def read_sbml(raw: bytes, file: str, changes: Changes | None = None) -> Sbml:
     document = open_sbml(raw, file)
-    return _Reader(document.getModel(), file).read()
+    return _Reader(document.getModel(), file, changes or Changes()).read()
 
 
 def _id(element: Any) -> str:
@@ -52,12 +62,9 @@ def _id(element: Any) -> str:
 
 
 class _Reader:
-    def __init__(self, model: Any, file: str) -> None:
-        self.model, self.file, self.out = model, file, Sbml()
+    def __init__(self, model: Any, file: str, changes: Changes) -> None:
+        self.model, self.file, self.changes, self.out = model, file, changes, Sbml()
         self.translate = Translator(model, self._rate_of)
-        self.translate_trigger = Translator(model, self._rate_of, self._compare)
-        self.flowing: set[str] = set()
-        """The time, and the states that change between events."""
         self.differentiated: dict[str, None] = {}
         self.flows: dict[str, Formula] = {}
 
@@ -90,8 +97,7 @@ class _Reader:
         events = list(model.getListOfEvents())
         assignments = [each for event in events for each in event.getListOfEventAssignments()]
         changed = [self._target(each, each.getVariable()) for each in assignments]
-        self._balances(changed)
-        self.flowing = {"t", *out.rates}
+        self._balances([*changed, *self.changes.reset])
         for name in (name for name in changed if name not in out.amounts):
             out.rates.setdefault(name, parse("0", out.places[name], ""))
         acting = self._events(events)
@@ -101,9 +107,7 @@ class _Reader:
                 raise out.places.get(name, Place(self.file)).error(cause)
             still = parse("0", out.places[name], "")
             out.definitions[f"{name}.rate"] = out.rates.get(name, still)
-        for event in acting.values():
-            check_trigger(event.when, out.definitions)
-        out.events, out.eager, zeros = in_turn(acting, out.definitions, out.rates, out.amounts)
+        out.events, out.eager, zeros = in_turn(acting, out.definitions, out.amounts)
         for name, zero in zeros.items():
             out.initial[name], out.rates[name], out.places[name] = zero, zero, zero.place
         order = [out.amounts.get(name, (name,))[0] for name in out.initial]
@@ -128,33 +132,14 @@ class _Reader:
             raise self._place(element).error(f'"{id}" is set, but is not defined or has a rule.')
         return own_name(id)
 
-    def _formula(
-        self, element: Any, role: str, local: Mapping[str, Formula], *, trigger: bool = False
-    ) -> Formula:
-        translate = self.translate_trigger if trigger else self.translate
+    def _formula(self, element: Any, role: str, local: Mapping[str, Formula]) -> Formula:
         try:
-            return translate(element.getMath(), local)
+            return self.translate(element.getMath(), local)
         except f.Unsupported as fault:
             raise self._place(element).error(f"{role} {fault}.") from None
 
-    def _math(self, element: Any, role: str, *, trigger: bool = False) -> Expression:
-        formula = self._formula(element, role, {}, trigger=trigger)
-        return parse(formula.text, self._place(element), role)
-
-    def _compare(self, op: str, a: Formula, b: Formula) -> Formula:
-        def flows(side: Formula) -> bool:
-            names = parse(side.text, Place(self.file), "a trigger").names
-            return bool(reach(names, self.out.definitions) & {*self.flowing, *self._rates_of})
-
-        if not (flows(a) or flows(b)):
-            return sharp(op, a, b)
-        if (op, a) == (">", f.TIME) or (op, b) == ("<", f.TIME):
-            return later_than(b if op == ">" else a)
-        return f.binary(op, a, b)
-
-    @property
-    def _rates_of(self) -> list[str]:
-        return [f"{name}.rate" for name in self.differentiated]
+    def _math(self, element: Any, role: str) -> Expression:
+        return parse(self._formula(element, role, {}).text, self._place(element), role)
 
     def _rate_of(self, name: str) -> Formula:
         self.differentiated[name] = None
@@ -172,6 +157,9 @@ class _Reader:
 
     def _species_value(self, species: Any) -> Formula | None:
         size, is_amount = f.symbol(own_name(species.getCompartment())), self._is_amount(species)
+        if species.isSetInitialAmount() and species.isSetInitialConcentration():
+            cause = f"{species.getId()} has both an initial amount and an initial concentration."
+            raise self._place(species).error(cause, "Remove one.")
         if species.isSetInitialAmount():
             value = f.number(species.getInitialAmount())
             return value if is_amount else f.binary("/", value, size)
@@ -222,13 +210,14 @@ class _Reader:
         model, out = self.model, self.out
         fed = [s for s in model.getListOfSpecies() if s.getId() in self.flows]
         fed = {_id(s) for s in fed if not (s.getBoundaryCondition() or s.getConstant())}
-        moving = {"t", *out.rates, *fed, *changed, *self._rates_of}
+        moving = {"t", *out.rates, *fed, *changed, *self.changes.moving}
+        moving |= {f"{name}.rate" for name in self.differentiated}
         # A size may follow a concentration, which in turn follows its own compartment's size.
         follows = {
             _id(s): parse(f.symbol(own_name(s.getCompartment())).text, self._place(s), "")
             for s in model.getListOfSpecies()
             if not self._is_amount(s)
-        } | out.definitions
+        } | {**out.definitions, **self.changes.rules}
         for species in model.getListOfSpecies():
             name, home = _id(species), own_name(species.getCompartment())
             place, rate = self._place(species), f.number(0)
@@ -239,6 +228,8 @@ class _Reader:
                 if resized and name in out.rates and not self._is_amount(species):
                     cause = f"a rate rule for {name}, whose compartment an event resizes,"
                     raise place.error(f"{cause} is not supported.")
+                continue
+            if name in self.changes.rules and name not in fed:
                 continue
             if name in fed:
                 rate = self.flows[species.getId()]
@@ -269,7 +260,7 @@ class _Reader:
                 if (target := own_name(each.getVariable())) in values:
                     raise self._place(each).error(f"{name} sets {each.getVariable()} twice.")
                 values[target] = self._math(each, f"the new {target} of {name}")
-            when = self._math(trigger, f"the trigger of {name}", trigger=True)
+            when = self._math(trigger, f"the trigger of {name}")
             if not values:
                 continue
             eager, early = not trigger.getInitialValue(), element.getUseValuesFromTriggerTime()

@@ -8,7 +8,7 @@ from typing import Any
 
 from ude.formats.libraries import library
 from ude.models.events import Written
-from ude.models.graph import GraphBuilder
+from ude.models.graph import LOGS_OF_BASES, GraphBuilder
 from ude.models.syntax import COMPARISONS, Expression
 
 _OPERATORS = {"+": "PLUS", "-": "MINUS", "neg": "MINUS", "*": "TIMES", "/": "DIVIDE"}
@@ -16,7 +16,7 @@ _FUNCTIONS = {
     **{name: name.upper() for name in ("abs", "floor", "exp", "min", "max")},
     **{name: name.upper() for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
     **{f"a{name}": f"ARC{name.upper()}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
-    **{"log": "LN", "^": "POWER", "piecewise": "PIECEWISE"},
+    **{"log": "LN", "^": "POWER", "piecewise": "PIECEWISE", "log to base": "LOG"},
 }
 _TESTS = dict(zip(COMPARISONS, ("LT", "LEQ", "GT", "GEQ", "EQ", "NEQ"), strict=True))
 _KINDS = _OPERATORS | {op: f"FUNCTION_{kind}" for op, kind in _FUNCTIONS.items()}
@@ -81,8 +81,9 @@ def _ids(names: Iterable[str]) -> dict[str, str]:
 
 
 class _Writer:
-    def __init__(self, leaves: Mapping[str, str], ids: Mapping[str, str]) -> None:
-        self.sbml, self.leaves, self.ids = library("libsbml"), leaves, ids
+    def __init__(self, leaves: Mapping[str, str], ids: Mapping[str, str], start: float) -> None:
+        self.sbml, self.leaves, self.ids, self.start = library("libsbml"), leaves, ids, start
+        self.time: Tree = ("+", ("t",), start) if start else ("t",)
 
     def tree(self, expression: Expression, *, test: bool = False) -> Tree:
         builder = GraphBuilder(self.leaves, {}, {})
@@ -91,9 +92,12 @@ class _Writer:
         for index, (op, args, value) in enumerate(graph.nodes):
             given = [trees[a] for a in args]
             if not args:
-                tree: Tree | None = ("t",) if op == "time" else value
-            elif logic := _logic(op, given):
+                tree: Tree | None = self.time if op == "time" else value
+            elif logic := _logic(op, self._from_start(given) if op in _TESTS else given):
                 tree = ("piecewise", 1.0, logic, 0.0)
+            elif op == "/" and graph.nodes[args[0]].op == "log" and given[1] in LOGS_OF_BASES:
+                argument = trees[graph.nodes[args[0]].args[0]]
+                tree = ("log to base", LOGS_OF_BASES[given[1]], argument)
             elif op == "where":
                 tree = ("piecewise", given[1], _test(given[0]), given[2])
             else:
@@ -103,6 +107,12 @@ class _Writer:
                 raise expression.error(cause, *graph.origins[index][1:])
             trees.append(tree)
         return _test(trees[last]) if test else trees[last]
+
+    def _from_start(self, sides: list[Tree]) -> list[Tree]:
+        """The time stays alone on its side of a comparison, where simulators look for it."""
+        if self.time not in sides or not self.start:
+            return sides
+        return [("t",) if side == self.time else ("-", side, self.start) for side in sides]
 
     def node(self, tree: Tree) -> Any:
         sbml = self.sbml
@@ -137,11 +147,12 @@ def sbml_text(
     rates: Mapping[str, Expression],
     events: Mapping[str, Written],
     time: str = "t",
+    start: float = 0.0,
 ) -> str:
-    """`time` is another name that the expressions have for `t`."""
+    """`time` is another name that the expressions have for `t`. SBML's 0 is their `start`."""
     names = [*initial, *parameters, *definitions]
     ids = _ids([*names, home := "(compartment)"])
-    writer = _Writer({time: "time"} | dict.fromkeys(names, "parameter"), ids)
+    writer = _Writer({time: "time"} | dict.fromkeys(names, "parameter"), ids, start)
     document = writer.sbml.SBMLDocument(3, 2)
     model = document.createModel()
     model.setName(name)

@@ -1,6 +1,7 @@
 """Opens an SBML file, and refuses by name what ude cannot solve."""
 
 import re
+from collections.abc import Iterator
 from typing import Any
 from xml.parsers import expat
 
@@ -10,6 +11,11 @@ from ude.models.source import Place
 
 _DEEPEST = 1000
 _WITHOUT_EFFECT = ("l3v2extendedmath", "layout", "render", "groups")
+_BUILT_IN = {
+    **{"time": "second", "substance": "mole"},
+    **{"length": "metre", "area": "metre", "volume": "litre"},
+}
+_CONVERT = "Put the factor in the formulas, and remove the units that differ from the model's."
 _WHOLE, _REAL = r"[-+]?\d+", r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"
 _NUMBERS = {
     **{"integer": _WHOLE, "rational": rf"{_WHOLE}(\s*<sep/>\s*{_WHOLE})?"},
@@ -91,6 +97,35 @@ def _check_numbers(text: str, file: str) -> None:
     parser.Parse(text.encode(), True)
 
 
+def _converting(model: Any) -> Iterator[Any]:
+    """Early versions let a rate, or a species' size, have units of its own."""
+    for reaction in model.getListOfReactions():
+        if (law := reaction.getKineticLaw()) is not None and not (
+            _is_same(model, law.getTimeUnits(), "time")
+            and _is_same(model, law.getSubstanceUnits(), "substance")
+        ):
+            yield reaction
+    for species in model.getListOfSpecies():
+        home = model.getCompartment(species.getCompartment())
+        if species.isSetSpatialSizeUnits() and home is not None:
+            usual = {1: "length", 2: "area"}.get(home.getSpatialDimensions(), "volume")
+            if not _is_same(model, species.getSpatialSizeUnits(), home.getUnits() or usual):
+                yield species
+
+
+def _is_same(model: Any, own: str, usual: str) -> bool:
+    def meaning(name: str) -> Any:
+        if (definition := model.getUnitDefinition(name)) is None:
+            return [(_BUILT_IN.get(name, name), 1 + (name == "area"), 1.0)]
+        kind = library("libsbml").UnitKind_toString
+        return sorted(
+            (kind(unit.getKind()), unit.getExponent(), unit.getMultiplier() * 10 ** unit.getScale())
+            for unit in definition.getListOfUnits()
+        )
+
+    return not own or meaning(own) == meaning(usual)
+
+
 def _check_constructs(model: Any, file: str) -> None:
     rules, reactions = model.getListOfRules(), model.getListOfReactions()
     events = model.getListOfEvents()
@@ -99,6 +134,7 @@ def _check_constructs(model: Any, file: str) -> None:
         *((r, "a fast reaction", "Give it a finite rate.") for r in reactions if r.getFast()),
         *((c, "a constraint", "Remove it.") for c in model.getListOfConstraints()),
         *((e, "an event with a delay", "") for e in events if e.isSetDelay()),
+        *((each, "an implied conversion of units", _CONVERT) for each in _converting(model)),
     ]
     for element, kind, fix in refused:
         name = f' ("{element.getId()}")' if element.getId() else ""

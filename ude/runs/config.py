@@ -13,6 +13,7 @@ from ude.models.source import listing, suggestion
 from ude.runs import schema
 from ude.runs.document import Document, KeyPath, read_document
 from ude.runs.physics import merge_sbml
+from ude.runs.start import starting_at_zero
 from ude.runs.values import validate
 
 EXAMPLE = "example:"
@@ -54,7 +55,7 @@ class Config:
             if model.replace:
                 raise self.document.key_error((*at, "replace"), "`replace` needs `sbml`.")
             return model
-        return merge_sbml(model, self.file(model.sbml, *at, "sbml"), self.document, at)
+        return merge_sbml(model, self.file(model.sbml, *at, "sbml"), self.keys, self.document, at)
 
     def blame(self, at: KeyPath, error: InputError) -> InputError:
         """An error from a part that knows nothing of configs, with the place added."""
@@ -77,7 +78,8 @@ def read_config(path: "str | os.PathLike[str]", overrides: Sequence[str] = ()) -
     if config.keys.fit.nominal is not None:
         raise document.key_error(("fit", "nominal"), "fit.nominal is for PEtab problems only.")
     model = config.with_sbml(config.keys.model, "model")
-    return Config(config.keys.model_copy(update={"model": model}), document)
+    keys = config.keys if config.keys.model.sbml is None else starting_at_zero(config.keys)
+    return Config(keys.model_copy(update={"model": model}), document)
 
 
 def _open(path: Path) -> Document:

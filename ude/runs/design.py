@@ -114,10 +114,10 @@ def _many(count: int) -> str:
 
 
 def blank_data(
-    times: np.ndarray, count: int, values: dict[str, np.ndarray], columns: Sequence[str]
+    times: np.ndarray, t0: float, count: int, values: dict[str, np.ndarray], columns: Sequence[str]
 ) -> Dataset:
     data = Dataset([times] * count, columns=columns, covariates=values)
     data.single = count == 1
     # A Dataset sorts its times, but a simulation may run backwards.
-    data.ts, data.t0 = (times,) * count, np.full(count, times[0])
+    data.ts, data.t0 = (times,) * count, np.full(count, t0)
     return data

@@ -15,15 +15,23 @@ from ude.runs.code import model_of
 from ude.runs.config import Config, read_config
 from ude.runs.declarations import Declarations, declare
 from ude.runs.document import KeyPath
+from ude.runs.start import given_start
 from ude.runs.values import as_number
 
 _AT = ("data", "generate")
 
 
 def design_ensemble(
-    declared: Declarations, spec: schema.Simulate, at: KeyPath, base: Dataset | None = None
+    declared: Declarations,
+    spec: schema.Simulate,
+    at: KeyPath,
+    base: Dataset | None = None,
+    start: float | None = None,
 ) -> tuple[Assembled, Dataset]:
-    """The model and trajectories of `spec`. `base` supplies inputs, doses and covariates."""
+    """The model and trajectories of `spec`. `base` supplies inputs, doses and covariates.
+
+    Without one, the initial values hold at `start`, or else at the first time.
+    """
     document = declared.config.document
     if not declared.spec.states:
         raise document.key_error(("model",), "to be simulated, the model needs `states`.")
@@ -35,9 +43,14 @@ def design_ensemble(
                 cause = f"{state} is to start from the data, but here there are none."
                 fix = "Give it a number, or list it under `vary`."
                 raise document.value_error((*declared.at, "states", state), cause, fix)
-        data = design.blank_data(
-            times, count, values, list(declared.observed or declared.spec.states)
-        )
+        start = float(times[0]) if start is None else start
+        may_fall = not isinstance(spec, schema.Generate)
+        gaps = np.diff(times, prepend=start)
+        if (gaps < 0).any() and not (may_fall and (gaps <= 0).all()):
+            cause = f"the times must lead away from {start:g}, where the initial values hold."
+            raise document.key_error((*at, "times"), cause, "To move those, set data.start.")
+        columns = list(declared.observed or declared.spec.states)
+        data = design.blank_data(times, start, count, values, columns)
     elif len(base) > 1 and (count > 1 or values):
         cause = "the data has several trajectories, so they cannot also be varied."
         raise document.key_error(at, cause, "Remove `vary` and `trajectories`, or `data`.")
@@ -56,7 +69,7 @@ def design_ensemble(
 
 def generate(declared: Declarations, spec: schema.Generate) -> Dataset:
     config, truth = declared.config, _true_model(declared.config, spec)
-    parts, blank = design_ensemble(truth, spec, _AT)
+    parts, blank = design_ensemble(truth, spec, _AT, start=_true_start(config, spec, truth))
     # The data are to be exact, whatever the tolerances of the fit.
     solver = config.keys.solver.model_copy(
         update={"precision": "float64", "rtol": 1e-9, "atol": None, "dt": None, "max_steps": None}
@@ -81,6 +94,7 @@ def generate(declared: Declarations, spec: schema.Generate) -> Dataset:
         ys + noise * _noise(config, spec, columns, ys),
         columns=columns,
         ids=[blank.ids[i] for i in good],
+        t0=given_start(config.keys),
         covariates=known,
     )
     data.single = blank.single
@@ -100,6 +114,13 @@ def _true_model(config: Config, spec: schema.Generate) -> Declarations:
     base = schema.Model() if spec.model.python else config.keys.model
     base = base.model_copy(update={"states": config.keys.model.states})
     return declare(config, base.model_copy(update=own), (*_AT, "model"))
+
+
+def _true_start(config: Config, spec: schema.Generate, truth: Declarations) -> float | None:
+    written = truth.config.document.data.get("model", {}).get("sbml")
+    of_sbml = written or (isinstance(spec.model, schema.Model) and spec.model.sbml)
+    starts = given_start(config.keys), given_start(truth.config.keys), 0.0 if of_sbml else None
+    return next((start for start in starts if start is not None), None)
 
 
 def _is_known(declared: Declarations, name: str) -> bool:

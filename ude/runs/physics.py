@@ -1,36 +1,52 @@
 """A config whose known physics is an SBML file: the file's contents, under the config's own."""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
 import jax
 
+from ude.core.errors import UdeWarning
 from ude.data.text import read_bytes
-from ude.formats.sbml import Sbml, reach, read_sbml
+from ude.formats.sbml import Changes, Sbml, reach, read_sbml
+from ude.formats.sbml_time import LEADS, at_time, leading
 from ude.models.evaluate import Evaluation
 from ude.models.graph import GraphBuilder
-from ude.models.source import suggestion
+from ude.models.source import listing, suggestion
 from ude.models.syntax import NAME, Expression, parse
 from ude.runs import schema
 from ude.runs.document import Document, KeyPath
+from ude.runs.start import given_start
 from ude.runs.values import as_number
 
 
-def merge_sbml(spec: schema.Model, path: Path, document: Document, at: KeyPath) -> schema.Model:
+def merge_sbml(
+    spec: schema.Model, path: Path, keys: schema.Config, document: Document, at: KeyPath
+) -> schema.Model:
     if spec.python is not None:
         raise document.key_error((*at, "sbml"), "a model is either `python` or `sbml`.")
-    sbml = read_sbml(read_bytes(path), str(path))
-    _check_names(spec, sbml, document, at)
     own = {
         name: parse(text, document.value(*at, key, name), f"the expression for {name}")
         for key in ("replace", "define", "equations", "states")
         for name, text in getattr(spec, key).items()
         if isinstance(text, str)
     }
+    data = keys.data or schema.Data()
+    changes = Changes(
+        {name: own[name] for name in (*spec.replace, *spec.define)},
+        [*spec.equations, *data.inputs, *{data.time} - {*spec.parameters, *spec.define}],
+        [state for event in spec.events.values() for state in event.set],
+    )
+    sbml = read_sbml(read_bytes(path), str(path), changes)
+    _check_names(spec, sbml, document, at)
+    clocks = {"t", *{data.time} - {*sbml.places, *spec.parameters, *spec.states, *spec.define}}
+    time = 0.0 if data.start is None else given_start(keys)
     sections: dict[str, dict[str, Any]] = {k: {} for k in ("parameters", "states", "define")}
     sections["equations"] = {}
 
     def put(section: str, name: str, expression: Expression) -> None:
+        if section == "states" and time is not None:
+            expression = at_time(expression, {**rules, **changes.rules}, clocks, time)
         is_number = section == "parameters"
         sections[section][name] = as_number(expression.text) if is_number else expression.text
         for places in (document.keys, document.values):
@@ -38,6 +54,12 @@ def merge_sbml(spec: schema.Model, path: Path, document: Document, at: KeyPath) 
 
     starts = _starts(spec, sbml)
     rules = {k: v for k, v in sbml.definitions.items() if k not in spec.replace}
+    for name in (name for name in (*spec.replace, *spec.equations) if f"{name}.rate" in rules):
+        if name in spec.replace:
+            cause = f"the SBML model uses rateOf({name}), which a formula for {name} does not give."
+            fix = f"Put {name} under `states` and `equations`."
+            raise document.key_error((*at, "replace", name), cause, fix)
+        rules[f"{name}.rate"] = parse(spec.equations[name], own[name].place, own[name].role)
     acting = [each for event in sbml.events.values() for each in event.expressions]
     written = (*sbml.rates.values(), *own.values(), *acting)
     roots = [name for each in written for name in each.names]
@@ -65,7 +87,16 @@ def merge_sbml(spec: schema.Model, path: Path, document: Document, at: KeyPath) 
 
     mentioned = {name for expression in own.values() for name in expression.names}
     mentioned |= _other_names(spec, document)
-    sections["events"] = {name: _event(sbml, name, document, at) for name in sbml.events}
+    flowing = {
+        name for name, rate in (sections["equations"] | spec.equations).items() if rate != "0"
+    }
+    unchanged = {name: rule for name, rule in rules.items() if rule is sbml.definitions[name]}
+    sections["events"] = {}
+    for name, (when, sets, _) in sbml.events.items():
+        document.keys.setdefault((*at, "events", name), when.place)
+        when = leading(when, unchanged, flowing, LEADS[keys.solver.precision])
+        new = {state: each.text for state, each in sets.items()}
+        sections["events"][name] = schema.Event(when=when.text, set=new)
     for key in ("parameters", "define"):
         for name in getattr(spec, key).keys() - sbml.places.keys() - mentioned:
             cause = f'"{name}" is not in {path.name}, and nothing uses it.'
@@ -73,7 +104,11 @@ def merge_sbml(spec: schema.Model, path: Path, document: Document, at: KeyPath) 
     merged = {key: section | getattr(spec, key) for key, section in sections.items()}
     order = [name for name in (*sbml.rates, *merged["states"]) if name in merged["states"]]
     merged["states"] = {name: merged["states"][name] for name in order}
-    return spec.model_copy(update=merged | {"sbml": None, "replace": {}})
+    model = spec.model_copy(update=merged | {"sbml": None, "replace": {}})
+    varied = [name for each in (keys.simulate, data.generate) if each for name in each.vary]
+    for name in (name for name in sbml.events if name in sbml.eager and name not in spec.events):
+        _check_start(name, sbml.events[name].when, model, varied, time)
+    return model
 
 
 def _starts(spec: schema.Model, sbml: Sbml) -> dict[str, Expression | None]:
@@ -96,20 +131,32 @@ def _other_names(spec: schema.Model, document: Document) -> set[str]:
     return {*NAME.findall(text), *text.split("`")[1::2]}
 
 
-def _event(sbml: Sbml, name: str, document: Document, at: KeyPath) -> schema.Event:
-    when, sets, _ = sbml.events[name]
-    if name in sbml.eager:
-        known = sbml.definitions | {k: v for k, v in sbml.initial.items() if v is not None}
-        builder = GraphBuilder(
-            {}, {}, {k: known[k] for k in reach(when.names, known) if k in known}
-        )
+def _check_start(
+    name: str, when: Expression, model: schema.Model, varied: list[str], time: float | None
+) -> None:
+    """SBML fires this event at the start if its trigger holds there, and a config's never do."""
+    given = {**model.parameters, **model.states, **model.define}
+    guesses = {k: v.guess for k, v in given.items() if isinstance(v, schema.Estimated)}
+    texts = {k: str(v) for k, v in (given | guesses).items() if v != "data" and k not in varied}
+    known = {k: parse(text, when.place, f"the value of {k}") for k, text in texts.items()}
+    names = reach(when.names, known)
+    used = {k: known[k] for k in names if k in known}
+    calls = {step.value for each in used.values() for step in each.steps if step.kind == "call"}
+    unknown = names - {*used, "pi", *([] if time is None else ["t"])} | calls & {*model.networks}
+    if not unknown:
+        builder = GraphBuilder({}, {}, used)
         test = builder.add(when)
         with jax.enable_x64():
-            if Evaluation(builder.graph(), 0.0, {}, {}, "float64")([test])[0]:
+            if Evaluation(builder.graph(), time, {}, {}, "float64")([test])[0]:
                 cause = f"{name} fires at the start, which is supported in PEtab problems only."
                 raise when.place.error(cause, "Put its effect in the initial values.")
-    document.keys.setdefault((*at, "events", name), when.place)
-    return schema.Event(when=when.text, set={state: each.text for state, each in sets.items()})
+    if open_ := sorted(unknown | names & guesses.keys()):
+        message = (
+            f"{when.place}: SBML fires {name} at the start if its trigger holds there, but here it "
+            f"never does. That depends on {listing(open_)}. Keep the trigger false at the start, "
+            "or use a PEtab problem."
+        )
+        warnings.warn(message, UdeWarning, stacklevel=2)
 
 
 def _check_names(spec: schema.Model, sbml: Sbml, document: Document, at: KeyPath) -> None:

@@ -128,7 +128,8 @@ def read_all(
     if (spec.path is None) == (spec.generate is None):
         raise config.document.key_error(("data",), "data needs either `path` or `generate`.")
     if spec.generate is not None:
-        for key in sorted(spec.model_fields_set - {"generate", "observe", "test", "time", "id"}):
+        allowed = {"generate", "observe", "test", "time", "id", "start"}
+        for key in sorted(spec.model_fields_set - allowed):
             if getattr(spec, key):
                 raise config.document.key_error(("data", key), f"`{key}` needs data from a `path`.")
         data = generate(declared, spec.generate)

@@ -115,6 +115,13 @@ def _state_columns(
     states = list(declared.spec.states)
     if not states:
         return unclaimed(table, claimed)
+    for name in () if optional else declared.spec.define:
+        if f"{name}.amount" in states and name not in claimed and name in table.names:
+            message = (
+                f'{table.file}: the column "{name}" is not used. Its compartment changes size, so '
+                f"the state is {name}.amount. List the columns under `observe`, as {name}: {name}."
+            )
+            warnings.warn(message, UdeWarning, stacklevel=2)
     exact = [name for name in (*states, *declared.free_names()) if name in table.names]
     columns = [s for s in states if s not in claimed and _owns(table, s, [*claimed, *exact])]
     if optional:
