@@ -124,7 +124,15 @@ def test_events_keep_their_meaning_when_they_meet(sbml):
     assert {name: end[name] for name in expected} == pytest.approx(expected)
 
 
-@pytest.mark.parametrize("precision", ["float64", pytest.param("float32", marks=pytest.mark.slow)])
+def test_only_a_trigger_that_holds_at_its_own_time_comes_ahead_of_it(sbml):
+    events = [(when, {"x": "0"}) for when in ("time >= 5", "time > 5")]
+    model = ensemble(read_config(sbml(parameters={"x": 1}, events=events), [TIMES]))[0].model
+    closed, strict = (event.condition(5.0, np.ones(1), None) for event in model.events())
+    assert strict < 0 < closed < 1e-11
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["float64", "float32"])
 def test_a_value_at_an_event_s_own_time_is_after_it_if_the_trigger_holds_there(sbml, precision):
     counts = {
         **{"time >= 2.5": 1, "time == 1 || time == 2.5": 2, "due": 1, "!(time < T + 1)": 1},
@@ -231,6 +239,18 @@ def test_units_that_early_versions_convert_are_refused(conversion, old, same, ot
     path.write_text(text.replace(old, f"{old} {other}"))
     with pytest.raises(ude.InputError, match="an implied conversion of units"):
         opened(path)
+
+
+def test_level_1_has_a_default_volume_and_denominators(tmp_path):
+    (tmp_path / "m.xml").write_text("""
+<sbml xmlns="http://www.sbml.org/sbml/level1" level="1" version="2"><model name="m">
+<listOfCompartments><compartment name="c"/></listOfCompartments>
+<listOfSpecies><species name="A" compartment="c" initialAmount="3"/></listOfSpecies>
+<listOfReactions><reaction name="r"><listOfReactants>
+<speciesReference species="A" stoichiometry="3" denominator="2"/></listOfReactants>
+<kineticLaw formula="log(A) + sqr(A)"/></reaction></listOfReactions></model></sbml>""")
+    start, rates = opened(tmp_path / "m.xml")
+    assert rates(0, **start) == pytest.approx({"A": -1.5 * (math.log(3) + 9)})
 
 
 def test_conversion_factors_scale_reactions_only(sbml):

@@ -53,6 +53,20 @@ simulate: {times: [0, 3]}
     np.testing.assert_allclose(sol.events.ts[:3], [1, 1, 2], rtol=1e-4)
 
 
+def test_resting_at_equality_and_tests_of_the_time(config):
+    text = """
+model:
+  states: {flag: 0, count: 0}
+  equations: {flag: 0, count: 0}
+  events:
+    raised: {when: t > 0 and t < 0.5 or t == 1 or t == 2, set: {flag: flag + 1}}
+    seen: {when: flag >= 1, set: {count: count + 1}}
+simulate: {times: [0, 3]}
+"""
+    sol = ude.solve(ensemble(config(text))[0].model, np.zeros(2), [0, 3], method="tsit5")
+    assert sol.ys[-1].tolist() == [3, 1]
+
+
 COUNTED = {
     "flag >= 1": 1,
     "flag == 2": 1,
@@ -70,13 +84,10 @@ COUNTED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("start", "precision", "method"),
-    [
-        (0, "float64", "tsit5"),
-        pytest.param(5, "float32", "tsit5", marks=pytest.mark.slow),
-        pytest.param(-1, "float64", "dopri8", marks=pytest.mark.slow),
-    ],
+    [(0, "float64", "tsit5"), (5, "float32", "tsit5"), (-1, "float64", "dopri8")],
 )
 def test_an_event_fires_each_time_that_its_test_turns_true(config, start, precision, method):
     """Some tests rest at equality for a while, and then go on into where they hold."""

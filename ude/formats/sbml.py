@@ -71,7 +71,8 @@ class _Reader:
     def read(self) -> Sbml:
         model, out = self.model, self.out
         for each in model.getListOfCompartments():
-            self._declare(each, f.number(each.getSize()) if each.isSetSize() else None)
+            sized = each.isSetSize() or each.getLevel() == 1  # where the default is 1
+            self._declare(each, f.number(each.getSize()) if sized else None)
         for each in model.getListOfParameters():
             self._declare(each, f.number(each.getValue()) if each.isSetValue() else None)
         for each in model.getListOfSpecies():
