@@ -132,7 +132,7 @@ FN void differentiate(const Launch& launch, Stepper& lanes, Weights& w, Sums& su
     if (!begun && any(lanes.active)) {
       // Rounding made this solve longer than the forward kernel's: begin again, with room to spare.
       wanted = 2 * wanted + 1, chunk = next_kept = top = 0;
-      lanes.start(launch, w, used);
+      lanes.start<false>(launch, w, used);
       continue;
     }
     if (!begun) reverse.begin(launch, lanes, used);

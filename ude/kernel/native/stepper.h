@@ -108,8 +108,9 @@ struct Stepper : Progress {
     }
   }
 
-  // Starts the lanes in `fresh` on the trajectories that `member` names.
-  FN void start(const Launch& launch, Weights& w, M fresh) {
+  // Starts the lanes in `fresh` on the trajectories that `member` names. Unless they are `NEW`, the
+  // limit for states at rest is known, and a GPU is spared the registers that finding it takes.
+  template <bool NEW = true> FN void start(const Launch& launch, Weights& w, M fresh) {
     EACH(l, fresh) {
       const real *y0 = mine(launch, Y0, l), *control = mine(launch, CONTROL, l);
       STATES(d, D) LANE(y[d], l) = y0[d];
@@ -140,7 +141,7 @@ struct Stepper : Progress {
     for (M due; any(due = fresh & (next_save <= 0));) emit(launch, w, due, y);
     if (HAS_STOPS) cross_stops(launch, w, fresh & (end > 0));
     M stiff = {};
-    const M broken = fresh & no(first_step(launch, w, fresh, stiff));
+    const M broken = fresh & no(first_step<NEW>(launch, w, fresh, stiff));
     const I outcome = select(broken, all_int(NOT_FINITE), select(stiff, all_int(STIFF), all_int(OK)));
     status = select(fresh, outcome, status);
     // A backward pass needs the first slope on its tape, so it takes that slope again.
@@ -150,7 +151,7 @@ struct Stepper : Progress {
 
   // Sets the first slope, and a step from the time scale that two slopes show. Neither the units
   // of time nor those of the state change the result. Returns whether the start is finite.
-  FN M first_step(const Launch& launch, const Weights& w, M fresh, M& stiff) {
+  template <bool NEW> FN M first_step(const Launch& launch, const Weights& w, M fresh, M& stiff) {
     V f[2][D], point[D], memo[MEMO + 1], scale[DC];
     V size = all(real(1)), rate = all(real(0)), bend = rate, probe = rate, state_probe = rate, trial = rate;
     STATES(d, D) point[d] = y[d];
@@ -165,7 +166,7 @@ struct Stepper : Progress {
       rhs(w, i == 1 ? sign * trial : all(real(0)), point, f[1], memo);
       if (i == 1) {
         STATES(d, DC) bend = at_least(bend, rough_ratio(m_abs(f[1][d] - f[0][d]), scale[d]));
-        if (!MINDS_REST || !any(fresh & rest.begin(y, f[0], f[1], trial, rtol, atol))) break;
+        if (!MINDS_REST || !NEW || !any(fresh & rest.begin(y, f[0], f[1], trial, rtol, atol))) break;
       }
       if (i > 1) rest.turn(f[0], f[1]);
       if (i > 0) {
@@ -190,7 +191,8 @@ struct Stepper : Progress {
 #if MINDS_REST
     const V longest = rest.longest_step();
     if (WATCHES && launch.stiff_kernel) stiff = fresh & rest.decays() & (end > real(STEPS_LEFT) * longest);
-    dt = select(fresh, select(end < real(0.5) * real(launch.max_steps) * longest, longest, all(INFINITE)), dt);
+    const M affordable = end < real(0.5) * real(launch.max_steps) * longest;
+    if (NEW) dt = select(fresh, select(affordable, longest, all(INFINITE)), dt);
     h = select(fresh, at_most(h, EARLY * dt), h);
 #endif
     STATES(d, D) slope[d] = select(fresh, f[0][d], slope[d]);
