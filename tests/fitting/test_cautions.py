@@ -1,6 +1,7 @@
 """What a Python model's user may get wrong without meaning to."""
 
 import equinox as eqx
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
@@ -69,3 +70,11 @@ def test_a_dict_of_states_is_never_matched_in_an_order_that_was_not_written():
 def test_dates_are_not_taken_for_numbers(unit):
     with pytest.raises(ude.InputError, match="dates or durations"):
         ude.Dataset(np.arange(8).astype(unit), NOISY)
+
+
+@pytest.mark.parametrize("rate", [6.0, pytest.param(12.0, marks=pytest.mark.slow)])
+def test_a_state_is_followed_as_far_down_as_it_is_observed(rate):
+    data = ude.Dataset(TS, 8 - rate * TS / np.log(10), inputs={"feed": ude.Input(TS, 0 * TS)})
+    model = Decay(ude.Parameter(1.0, min=0))
+    found = ude.fit(model, data, y0=[1e8], observe=lambda t, y, args: jnp.log10(y))
+    assert found.summary["parameters"]["rate"] == pytest.approx(rate, rel=1e-5)

@@ -12,6 +12,7 @@ from ude.core.solution import Status
 from ude.data.dataset import Dataset
 from ude.fitting.cautions import check_starts
 from ude.fitting.context import Context
+from ude.fitting.faint import with_finer_atol
 from ude.fitting.losses import LOGARITHMIC, make_loss, spread_of
 from ude.fitting.monitor import Monitor
 from ude.fitting.objective import Objective
@@ -114,14 +115,20 @@ def scale_states(context: Context, z: np.ndarray) -> Context:
         if state is not None and task.loss.kind in LOGARITHMIC:
             size[state] = min(size[state], 1e6 * task.loss.floor[column])
     atol = default_tolerances(np.dtype(task.solver.precision))[1] * size
-    return context.with_task(spread=spread, solver=dataclasses.replace(task.solver, atol=atol))
+    context = context.with_task(spread=spread, solver=dataclasses.replace(task.solver, atol=atol))
+    return with_finer_atol(context, z) or context
 
 
 def widen_solver(context: Context, z: np.ndarray) -> Context | None:
-    """A solver that copes with the model at `z`, or None if the present one does.
+    """A solver that copes with the model at `z`, or None if the present one does."""
+    finer = with_finer_atol(context, z)
+    return _with_more_steps(finer or context, z) or finer
 
-    A search is fast because it gives up early on wild starts and leaves stiffness aside. That
-    must not decide the result, so the limit stays well above what the best point needs.
+
+def _with_more_steps(context: Context, z: np.ndarray) -> Context | None:
+    """A search is fast because it gives up early on wild starts and leaves stiffness aside.
+
+    That must not decide the result, so the limit stays well above what the best point needs.
     """
     options, solver = context.options, context.task.solver
     if options.dt or solver.max_steps is None:
