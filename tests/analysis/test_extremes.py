@@ -162,3 +162,23 @@ def test_nan_is_reported_with_its_draw():
 def test_bad_input(function, options, message):
     with pytest.raises(ude.InputError, match=message):
         ude.extremes(function, 10, **options)
+
+
+def test_a_nan_is_not_lost_in_a_maximum():
+    def peak(u):
+        return jnp.sqrt(1.5 - u * jnp.linspace(0, 2, 50)).max()
+
+    with pytest.raises(ude.UdeError, match="gave NaN"):
+        ude.extremes(peak, 1000)
+
+
+@pytest.mark.parametrize("shape", [(), 2])
+def test_an_index_past_the_shape_is_refused(shape):
+    with pytest.raises(ude.InputError, match="pass shape="):
+        ude.extremes(lambda u: u[0] + u[2], 10, shape=shape)
+
+
+def test_a_computed_level_is_not_rounded_up_a_rank():
+    found = ude.extremes(lambda u: u, 60, quantiles=[*np.linspace(0.1, 1, 10), 5 / 6])
+    ranks = np.array([*range(6, 61, 6), 50])
+    np.testing.assert_array_equal(found.quantiles[0], np.sort(all_uniforms(60)[0])[ranks - 1])

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend import core
 from jaxtyping import Array, Bool, Float, UInt64
 
 from ude.analysis.selection import GROUP, largest
@@ -50,6 +51,12 @@ def usual_chunk(function: Callable[[Array], Any], shape: tuple[int, ...], platfo
             "function must be written in JAX: jax.numpy and jax.scipy in place of NumPy, SciPy and "
             "math, and jnp.where in place of if."
         ) from error
+    except IndexError as error:
+        raise InputError(
+            f"function could not take an index: {error}\n{_shape_hint(shape)}"
+        ) from error
+    if _reads_outside(jax.make_jaxpr(function)(jax.ShapeDtypeStruct(shape, np.float64)).jaxpr):
+        raise InputError(f"function reads past the end of u.\n{_shape_hint(shape)}")
     if getattr(out, "shape", None) != (probe,) or out.dtype.kind == "c":
         found = jax.tree.map(lambda leaf: f"{leaf.dtype}{list(leaf.shape[1:])}", out)
         raise InputError(f"function must return one real number for one draw, not {found}.")
@@ -59,6 +66,28 @@ def usual_chunk(function: Callable[[Array], Any], shape: tuple[int, ...], platfo
     )
     draws, numbers = _ON_CPU if platform == "cpu" else _ON_ACCELERATOR
     return max(min(draws, numbers // each), 1)
+
+
+def _shape_hint(shape: tuple[int, ...]) -> str:
+    return f"u has the shape {shape}. For three uniform numbers in each draw, pass shape=3."
+
+
+def _reads_outside(jaxpr: Any) -> bool:
+    """Whether a constant index lies outside the first argument. JAX would take the last entry."""
+    known: dict[Any, Any] = {}
+    for eqn in jaxpr.eqns:
+        given = [v.val if isinstance(v, core.Literal) else known.get(v) for v in eqn.invars]
+        if eqn.primitive.name in ("lt", "add", "select_n", "convert_element_type"):
+            if all(value is not None for value in given):
+                typed = (
+                    np.asarray(x, v.aval.dtype) for x, v in zip(given, eqn.invars, strict=True)
+                )
+                known[eqn.outvars[0]] = eqn.primitive.bind(*typed, **eqn.params)
+        elif eqn.primitive.name == "dynamic_slice" and eqn.invars[0] is jaxpr.invars[0]:
+            ends = zip(given[1:], jaxpr.invars[0].aval.shape, strict=True)
+            if any(index is not None and not 0 <= index < size for index, size in ends):
+                return True
+    return False
 
 
 def width_of(length: int, n: int) -> int:
@@ -79,18 +108,29 @@ def evaluate(
     # sees any value that has changed.
     field, captured, _ = lift(jax.make_jaxpr(jax.vmap(function))(flat), 1, object())
     copies = [jax.device_put(captured, device) for device in devices]
+    draw = _drawing(devices[0].platform)
     waiting: collections.deque[Any] = collections.deque()
     for i, place in enumerate(places):
         start, stop = np.uint64(place.start), np.uint64(place.stop)
         with jax.default_device(devices[i % len(devices)]):
-            values = _draw(field, size[1], copies[i % len(devices)], place.keys, start, stop)
+            values = draw(field, size[1], copies[i % len(devices)], place.keys, start, stop)
             waiting.append((place, values, _summarise(values, k, start)))
         if len(waiting) > len(devices):
             yield waiting.popleft()
     yield from waiting
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.cache
+def _drawing(platform: str) -> Callable[..., Array]:
+    """In JAX 0.10 the CPU's library for large reductions skips NaN in `max` and `min`.
+
+    A solve that fails would then count with the values that it had before.
+    """
+    skips = platform == "cpu" and jax.__version_info__ < (0, 12)
+    options = {"xla_cpu_experimental_ynn_fusion_type": ""} if skips else None
+    return jax.jit(_draw, static_argnums=(0, 1), compiler_options=options)
+
+
 def _draw(field: Field, width: int, captured: Any, keys: Words, start: Any, stop: Any) -> Array:
     """Draws past the stop repeat the last one, and become -inf."""
     numbers = start + jnp.arange(width, dtype=jnp.uint64)

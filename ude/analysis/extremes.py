@@ -64,6 +64,7 @@ def extremes(
     ranks = _ranks(quantiles, n)
     with jax.enable_x64(), jax.default_matmul_precision("highest"):
         devices = devices or jax.local_devices(backend=jnp.zeros(()).devices().pop().platform)
+        devices = devices if isinstance(devices, Sequence) else [devices]
         usual = usual_chunk(function, shape, devices[0].platform)
         chunk = usual if chunk is None else _whole("chunk", chunk, 1, 2**30)
         # A chunk is either several whole repeats, or a part of one.
@@ -106,8 +107,10 @@ def _ranks(quantiles: Any, n: int) -> list[int]:
     levels = np.ravel(quantiles)
     if levels.dtype.kind not in "fiu" or not ((levels >= 0) & (levels <= 1)).all():
         raise InputError(f"quantiles must be levels from 0 to 1, not {quantiles!r}.")
-    # As the decimal that was written: 0.07 of 100 is 7, and the nearest float would make it 8.
-    return [n - max(math.ceil(Fraction(str(level)) * n), 1) for level in levels]
+    # As the level that was meant: 0.07 of 100 is 7, and the nearest float would make it 8.
+    counts = [Fraction(str(level)) * n for level in levels]
+    whole = [round(c) if abs(c - round(c)) < c / 2**50 else math.ceil(c) for c in counts]
+    return [n - max(count, 1) for count in whole]
 
 
 def _even(total: int, most: int) -> int:
