@@ -104,3 +104,16 @@ def test_groups_that_the_walk_cannot_cross_are_reported():
 def test_bad_input(points, options, message):
     with pytest.raises(ude.InputError, match=message):
         ude.kernel_spectrum(points, **options)
+
+
+@pytest.mark.parametrize("n", [40, 600])
+def test_points_far_away_cost_the_others_no_digits(n):
+    points = CLOUD[:n].copy()
+    points[0], points[n // 2 :] = 1e30, points[n // 2 :] + 1e7
+    expected = scipy.linalg.eigvalsh(matrix(points, 0.3))[::-1][:4]
+    np.testing.assert_allclose(ude.kernel_spectrum(points, 4, bandwidth=0.3).values, expected, 1e-6)
+
+
+def test_equal_points_have_no_bandwidth():
+    with pytest.raises(ude.InputError, match="coincide"):
+        ude.kernel_spectrum(np.full((700, 3), 0.1), 2)

@@ -125,7 +125,7 @@ def _decompose(
         noise = 8 * float(np.finfo(points.dtype).eps)
         return top_eigenpairs(product, n, k, tolerance, noise, float(known is not None))
     _check_memory(n, points.itemsize)
-    matrix = whole(points)
+    matrix = whole(points, kernel.far)
     if scale is not None and known is not None:
         matrix = matrix * scale * scale.T - 2 * known * known.T
     if on_gpu():
@@ -179,23 +179,28 @@ def _read_points(points: Any) -> Float[np.ndarray, "n d"]:
 
 
 def _scaled(x: np.ndarray, bandwidth: Any, neighbors: Any) -> tuple[np.ndarray, float]:
-    """The points about their mean, in bandwidths. They stay float32 only if that is accurate."""
-    n, centred = len(x), x - x.mean(axis=0, dtype=np.float64)
+    """The points about their middle, in bandwidths. They stay float32 only if that is accurate."""
+    if bandwidth is not None and (
+        np.ndim(bandwidth) or np.array(bandwidth).dtype.kind not in "fiu"
+    ):
+        raise InputError(f"bandwidth must be a number, or None for the default, not {bandwidth!r}.")
+    n, order = len(x), np.random.default_rng(0).permutation(len(x))
+    # About the mean, one point far away would cost all the others their digits.
+    centred = x - np.median(x[order[:256]].astype(np.float64), axis=0)
     squares = np.einsum("nd,nd->n", centred, centred)
     if neighbors is not None:
         if bandwidth is not None or not (
             isinstance(neighbors, int | np.integer) and 0 < neighbors < n
         ):
             raise InputError(f"neighbors must be from 1 to {n - 1}, with no bandwidth beside it.")
-        sample = np.random.default_rng(0).permutation(n)[:256]
-        rows = (scipy.spatial.distance.cdist(centred[i, None], centred)[0] for i in sample)
+        rows = (scipy.spatial.distance.cdist(centred[i, None], centred)[0] for i in order[:256])
         bandwidth = np.median([np.partition(row, neighbors)[neighbors] for row in rows])
     elif bandwidth is None:
-        bandwidth = np.sqrt(2 * squares.sum() / (n - 1))
+        bandwidth = np.sqrt(2 * centred.var(axis=0, ddof=1).sum())
     if not 0 < bandwidth < np.inf:
         raise InputError(
             f"The bandwidth is {bandwidth}. Give one above 0; none can be found from points that "
-            "coincide."
+            "coincide, so drop repeated rows or raise neighbors."
         )
     single = x.dtype == np.float32 and squares.max() < _FLOAT32_REACH * bandwidth**2
     return (centred / bandwidth).astype(np.float32 if single else np.float64), float(bandwidth)
