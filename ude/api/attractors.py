@@ -2,6 +2,7 @@
 
 import sys
 import time
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ from ude.analysis.attractors.sweep import Sweep
 from ude.analysis.usage import Usage
 from ude.api.basins import Basins
 from ude.api.result import Result, outcome_of
-from ude.core.errors import InputError
+from ude.core.errors import InputError, UdeWarning
 from ude.models.equations import Equations
 from ude.models.parameters import unwrap
 from ude.models.switches import plan_breaks
@@ -65,7 +66,7 @@ def attractors(
         tolerance: Values that differ by less than this share of their size count as the same.
         progress: Whether to print the progress and the machine's use to stderr.
 
-    The other options are those of `fit`, but `rtol` is by default a hundredth of `tolerance`.
+    The other options are those of `fit`, but `rtol` is by default at most `tolerance / 100`.
     """
     model, own_states = _model_of(model, args, grid)
     states = own_states if states is None else states
@@ -93,7 +94,10 @@ def attractors(
         options |= {"engine": engine, "breaks": breaks}
         rate = _Flat(unwrap(model), args, flat.layout)
         report = _printer(usage, chosen.platform) if progress else lambda _: None
-        found = Sweep(rate, flat.values, t0, times, end, tolerance, options, report).find()
+        sweep = Sweep(rate, flat.values, flat.names, t0, times, end, tolerance, options, report)
+        found = sweep.find()
+    for doubt in found.doubts:
+        warnings.warn(doubt, UdeWarning, stacklevel=2)
     return Basins(found, flat, times, usage.frame(), chosen.platform)
 
 

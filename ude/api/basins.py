@@ -82,12 +82,13 @@ class Basins:
                 span = f"from {low:.6g} to {high:.6g}, mean " * bool(kind != POINT)
                 lines.append(f"     {name}: {span}{mean:.6g}")
         if moving := self.unsettled - found.unstable:
-            lines.append(f"Unsettled: {moving:,} are still changing. Try a later or longer window.")
+            fix = "Try a later, longer or finer window."
+            lines.append(f"Unsettled: {moving:,} are still changing. {fix}")
         if found.unstable:
             lines.append(f"Unsettled: {found.unstable:,} stay on an unstable point or orbit.")
         codes, counts = np.unique(found.status[found.labels == FAILED], return_counts=True)
         lines += [f"Failed: {n:,} ({Status(c)})." for c, n in zip(codes, counts, strict=True)]
-        return "\n".join(lines)
+        return "\n".join([*lines, *found.doubts])
 
     def plot_basins(
         self, x: str, y: str, *, at: Mapping[str, float] | None = None, ax: Axes | None = None

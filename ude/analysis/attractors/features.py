@@ -1,7 +1,8 @@
 """The range, mean and period of a trajectory over a window, gathered one sample at a time.
 
 The period is the time between *returns*: closest approaches of the whole state to the window's
-first sample. So a burst of several spikes, or a doubled cycle, counts once.
+first sample. So a burst of several spikes, or a doubled cycle, counts once. Under periodic forcing
+the whole state includes the forcing's phase, as the two coordinates of a clock's hand.
 """
 
 from typing import NamedTuple
@@ -125,3 +126,23 @@ def finish(flat: Float[Array, "n s"]) -> Features:
     mean = jnp.where(regular[:, None], s.return_area, s.area) / span
     when = jnp.stack([s.low_time, s.high_time]) / s.time[None, :, None]
     return Features(s.low, s.high, mean, jnp.where(regular, period, jnp.nan), when, s.last)
+
+
+@jax.jit
+def begin_forced(
+    ys: Float[Array, "n d"], floor: Float[Array, "n d"], period: float
+) -> Float[Array, "n s"]:
+    one = jnp.ones_like(ys[:, :1])
+    flat = begin(jnp.hstack([ys, one, 0 * one]), jnp.hstack([floor, one / 1000, one / 1000]))
+    return jnp.hstack([flat, one * 2 * jnp.pi / period])
+
+
+def update_forced(t: Array, y: Float[Array, " d"], flat: Float[Array, " s"]) -> Float[Array, " s"]:
+    hand = jnp.stack([jnp.cos(flat[-1] * t), jnp.sin(flat[-1] * t)])
+    return jnp.concatenate([update(t, jnp.concatenate([y, hand]), flat[:-1]), flat[-1:]])
+
+
+@jax.jit
+def finish_forced(flat: Float[Array, "n s"]) -> Features:
+    found = finish(flat[:, :-1])
+    return Features(*(x[..., :-2] if x.ndim > 1 else x for x in found))

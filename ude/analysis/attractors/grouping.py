@@ -1,6 +1,6 @@
 """Decide from two windows whether each trajectory has settled, and group those that have."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,13 @@ UNSETTLED, FAILED = -1, -2
 # Sampling, or chance, moves each kind's features by this share of its range.
 _PLAY = (0, 0.02, 0.25)
 _SAME_PERIOD = 0.01
+_MOST_LEVERAGE = 30  # Beyond this, the solver's error would pass for a drift.
+
+
+def _in_step(a: Any, b: Any, xp: Any) -> Any:
+    """Where the laps of a doubled cycle coincide, it shows half its period."""
+    ratio = xp.maximum(a, b) / xp.minimum(a, b)
+    return xp.abs(ratio / xp.minimum(xp.round(ratio), 4) - 1) <= _SAME_PERIOD
 
 
 class Marks(NamedTuple):
@@ -29,10 +36,13 @@ class Marks(NamedTuple):
     reach: Float[np.ndarray, "n d"]
     """How far another trajectory's values may lie, and be the same."""
 
+    def close(self, i: int, others: "Marks", which: np.ndarray) -> Bool[np.ndarray, " k"]:
+        return (np.abs(others.values[which] - self.values[i]) <= self.reach[i]).all(axis=(1, 2))
+
     def match(self, i: int, others: "Marks", which: np.ndarray) -> Bool[np.ndarray, " k"]:
-        close = (np.abs(others.values[which] - self.values[i]) <= self.reach[i]).all(axis=(1, 2))
+        close = self.close(i, others, which)
         if self.kind[i] == CYCLE:
-            close &= np.abs(others.period[which] / self.period[i] - 1) <= _SAME_PERIOD
+            close &= _in_step(others.period[which], self.period[i], np)
         return close & (others.kind[which] == self.kind[i])
 
 
@@ -46,11 +56,14 @@ def mark(
     change = jnp.abs(later - values)
 
     def within(kind: int) -> Array:
-        return (change.max(axis=1) <= _PLAY[kind] * extent + resolution).all(axis=1)
+        play = _PLAY[kind] * extent
+        # One state may drift while others oscillate.
+        steady = change[:, 2] <= play + resolution / jnp.minimum(leverage, _MOST_LEVERAGE)
+        return (steady & (change.max(axis=1) <= play + resolution)).all(axis=1)
 
     # A slow drift looks like rest in any short window, so it is extrapolated.
     still = jnp.maximum(jnp.maximum(extent, later_extent), change[:, 2] * leverage) <= resolution
-    periodic = jnp.abs(second.period / first.period - 1) <= _SAME_PERIOD
+    periodic = _in_step(first.period, second.period, jnp)
     aperiodic = jnp.isnan(first.period) & jnp.isnan(second.period)
 
     # An oscillation that dies away or grows has its extremes at one end of each window.
@@ -65,7 +78,8 @@ def mark(
     tests.append(lasts & aperiodic & within(IRREGULAR))
     kind = jnp.select(tests, [POINT, CYCLE, IRREGULAR], UNSETTLED)
     reach = jnp.asarray(_PLAY, extent.dtype)[jnp.maximum(kind, 0), None] * extent + 2 * resolution
-    return kind, values, jnp.where(kind == CYCLE, first.period, jnp.nan), reach
+    period = jnp.where(second.period > 1.5 * first.period, second.period, first.period)
+    return kind, values, jnp.where(kind == CYCLE, period, jnp.nan), reach
 
 
 def group(marks: Marks) -> tuple[Int[np.ndarray, " n"], list[int]]:
@@ -90,6 +104,8 @@ def group(marks: Marks) -> tuple[Int[np.ndarray, " n"], list[int]]:
             tree = KDTree(means[settled])
         members = near(int(free.argmax()))
         some = members[:: len(members) // 1000 + 1]
+        if marks.kind[some[0]] == CYCLE:
+            some = some[marks.period[some] > np.quantile(marks.period[some], 0.9) / 1.2]
         offsets = marks.values[some] - np.median(marks.values[some], axis=0)
         centre = some[np.abs(offsets / marks.reach[some[0]]).max(axis=(1, 2)).argmin()]
         members = np.union1d(members, near(int(centre)))

@@ -1,7 +1,7 @@
 """Run many starts through the transient and two windows, and find their attractors."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from ude.analysis.attractors import features
-from ude.analysis.attractors.grouping import FAILED, IRREGULAR, UNSETTLED, Marks, group, mark
+from ude.analysis.attractors import doubts, features, forcing
+from ude.analysis.attractors.grouping import CYCLE, FAILED, IRREGULAR, UNSETTLED, Marks, group, mark
+from ude.analysis.attractors.resolution import Resolution
 from ude.core.solution import Status
 from ude.solving.reducing import Update, reduce_ensemble
 from ude.solving.solve import solve_ensemble
@@ -32,6 +33,16 @@ class Found(NamedTuple):
     """Of one typical trajectory on each attractor, the commonest first."""
     traces: Float[np.ndarray, "k t d"]
     engine: str
+    doubts: list[str]
+
+
+class _Followed(NamedTuple):
+    marks: Marks
+    entry: Float[np.ndarray, "n d"]
+    """The states as the first window opens."""
+    midway: Float[Array, "n d"]
+    """Those of a forced model, half way through the transient."""
+    status: Int[np.ndarray, " n"]
 
 
 def _latest(t: Array, y: Array, summary: Array) -> Array:
@@ -50,6 +61,7 @@ def _device_for(count: int) -> contextlib.AbstractContextManager:
 class Sweep:
     model: Callable[[Any, Array, Any], Array]
     starts: Float[np.ndarray, "n d"]
+    names: Sequence[str]
     t0: float
     window: Float[np.ndarray, " t"]
     until: float
@@ -60,35 +72,59 @@ class Sweep:
     engine: str = field(default="", init=False)
 
     def __post_init__(self) -> None:
-        scale = np.abs(self.starts).max(axis=0)
-        self._scale = np.where(scale > 0, scale, np.min(scale[scale > 0], initial=1))
-        if self.options.get("rtol") is None:
-            finest = 100 * float(np.finfo(self.starts.dtype).eps)
-            self.options = self.options | {"rtol": max(self.tolerance / 100, finest)}
+        finest, rtol = 100 * float(np.finfo(self.starts.dtype).eps), self.options.get("rtol")
+        finest = max(finest, rtol) if isinstance(rtol, float) else finest
+        self._resolution = Resolution.of(self.starts, self.tolerance, finest)
+        if rtol is None:
+            self.options = self.options | {"rtol": max(self._resolution.rtol, finest)}
         # Left to each solve, it would shrink with a state that has decayed to rounding noise.
         if self.options.get("atol") is None:
-            atol = default_tolerances(self.starts.dtype)[1] * np.minimum(self._scale, 1)
+            atol = default_tolerances(self.starts.dtype)[1] * np.minimum(
+                10 * self._resolution.floor, 1
+            )
             self.options = self.options | {"atol": atol}
+        self._shift = max(self.window[-1] - self.window[0], self.until - self.window[-1])
+        self._span = self.window[-1] + self._shift - self.t0
+        self._forced, self._period = forcing.reads_time(self.model, self.starts[0]), None
+        if self._forced:
+            # Off the grid, where a forcing that multiplies a state may vanish.
+            rng, low, high = np.random.default_rng(0), *np.quantile(self.starts, [0, 1], axis=0)
+            ys = rng.uniform(low, high + self._resolution.floor, (4, len(low)))
+            self._period = forcing.forcing_period(
+                self.model, ys.astype(self.starts.dtype), self.window
+            )
 
     def find(self) -> Found:
-        marks, entry, status = self._follow(self.starts, self.report)
+        followed = self._follow(self.starts, self.t0, self.report)
+        marks, entry, _, status = followed
         labels, typical = group(marks)
-        stable = self._is_stable(marks, typical, entry[typical]) if typical else np.zeros(0, bool)
+        stable = self._is_stable(followed, typical) if typical else np.zeros(0, bool)
         counts = np.bincount(labels[labels >= 0], minlength=len(typical))
         order = [i for i in np.argsort(-counts, kind="stable") if stable[i]]
         rank = np.full(len(typical) + 1, UNSETTLED)
         rank[order] = np.arange(len(order))
         labels = np.where(labels >= 0, rank[np.maximum(labels, 0)], labels)
         kept = np.array(typical, int)[order]
-        traces = np.zeros((0, len(self.window), self.starts.shape[1]))
-        if len(kept):
+        chosen, unstable = Marks(*(x[kept] for x in marks)), int(counts[~stable].sum())
+        first = entry[kept[:_MOST_TRACES]]
+        traces, between = self._traces(first)
+        noise = self.options["rtol"] * np.abs(entry[kept]) + np.asarray(self.options["atol"])
+        resolution, leverage = self._resolution.at(first), self._span / np.ptp(self.window)
+        notes = [
+            *doubts.about_window(chosen, traces, between, resolution, self.names),
+            *doubts.about_points(marks, labels, leverage, noise, self.names),
+        ]
+        return Found(labels, status, unstable, chosen, traces, self.engine, notes)
+
+    def _traces(self, ys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The states at the window's times, and between them."""
+        times = np.repeat(self.window, 2)[:-1]
+        times[1::2] += doubts.BETWEEN * np.diff(self.window)
+        both = np.zeros((0, len(times), ys.shape[1]))
+        if len(ys):
             with _device_for(_MOST_TRACES):
-                first = entry[kept[:_MOST_TRACES]]
-                traces = np.asarray(
-                    solve_ensemble(self.model, first, self.window, **self.options).ys
-                )
-        chosen = Marks(*(x[kept] for x in marks))
-        return Found(labels, status, int(counts[~stable].sum()), chosen, traces, self.engine)
+                both = np.asarray(solve_ensemble(self.model, ys, times, **self.options).ys)
+        return both[:, ::2].copy(), both[:, 1::2]
 
     def _reduce(
         self, ys: Array, ts: np.ndarray, update: Update, first: Array
@@ -98,58 +134,77 @@ class Sweep:
         )
         return results[0], results[1]
 
-    def _resolution(self, size: Any) -> Any:
-        """The least difference that counts, in states of this size. The starts size one at zero."""
-        return self.tolerance * (abs(size) + self._scale / 10)
+    def _summarise(self, ys: Array, window: np.ndarray) -> tuple[features.Features, Array]:
+        floor = self._resolution.at(ys) / 10
+        if self._period is None:
+            flat, status = self._reduce(ys, window, features.update, features.begin(ys, floor))
+            return features.finish(flat), status
+        first = features.begin_forced(ys, floor, self._period)
+        flat, status = self._reduce(ys, window, features.update_forced, first)
+        return features.finish_forced(flat), status
 
-    def _follow(
-        self, ys: Any, report: Callable[[float], None] | None
-    ) -> tuple[Marks, np.ndarray, np.ndarray]:
-        """Each trajectory's marks, its state as the first window opens, and its status."""
-        shift = max(self.window[-1] - self.window[0], self.until - self.window[-1])
-        span = self.window[-1] + shift - self.t0
-        ys, now, seen, entries, codes = jnp.asarray(ys), self.t0, [], [], []
+    @property
+    def _midway(self) -> float:
+        """Where a forced model is nudged: its states mean something only at their own time."""
+        return (self.t0 + self.window[0]) / 2
+
+    def _follow(self, ys: Any, now: float, report: Callable[[float], None] | None) -> _Followed:
+        ys, codes = jnp.asarray(ys), []
 
         def note(status: Array, time: float) -> None:
             """Wait for the solve before this one, so that the device is never idle."""
             codes.append((status, time))
             if report and len(codes) > 1:
                 jax.block_until_ready(codes[-2][0])
-                report((codes[-2][1] - self.t0) / span)
+                report((codes[-2][1] - self.t0) / self._span)
 
-        for window in (self.window, self.window + shift):
-            count = int(np.ceil(_LEGS * (window[0] - now) / span - 1e-9))
-            for end in np.linspace(now, window[0], count + 1)[1:]:
-                ys, status = self._reduce(ys, np.array([now, end]), _latest, ys)
-                note(status, now := end)
-            entries.append(ys)
-            first = features.begin(ys, self._resolution(ys) / 10)
-            summaries, status = self._reduce(ys, window, features.update, first)
-            seen.append(features.finish(summaries))
-            ys, now = seen[-1].last, window[-1]
+        def advance(ys: Array, start: float, stop: float) -> Array:
+            count = int(np.ceil(_LEGS * (stop - start) / self._span - 1e-9))
+            for end in np.linspace(start, stop, count + 1)[1:]:
+                ys, status = self._reduce(ys, np.array([start, end]), _latest, ys)
+                note(status, start := end)
+            return ys
+
+        if self._forced:
+            ys, now = advance(ys, now, self._midway), self._midway
+        midway, entries, seen = ys, [], []
+        for window in (self.window, self.window + self._shift):
+            entries.append(advance(ys, now, window[0]))
+            found, status = self._summarise(entries[-1], window)
+            seen.append(found)
+            ys, now = found.last, window[-1]
             note(status, now)
         status = np.zeros(len(ys), int)
         for code, _ in codes:
             np.copyto(status, np.asarray(code), where=status == Status.OK.value)
         if report:
             report(1.0)
-        size = jnp.maximum(jnp.abs(seen[0].low), jnp.abs(seen[0].high))
-        marks = Marks(*map(np.array, mark(*seen, self._resolution(size), span / shift)))
+        resolution = jnp.maximum(*map(self._resolution.at, (seen[0].low, seen[0].high)))
+        marks = Marks(*map(np.array, mark(*seen, resolution, self._span / self._shift)))
         marks.kind[status != Status.OK.value] = FAILED
-        return marks, np.asarray(entries[0]), status
+        return _Followed(marks, np.asarray(entries[0]), midway, status)
 
-    def _is_stable(self, marks: Marks, typical: list[int], ys: np.ndarray) -> np.ndarray:
+    def _is_stable(self, followed: _Followed, typical: list[int]) -> np.ndarray:
         """Whether each group is found again after a nudge. A start on a boundary ends on a saddle.
 
         The nudge points into the grid, where the model is surely defined. It leaves out a state
         that is zero throughout, since the sweep is then one of that subspace.
         """
-        size = np.random.default_rng(0).uniform(0.05, 0.1, ys.shape) * self._resolution(ys)
+        marks, ys, now = followed.marks, followed.entry[typical], self.t0
+        if self._forced:
+            ys, now = np.asarray(followed.midway)[typical], self._midway
+        size = np.random.default_rng(0).uniform(0.05, 0.1, ys.shape) * self._resolution.at(ys)
         way = np.where(ys > self.starts.mean(axis=0), -1, 1) * (self.starts.any(axis=0) | (ys != 0))
         with _device_for(len(ys)):
-            again, _, _ = self._follow((ys + way * size).astype(ys.dtype), None)
-        same = [marks.match(i, again, np.array([k]))[0] for k, i in enumerate(typical)]
+            again = self._follow((ys + way * size).astype(ys.dtype), now, None).marks
+        same, close = (
+            np.array([test(i, again, np.array([k]))[0] for k, i in enumerate(typical)])
+            for test in (marks.match, marks.close)
+        )
+        kind = marks.kind[typical]
+        # A cycle's period can be missed from another phase, but its values cannot.
+        same |= close & (kind == CYCLE) & (again.kind != CYCLE)
         # One chaotic run can differ by chance, and is then still inside the same range.
         low, high = marks.values[typical, 0], marks.values[typical, 1]
         inside = ((low < again.values[:, 2]) & (again.values[:, 2] < high)).all(axis=1)
-        return np.array(same) | (inside & (marks.kind[typical] == IRREGULAR) & (again.kind < 0))
+        return same | (inside & (kind == IRREGULAR) & (again.kind < 0))
