@@ -191,3 +191,58 @@ def test_bad_input(changes, message):
     usual = {"equations": lambda v, d: v.u, "domain": {"x": (0, 1)}, "fields": ["u"], "hidden": [2]}
     with pytest.raises(ude.InputError, match=message):
         ude.collocate(**usual | changes)
+
+
+def small(equations, fields="u", **options):
+    options = {"domain": {"t": (0, 1)}, "hidden": [8], "points": 64, **options}
+    return ude.collocate(equations, fields=fields, **options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("guess", "span"), [(1e-7, 1.0), (0.0, 1e9)])
+def test_a_guess_far_from_the_size_that_matters(guess, span):
+    y = np.exp(-2 * X) + np.random.default_rng(0).normal(0, 0.02, len(X))
+    found = small(
+        lambda v, d: d("u", "t") + v.k * v.u,
+        domain={"t": (0, span)},
+        parameters={"k": ude.Parameter(guess)},
+        data={"t": span * X, "u": y},
+    )
+    expected = scipy.optimize.curve_fit(lambda t, a, k: a * np.exp(-k * t), X, y)[0][1]
+    assert found.parameters["k"] * span == pytest.approx(expected, rel=1e-3)
+
+
+def test_a_missing_condition_is_reported():
+    with pytest.warns(ude.UdeWarning, match="do not determine the fields"):
+        small(lambda v, d: d("u", "t") - v.t, steps=30)
+
+
+@pytest.mark.slow
+def test_parameters_that_act_only_together_are_reported():
+    with pytest.warns(ude.UdeWarning, match="do not determine a, b"):
+        small(
+            lambda v, d: d("u", "t") + v.a * v.b * v.u,
+            parameters={"a": ude.Parameter(1.0), "b": ude.Parameter(0.5)},
+            data={"t": X, "u": np.exp(-2 * X)},
+        )
+
+
+@pytest.mark.slow
+def test_a_field_that_is_lost_beside_another_is_reported():
+    with pytest.warns(ude.UdeWarning, match='"b" came out too small'):
+        small(
+            lambda v, d: [d("a", "t") + v.a, d("b", "t") + v.b],
+            ["a", "b"],
+            constraints=[({"t": 0}, lambda v, d: [v.a - 1, v.b - 1e-9])],
+        )
+
+
+def test_what_cannot_be_differentiated_is_reported():
+    def flux(v, d):
+        return jnp.where(v.x < 0.5, 1.0, 10.0) * d("u", "x")
+
+    domain = Domain.read({"x": (0, 1)}, False)
+    with pytest.warns(ude.UdeWarning, match="leaves the jump out"):
+        make_terms(lambda v, d: d(flux, "x"), domain, ["u"])
+    with pytest.raises(ude.InputError, match="written in JAX"):
+        make_terms(lambda v, d: np.sin(v.u), domain, ["u"])

@@ -1,7 +1,7 @@
 """`collocate`: from equations, constraints and data to trained fields."""
 
+import dataclasses
 import itertools
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,17 +10,18 @@ import numpy as np
 import optax
 from numpy.typing import ArrayLike
 
+from ude.collocation import checks
 from ude.collocation.domain import Domain
 from ude.collocation.fields import Fields
 from ude.collocation.optimise import first_order, marquardt
 from ude.collocation.programs import Programs
 from ude.collocation.setup import make_terms
 from ude.collocation.terms import Points, Term
-from ude.collocation.unknowns import Function
-from ude.core.errors import InputError, UdeWarning
+from ude.collocation.unknowns import Function, Unknowns
+from ude.core.errors import InputError
 
 _DATA_WEIGHTS = (1.0, 3e-2, 1e-3)
-_POOR = 1e-3  # A weighted residual above this is reported.
+_FELT = (1e-3, 1e2)  # How much a parameter's unit may move a residual, beside the weights.
 
 
 def collocate(
@@ -77,8 +78,12 @@ def collocate(
         shares = (1.0,) if data is None else (data_weight,) if data_weight else _DATA_WEIGHTS
         rng, history, stopped = np.random.default_rng(seed), [], False
         for attempts_left in (2, 1, 0):
-            programs, unknowns = Programs(terms), terms[0].unknowns
+            programs = Programs(terms)
             z, placed = prepare(programs, points, rng)
+            if balanced := _balanced(programs, z, placed):
+                programs = Programs(terms := _rebound(terms, balanced))
+                z, placed = prepare(programs, points, rng)
+            unknowns = terms[0].unknowns
             for found, loss in _train(
                 programs, z, placed, shares, steps, tolerance, optimizer, rng
             ):
@@ -87,11 +92,13 @@ def collocate(
                 if stopped := progress is not None and progress(len(history), loss) is True:
                     break
             # Fields of a size far from their guesses are trained again, at that size.
-            again = attempts_left and not stopped and unknowns.rescaled(z, placed[0].x[:256, 0])
+            sizes = unknowns.sizes(z, placed[0].x[:256, 0])
+            again = attempts_left and not stopped and unknowns.rescaled(sizes)
             if not again:
                 break
-            terms = [Term(term.name, again, term.where, term.function) for term in terms]
-        residuals = _judge(programs, np.asarray(z), placed, rng)
+            terms = _rebound(terms, again)
+        residuals = checks.judge(programs, np.asarray(z), placed, rng)
+        checks.faint(sizes, programs)
     return Fields(unknowns, np.asarray(z), residuals, np.array(history))
 
 
@@ -142,6 +149,41 @@ def prepare(
     return z, jax.device_put(placed)
 
 
+def _rebound(terms: list[Term], unknowns: Unknowns) -> list[Term]:
+    return [Term(term.name, unknowns, term.where, term.function) for term in terms]
+
+
+def _balanced(programs: Programs, z: np.ndarray, placed: list[Points]) -> Unknowns | None:
+    """With other units for the parameters whose guesses are far from the size that matters.
+
+    In too small a unit a parameter would never move, and in too large a one it would take the
+    weight of its equation away.
+    """
+    unknowns = programs.terms[0].unknowns
+    parameters = unknowns.parameters
+    if not parameters.declared:
+        return None
+    first, base = len(z) - len(parameters.start), jax.device_get(programs.residuals(z, placed))
+
+    def felt(step: np.ndarray) -> np.ndarray:
+        step = np.where(z + step > programs.upper, -step, step)
+        near = jax.device_get(programs.residuals(z + step, placed))
+        return np.concatenate(
+            [np.linalg.norm(a - r, axis=0) for a, r in zip(near, base, strict=True)]
+        )
+
+    places = np.arange(len(z))
+    nudges = 1e-5 * np.random.default_rng(0).normal(size=(4, len(z))) * (places < first)
+    usual, factors = np.mean([felt(nudge) for nudge in nudges], axis=0), np.ones(len(z) - first)
+    for i in parameters.declared:
+        shares = felt(1e-5 * (places == first + i))[usual > 0] / usual[usual > 0]
+        if 0 < (share := shares.max(initial=0)) < _FELT[0] or _FELT[1] < share < np.inf:
+            factors[i] = 0.1 / share
+    if (factors == 1).all():
+        return None
+    return dataclasses.replace(unknowns, parameters=parameters.in_units(factors))
+
+
 def _train(
     programs: Programs,
     z: np.ndarray,
@@ -167,22 +209,3 @@ def _train(
             stalled = optimizer is None and len(losses) > 20 and 0.999 < loss / losses[-20] <= 1
             if loss < tolerance**2 or stalled:
                 break
-
-
-def _judge(
-    programs: Programs, z: np.ndarray, placed: list[Points], rng: np.random.Generator
-) -> dict[str, float]:
-    """The residuals at new points, where a network that fits only the old ones is found out."""
-    (fresh, found), plain = programs.elsewhere(z, placed, rng), {}
-    for term, at, r in zip(programs.terms, fresh, found, strict=True):
-        plain[term.name] = float(np.sqrt(np.mean((r / np.asarray(at.weight)) ** 2)))
-        # Measurements are not expected to be met.
-        if not term.columns and not np.linalg.norm(r) < _POOR:
-            warnings.warn(
-                f"Training left a residual of {plain[term.name]:.2g} in {term.name}, so the fields "
-                "may be inaccurate. Raise steps, hidden or points, give guesses of the right size, "
-                "and check that the equations and constraints can all hold.",
-                UdeWarning,
-                stacklevel=3,
-            )
-    return plain

@@ -1,5 +1,6 @@
 """The unknowns of a residual problem that are not fields, as one vector free of units."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -23,6 +24,8 @@ class Parameters:
         )
         self._leaves = [leaf for _, leaf in found]
         self._units: dict[int, np.ndarray] = {}
+        self.declared: dict[int, str] = {}
+        """The name at each place in the vector that belongs to a `Parameter`."""
         columns = [np.zeros((3, 0))]
         for i, (path, leaf) in enumerate(found):
             if isinstance(leaf, Parameter):
@@ -33,6 +36,9 @@ class Parameters:
                     )
                 guess, bounds = leaf.value, leaf.bounds
                 unit = np.where(guess == 0, 1.0, np.abs(guess))
+                first = sum(column.shape[1] for column in columns)
+                name = jax.tree_util.keystr(path, simple=True, separator=".")
+                self.declared |= dict.fromkeys(range(first, first + unit.size), name)
             elif eqx.is_inexact_array(leaf) and not isinstance(leaf, np.generic):
                 guess, bounds = np.asarray(leaf, np.float64), (-np.inf, np.inf)
                 unit = np.ones(guess.shape)
@@ -41,6 +47,18 @@ class Parameters:
             self._units[i] = unit
             columns.append(np.array([np.ravel(value / unit) for value in (guess, *bounds)]))
         self.start, self.lower, self.upper = np.hstack(columns)
+
+    def in_units(self, factors: Float[np.ndarray, " size"]) -> "Parameters":
+        """The same parameters, with each unit multiplied by its factor."""
+        other, offset = copy.copy(self), 0
+        other._units = {}
+        for i, unit in self._units.items():
+            other._units[i] = unit * factors[offset : offset + unit.size].reshape(unit.shape)
+            offset += unit.size
+        other.start, other.lower, other.upper = (
+            np.array([self.start, self.lower, self.upper]) / factors
+        )
+        return other
 
     def values(self, z: Float[Array | np.ndarray, " size"]) -> dict[str, Any]:
         leaves, offset = list(self._leaves), 0

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -15,11 +16,14 @@ from jaxtyping import Array, Float
 from ude.collocation.domain import Domain, unknown_name
 from ude.collocation.parameters import Parameters
 from ude.collocation.stacks import Index, Stack
-from ude.core.errors import InputError
+from ude.core.errors import InputError, UdeWarning
+from ude.core.jaxprs import live_equations
 
 Function = Callable[[Any, Callable[..., Any]], Any]
 Key = tuple[str, Index]
 Read = Callable[[Key], Any]
+
+_JUMPS = ("lt", "le", "gt", "ge", "sign", "floor", "ceil", "round", "rem")
 
 
 class Values:
@@ -58,15 +62,18 @@ class Unknowns:
         free = np.full(sum(map(math.prod, self.blocks[:-1])), np.inf)
         return np.r_[-free, self.parameters.lower], np.r_[free, self.parameters.upper]
 
-    def rescaled(self, z: np.ndarray, x: Float[np.ndarray, "n d"]) -> "Unknowns | None":
-        """With scales that suit the trained fields, if those are far from the present ones."""
+    def sizes(self, z: np.ndarray, x: Float[np.ndarray, "n d"]) -> dict[str, np.ndarray]:
+        """The largest output of each network."""
 
         def outputs(z: Array) -> dict[str, Array]:
             pairs = zip(self.stacks, split(z, self.blocks), strict=False)
             tables = (s.evaluate(w, self.domain.features, jnp.asarray(x), [()]) for s, w in pairs)
             return {name: value for table in tables for (name, _), value in table.items()}
 
-        sizes = {n: np.abs(a).max(axis=-1) for n, a in jax.device_get(jax.jit(outputs)(z)).items()}
+        return {n: np.abs(a).max(axis=-1) for n, a in jax.device_get(jax.jit(outputs)(z)).items()}
+
+    def rescaled(self, sizes: dict[str, np.ndarray]) -> "Unknowns | None":
+        """With scales that suit the trained fields, if those are far from the present ones."""
         most = max(size.max() for size in sizes.values())
         if 1e-3 < most < 100:
             return None
@@ -119,8 +126,8 @@ class _Caller:
     """Of the names that have derivatives: coordinates and fields."""
     others: dict[str, Any]
 
-    def reads(self, function: Function, axes: Index) -> tuple[list[Key], bool]:
-        """The derivatives that a call needs, and whether it closes over a traced value."""
+    def reads(self, function: Function, axes: Index) -> tuple[list[Key], Any]:
+        """The derivatives that a call needs, and its jaxpr."""
         keys: dict[Key, None] = {}
 
         def stand_in(key: Key) -> Any:
@@ -135,8 +142,14 @@ class _Caller:
                 raise InputError(f'"{name}" has no derivative: it is not a field.')
             return self.others[name]
 
-        held = jax.make_jaxpr(lambda: self.call(function, axes, stand_in))().consts
-        return list(keys), any(isinstance(value, jax.core.Tracer) for value in held)
+        try:
+            closed = jax.make_jaxpr(lambda: self.call(function, axes, stand_in))()
+        except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
+            raise InputError(
+                "Equations and constraints must be written in JAX: jax.numpy in place of NumPy and "
+                "math, and jnp.where in place of if."
+            ) from error
+        return list(keys), closed
 
     def call(self, function: Function, axes: Index, read: Read) -> Any:
         """The derivative of `function` along `axes`, through all that it reads."""
@@ -154,8 +167,16 @@ class _Caller:
 
         if not axes:
             return function(Values(read), d)
-        keys, held = self.reads(function, axes[1:])
-        if held:
+        keys, closed = self.reads(function, axes[1:])
+        if len(axes) == 1 and _may_jump(closed.jaxpr):
+            warnings.warn(
+                "A function given to d holds a comparison or a step. Where it jumps, its "
+                "derivative leaves the jump out, and the fields solve another problem. Smooth the "
+                "step, or make what is differentiated, such as a flux, a field of its own.",
+                UdeWarning,
+                stacklevel=1,
+            )
+        if any(isinstance(value, jax.core.Tracer) for value in closed.consts):
             raise InputError(
                 "A function given to d uses a value that was computed outside it, and which would "
                 "be taken as constant. Compute it inside, from that function's own v and d."
@@ -167,6 +188,16 @@ class _Caller:
             return self.call(function, axes[1:], lambda k: table[k] if k in table else read(k))
 
         return jax.jvp(moved, (values,), (slopes,))[1]
+
+
+def _may_jump(jaxpr: Any) -> bool:
+    """A function with its own derivative rule is taken at its word."""
+    return any(
+        _may_jump(eqn.params["jaxpr"].jaxpr)
+        if eqn.primitive.name == "jit"
+        else eqn.primitive.name in _JUMPS and jnp.issubdtype(eqn.invars[0].aval.dtype, jnp.floating)
+        for eqn in live_equations(jaxpr.eqns, jaxpr.outvars)
+    )
 
 
 def split(z: Array, blocks: tuple[tuple[int, int], ...]) -> list[Array]:
