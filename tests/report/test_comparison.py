@@ -185,3 +185,11 @@ def test_estimates_become_one_row_for_each_number(make_view):
 def test_what_is_not_a_fit_is_refused(fits):
     with pytest.raises(ude.InputError):
         ude.compare(fits)
+
+
+def test_steady_states_are_part_of_the_data(make_view):
+    plain, steady = make_view((Y, TRUTH)), make_view((Y, TRUTH), steady=[0.2, 0.3])
+    comparison = Comparison({"a": plain, "b": steady})
+    assert comparison.best is None and "training data differ" in notes(comparison)
+    row = comparison.to_frame().loc["b"]
+    assert row["bic"] == pytest.approx(3 * np.log(Y.size + 2) - 2 * row["log_likelihood"])

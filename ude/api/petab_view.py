@@ -11,7 +11,7 @@ _CURVE_POINTS = 300
 
 
 def petab_view(fit: PetabFit) -> View:
-    """Measurements of a steady state have no place on an axis of time, and are left out."""
+    """Measurements of a steady state have no place on an axis of time, and are kept apart."""
     likelihood, terms = fit.likelihood, fit.terms()
     data = views.dataset(likelihood, terms, likelihood.noise.measured)
     predicted = views.dataset(likelihood, terms, np.asarray(terms.run.simulated)).ys
@@ -50,4 +50,5 @@ def petab_view(fit: PetabFit) -> View:
         splits={"train": train},
         learn=list,
         trace=trace,
+        steady=np.sort(likelihood.noise.measured[np.isinf(likelihood.program.times)]).tolist(),
     )

@@ -46,7 +46,8 @@ def criteria(view: View) -> Criteria:
     best, noises = found
     if not np.isfinite(best):
         return Criteria(lacking="it gives some observation no chance at all")
-    n, k = sum(map(len, ys)), noises + (size.total if size.effective is None else size.effective)
+    n = sum(map(len, ys)) + len(view.steady)
+    k = noises + (size.total if size.effective is None else size.effective)
     if n <= k + 1:
         return Criteria(best, lacking=f"{n} observations are too few for {k:.3g} unknowns")
     aic = 2 * k - 2 * best

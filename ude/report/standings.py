@@ -135,10 +135,11 @@ def _samples(views: Sequence[View], split: str) -> dict[int, Sample]:
             seen = np.flatnonzero(rows.scored[:, c])
             cells[c] = seen[np.lexsort((rows.observed[seen, c], rows.ts[seen]))]
             series[c] = np.stack([rows.ts[cells[c]], rows.observed[cells[c], c]])
-        orders = [_pairing(other, series) if view.stepwise == by else None for by, other in known]
+        rest = view.stepwise, view.steady
+        orders = [_pairing(other, series) if rest == by else None for by, other in known]
         group = next((g for g, order in enumerate(orders) if order is not None), len(known))
         if group == len(known):
-            known.append((view.stepwise, list(series.values())))
+            known.append((rest, list(series.values())))
             orders.append(list(series))
         found[i] = Sample(group, {c: cells[c] for c in orders[group] or ()})
     return found

@@ -33,6 +33,7 @@ def dump(view: View) -> bytes:
     curves = [(split, id) for split, ids in view.shown().items() for id in ids]
     facts = {key: getattr(view, key) for key in _PLAIN} | {
         "format": FORMAT,
+        "steady": view.steady,
         "size": record(view.size),
         "history": [record(line) for line in view.history],
         "splits": {name: record(split) for name, split in view.splits.items()},
@@ -64,6 +65,7 @@ def restore(path: Path, name: str, summary: dict[str, Any]) -> View:
             splits={key: fill(Split, split) for key, split in facts["splits"].items()},
             curves={(split, id): fill(Curve, curve) for split, id, curve in facts["curves"]},
             learn=lambda: terms,
+            steady=facts.get("steady", []),
             **{key: facts[key] for key in _PLAIN},
         )
     except (KeyError, TypeError, json.JSONDecodeError, safetensors.SafetensorError) as error:

@@ -120,12 +120,16 @@ def _about_data(standings: Standings) -> Iterator[str]:
             "on the same test data."
         )
     if not tested:
-        yield (
-            "No fit has test data, so nothing here measures a forecast. Hold some out with "
-            "data.test in a config, or test= in ude.fit."
-        )
+        fix = " Hold some out with data.test in a config, or test= in ude.fit."
+        fix *= any(entry.loss != "petab" for entry in entries)
+        yield f"No fit has test data, so nothing here measures a forecast.{fix}"
     elif untested := [entry for entry in entries if "test" not in entry.errors]:
         yield f"There is no test data for {_names(untested)}."
+    if steady := [entry for entry in entries if entry.view.steady]:
+        yield (
+            f"The measurements of steady states in {_names(steady)} count in the criteria, but "
+            "not in the errors or the points."
+        )
     if 0 < len(steps := [entry for entry in entries if entry.view.stepwise]) < len(entries):
         yield (
             f"The scores of {_names(steps)} are those of forecasts from each row to the next. They "

@@ -90,6 +90,8 @@ class View:
     trace: Callable[[str, list[str]], dict[str, Curve]] | None = None
     """Solves some of a split's trajectories. A view that was read from a file cannot."""
     curves: dict[tuple[str, str], Curve] = dataclasses.field(default_factory=dict)
+    steady: list[float] = dataclasses.field(default_factory=list)
+    """Measurements of steady states, in rising order. Only the likelihood has them."""
 
     @property
     def log(self) -> bool:
