@@ -12,6 +12,7 @@ import sympy
 
 import ude
 from ude.analysis.discovery import symbolic, wording
+from ude.analysis.discovery.constants import digits_needed, has_idle_constant
 from ude.analysis.discovery.formulas import Factor, Term, formula_of, joined, powers_length
 from ude.analysis.discovery.library import Library, values_of
 from ude.analysis.discovery.own_terms import own_shapes
@@ -132,3 +133,32 @@ def test_a_python_model_is_read_as_a_config_would_write_it(x64):
         np.testing.assert_allclose(values, jax.jit(rates)(np.array(y)))
     with pytest.raises(NotImplementedError, match="sort"):
         unrolled(jnp.sort, np.array(states, object))
+
+
+def one_term(library, text, *constants):
+    factor = Factor(0, [shape.text for shape in library.shapes].index(text), (0,))
+    formula = formula_of([Term(0, 0, (0, 0), (factor,))], {factor: np.array(constants[1:])})
+    return formula.with_constants(np.array(constants))
+
+
+@pytest.mark.parametrize(
+    ("text", "constants", "idle"),
+    [
+        ("u/(a + u + u^2/b)", (1, 2, 1e46), True),
+        ("u/(a + u + u^2/b)", (1, 2, 30), False),
+        ("u/(a + u)", (1e9, 1e9), True),
+        ("log(u/a)", (1, 1e9), False),
+    ],
+)
+def test_a_constant_that_ran_off_is_known(library, text, constants, idle):
+    x = np.tile(np.linspace(1, 5, 20), (2, 1))
+    assert has_idle_constant(one_term(library, text, *constants), [library], [x]) == idle
+
+
+def test_a_wave_in_calendar_years(library):
+    t, wave = np.linspace(2000, 2012, 50), one_term(library, "sin(a*u + b)", 1, 1.6993859, 0.3)
+    shape = library.shapes[wave.terms[0].factors[0].shape]
+    assert np.abs(shape.grid([t])[..., 0] - 1.7).min() < 0.5 / 12
+    assert digits_needed(wave, [library], [np.tile(t - 2000, (2, 1))]) == 4
+    shown = float(f"{1.6993859:.{digits_needed(wave, [library], [np.tile(t, (2, 1))])}g}")
+    np.testing.assert_allclose(np.sin(shown * t + 0.3), np.sin(1.6993859 * t + 0.3), atol=5e-3)

@@ -62,8 +62,8 @@ class Candidate:
 
     @property
     def text(self) -> dict[str, str]:
-        """The same with numbers, to four digits."""
-        return self._each([f"{value:.4g}" for value in self.constants.values()])
+        """The same with numbers, to four digits, or more where the formula needs them."""
+        return self._each([f"{value:.{self._found.digits}g}" for value in self.constants.values()])
 
     @property
     def sympy(self) -> dict[str, Expr]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import scipy.special
 
+from ude.analysis.discovery.constants import digits_needed, has_idle_constant
 from ude.analysis.discovery.criterion import Criterion
 from ude.analysis.discovery.formulas import Formula
 from ude.analysis.discovery.library import form_length, values_of
@@ -30,6 +31,8 @@ class Found(NamedTuple):
     evidence: float
     """The criterion without the prior on the form."""
     rmse: float
+    digits: int
+    """How many its constants are shown with."""
 
 
 class Findings(NamedTuple):
@@ -54,7 +57,10 @@ def conclude(search: Search) -> Findings:
     for trial in search.ranked(criterion):
         wanted = len(trials) < FINALISTS or not trial.formula.terms
         wanted = wanted and np.isfinite(trial.squares(search.setting))
-        if wanted and not any(_same(search, trial.formula, other.formula) for other in trials):
+        formula = trial.formula
+        if wanted and any(len(t.formula.constants) < len(formula.constants) for t in trials):
+            wanted = not has_idle_constant(formula, search.libraries, search.inputs)
+        if wanted and not any(_same(search, formula, other.formula) for other in trials):
             trials.append(trial)
     ranked = [_found(search, trial, criterion) for trial in trials]
     ranked.sort(key=lambda found: found.criterion)
@@ -102,7 +108,8 @@ def _found(search: Search, trial: Trial, criterion: Criterion) -> Found:
     evidence = score - 2 * form_length(formula.terms, search.libraries)
     score += _CLEAR * bool(formula.terms)  # that anything is missing has to be shown clearly
     rmse = np.sqrt((point.squares / trial.setting.weight**2).sum() / points)
-    return Found(formula, limits, fit, nodes, score, evidence, float(rmse))
+    digits = digits_needed(formula, search.libraries, search.inputs)
+    return Found(formula, limits, fit, nodes, score, evidence, float(rmse), digits)
 
 
 def _same(search: Search, first: Formula, second: Formula) -> bool:

@@ -51,7 +51,7 @@ _LIBRARY: dict[str, list[tuple[str, str, bool]]] = {
         *((f"{f}(u){power}", "", False) for power in ("", "^2") for f in ("sin", "cos")),
         *((f"{f}(a*u)", "frequency", False) for f in ("sin", "cos")),
         *((f"{f}(u - v)", "", False) for f in ("sin", "cos")),
-        ("sin(a*u + b)", "frequency phase", False),
+        ("sin(a*u + b)", "wave phase", False),
         ("tan(u)", "", False),
         ("cot(u)", "", False),
     ],
@@ -137,6 +137,8 @@ def _values(kind: str, inputs: Sequence[np.ndarray]) -> np.ndarray:
             values = width * np.array([0.1, 0.3])
         case "frequency":
             values = np.arange(1, 26) / max(width, 0.5 * size)
+        case "wave":  # Beside a phase, it does not matter how far the input lies from zero.
+            values = np.arange(1, 26) / width
         case _:
             values = np.arange(4) * np.pi / 4
     return np.atleast_2d(values)
