@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import core
 from jaxtyping import Array, Bool, Float, UInt64
 
 from ude.analysis.selection import GROUP, largest
 from ude.analysis.streams import Words, uniforms
 from ude.core.errors import InputError
+from ude.core.indices import strays
 from ude.core.jaxprs import all_equations
 from ude.core.problem import Field
 from ude.solving.lift import lift
@@ -55,7 +55,8 @@ def usual_chunk(function: Callable[[Array], Any], shape: tuple[int, ...], platfo
         raise InputError(
             f"function could not take an index: {error}\n{_shape_hint(shape)}"
         ) from error
-    if _reads_outside(jax.make_jaxpr(function)(jax.ShapeDtypeStruct(shape, np.float64)).jaxpr):
+    one = jax.make_jaxpr(function)(jax.ShapeDtypeStruct(shape, np.float64)).jaxpr
+    if any(stray.eqn.invars[0] is one.invars[0] for stray in strays(one)):
         raise InputError(f"function reads past the end of u.\n{_shape_hint(shape)}")
     if getattr(out, "shape", None) != (probe,) or out.dtype.kind == "c":
         found = jax.tree.map(lambda leaf: f"{leaf.dtype}{list(leaf.shape[1:])}", out)
@@ -70,24 +71,6 @@ def usual_chunk(function: Callable[[Array], Any], shape: tuple[int, ...], platfo
 
 def _shape_hint(shape: tuple[int, ...]) -> str:
     return f"u has the shape {shape}. For three uniform numbers in each draw, pass shape=3."
-
-
-def _reads_outside(jaxpr: Any) -> bool:
-    """Whether a constant index lies outside the first argument. JAX would take the last entry."""
-    known: dict[Any, Any] = {}
-    for eqn in jaxpr.eqns:
-        given = [v.val if isinstance(v, core.Literal) else known.get(v) for v in eqn.invars]
-        if eqn.primitive.name in ("lt", "add", "select_n", "convert_element_type"):
-            if all(value is not None for value in given):
-                typed = (
-                    np.asarray(x, v.aval.dtype) for x, v in zip(given, eqn.invars, strict=True)
-                )
-                known[eqn.outvars[0]] = eqn.primitive.bind(*typed, **eqn.params)
-        elif eqn.primitive.name == "dynamic_slice" and eqn.invars[0] is jaxpr.invars[0]:
-            ends = zip(given[1:], jaxpr.invars[0].aval.shape, strict=True)
-            if any(index is not None and not 0 <= index < size for index, size in ends):
-                return True
-    return False
 
 
 def width_of(length: int, n: int) -> int:

@@ -190,9 +190,9 @@ def replay(
 
     def finished(gradient: Array, per_lane: bool, is_own: bool, used: Array = moves) -> Array:
         # The forward solve ended well. Should this one not, the gradient must not look right.
-        scale = jnp.where(failed, jnp.nan, 1).astype(gradient.dtype)
         if not per_lane:
-            return jnp.where(used.any(), gradient * scale.min(), 0)
+            return jnp.where(used.any(), jnp.where(failed.any(), jnp.nan, gradient), 0)
+        scale = jnp.where(failed, jnp.nan, 1).astype(gradient.dtype)
         used, scale = (x.reshape(n, *[1] * (gradient.ndim - 1)) for x in (used, scale))
         gradient = jnp.where(used, gradient * scale, 0)
         return gradient if is_own else gradient.sum(0)

@@ -1,7 +1,9 @@
 """Trace the user's model, once per call, into a `Field`."""
 
 import dataclasses
+import functools
 import inspect
+import warnings
 import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -12,7 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from ude.core.errors import InputError
+from ude.core.errors import InputError, UdeWarning
+from ude.core.indices import strays
+from ude.core.jaxprs import user_line
 from ude.core.problem import Field
 from ude.solving.devices import unplaced
 from ude.solving.lift import lift
@@ -81,9 +85,21 @@ def trace_model(
     with jax.default_matmul_precision("highest"), unplaced():
         closed = jax.make_jaxpr(flat_model)(*specs)
     field, captured, kept = lift(closed, 3, _identity((model, others)))
+    _check_indices(field)
     given = [(t0, 0 if np.ndim(t0) else None), *((x, 0 if ensemble else None) for x in leaves)]
     params = [given[i] for i in kept] + [(value, None) for value in captured]
     return field, [value for value, _ in params], [axis for _, axis in params]
+
+
+@functools.lru_cache(maxsize=32)
+def _check_indices(field: Field) -> None:
+    if stray := next(strays(field.jaxpr.jaxpr), None):
+        message = (
+            f"{user_line(stray.eqn) or 'In the model'}: the index {stray.place} lies outside an "
+            f"axis of length {stray.size}. JAX reads the nearest entry there, and drops a write. "
+            "Indices count from 0."
+        )
+        warnings.warn(message, UdeWarning, stacklevel=2)
 
 
 def _identity(tree: PyTree) -> Hashable:
