@@ -29,9 +29,11 @@ def sweep(sample: int) -> Iterator[Row]:
     every = np.stack(np.meshgrid(*grid.values(), indexing="ij"), -1).reshape(-1, len(grid))
     some = np.random.default_rng(0).permutation(every)[:sample]
 
+    seconds = 3 if jax.default_backend() == "gpu" else 15  # A shared CPU changes its pace.
+
     def ours(starts: np.ndarray, precision: str) -> Row:
         found, given = [], {"window": window, "until": end, "precision": precision}
-        row = timed(lambda: found.append(ude.attractors(model, starts=starts, **given)), 0.5)
+        row = timed(lambda: found.append(ude.attractors(model, starts=starts, **given)), seconds)
         table = found[-1].to_frame()
         assert list(table["starts"]) == [len(starts)], found[-1]
         error = np.abs(table[["y[0]_min", "y[0]_max"]].to_numpy() / _V_RANGE - 1).max()

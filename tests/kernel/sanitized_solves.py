@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import ude
-from ude.solving.reducing import reduce_ensemble
+from ude.solving.reducing import Reducer
 
 jax.config.update("jax_enable_x64", sys.argv[1] == "float64")
 TS = np.array([0.0, 0.3, 0.3, 1.0, 2.0])
@@ -70,8 +70,7 @@ for n in (1, 19):
 
 for n in (1, 19, 131):
     y0s, _ = ensemble(n)
-    highest = reduce_ensemble(
-        lambda t, y, _: -y, y0s, TS, None, lambda t, y, s: jnp.maximum(s, y), 0 * y0s
-    ).summaries
+    reduce = Reducer(lambda t, y, _: -y, y0s, None)
+    highest = reduce(y0s, TS, lambda t, y, s: jnp.maximum(s, y), 0 * y0s).summaries
     np.testing.assert_allclose(highest, y0s * np.exp(-0.3), rtol=1e-3)
 print("done")

@@ -64,6 +64,7 @@ def kernel_source(variant: Variant, method: str, target: Target) -> str:
         **{status.name: status.value for status in Status},
         "STIFF": STIFF,
         "EVIDENCE": stiffness.EVIDENCE,
+        "GLANCE": stiffness.GLANCE,
         "STEPS_LEFT": stiffness.STEPS_LEFT,
         "TIMES_SPENT": stiffness.TIMES_SPENT,
         "PROBES": rest.PROBES,

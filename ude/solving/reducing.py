@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, PyTree
+from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
 from ude.core.problem import Operand, Plan, Problem
 from ude.core.solution import Status
@@ -31,41 +31,42 @@ class Reduced(NamedTuple):
     engine: str
 
 
-def reduce_ensemble(
-    model: Model,
-    y0s: Float[Array, "n d"],
-    ts: Float[np.ndarray, " t"],
-    args: PyTree,
-    update: Update,
-    summaries: Float[Array, "n s"],
-    **given: Any,
-) -> Reduced:
-    """Start at `ts[0]`, and call `update(time since then, y, summary)` at each later time.
+class Reducer:
+    """Solves one model many times, and traces it once."""
 
-    `given` holds options of `solve_ensemble`.
-    """
-    layout = StateLayout.of(y0s, batch_axes=1)
-    t0, dt = np.asarray(ts[0], layout.dtype), given.get("dt")
-    field, params, axes = trace_model(model, layout, args, t0, None, False, True)
-    steps = options.read_max_steps(given.get("max_steps"))
-    engine, method = given.get("engine", "auto"), given.get("method")
-    plan, _ = make_plan(field, engine, method, dt is not None, steps, y0s)
-    if plan.engine != "fused" or given.get("breaks") is not None:
-        return Reduced(*_in_blocks(model, y0s, ts, args, update, summaries, given), plan.engine)
-    control = options.read_control(given.get("rtol"), dt, layout.dtype)
-    atol = options.read_atol(given.get("atol"), layout)
-    saves = (ts[1:] - ts[0]).astype(layout.dtype)
-    operands = (
-        y0s,
-        summaries,
-        saves,
-        control,
-        atol and atol[0],
-        jax.device_put(params, y0s.device),
-    )
-    fold = Fold(update, summaries.shape[1])
-    summaries, status = _fused(*operands, plan, fold, tuple(axes), platform_of(y0s))
-    return Reduced(summaries, status, plan.engine)
+    def __init__(
+        self, model: Model, like: Float[ArrayLike, "n d"], args: PyTree, **given: Any
+    ) -> None:
+        """`like` shows the states' size and type. `given` holds options of `solve_ensemble`."""
+        self.model, self.args, self.given = model, args, given
+        self.layout = StateLayout.of(like, batch_axes=1)
+        self._t0 = np.zeros((), self.layout.dtype)
+        self._traced = trace_model(model, self.layout, args, self._t0, None, False, True)
+
+    def __call__(
+        self,
+        y0s: Float[Array, "n d"],
+        ts: Float[np.ndarray, " t"],
+        update: Update,
+        summaries: Float[Array, "n s"],
+    ) -> Reduced:
+        """Starts at `ts[0]`, and calls `update(time since then, y, summary)` at each later time."""
+        (field, params, axes), given, layout = self._traced, self.given, self.layout
+        steps, dt = options.read_max_steps(given.get("max_steps")), given.get("dt")
+        engine, method = given.get("engine", "auto"), given.get("method")
+        plan, _ = make_plan(field, engine, method, dt is not None, steps, y0s)
+        if plan.engine != "fused" or given.get("breaks") is not None:
+            found = _in_blocks(self.model, y0s, ts, self.args, update, summaries, given)
+            return Reduced(*found, plan.engine)
+        control = options.read_control(given.get("rtol"), dt, layout.dtype)
+        atol = options.read_atol(given.get("atol"), layout)
+        saves = (ts[1:] - ts[0]).astype(layout.dtype)
+        params = [np.asarray(ts[0], layout.dtype) if x is self._t0 else x for x in params]
+        params = jax.device_put(params, y0s.device)
+        operands = (y0s, summaries, saves, control, atol and atol[0], params)
+        fold = Fold(update, summaries.shape[1])
+        summaries, status = _fused(*operands, plan, fold, tuple(axes), platform_of(y0s))
+        return Reduced(summaries, status, plan.engine)
 
 
 @functools.partial(jax.jit, static_argnums=(6, 7, 8, 9))

@@ -14,7 +14,7 @@ from ude.analysis.attractors import doubts, features, forcing
 from ude.analysis.attractors.grouping import CYCLE, FAILED, IRREGULAR, UNSETTLED, Marks, group, mark
 from ude.analysis.attractors.resolution import Resolution
 from ude.core.solution import Status
-from ude.solving.reducing import Update, reduce_ensemble
+from ude.solving.reducing import Reducer, Update
 from ude.solving.solve import solve_ensemble
 from ude.solving.tolerances import default_tolerances
 
@@ -83,6 +83,7 @@ class Sweep:
                 10 * self._resolution.floor, 1
             )
             self.options = self.options | {"atol": atol}
+        self._reducer = Reducer(self.model, self.starts, None, **self.options)
         self._shift = max(self.window[-1] - self.window[0], self.until - self.window[-1])
         self._span = self.window[-1] + self._shift - self.t0
         self._forced, self._period = forcing.reads_time(self.model, self.starts[0]), None
@@ -129,9 +130,7 @@ class Sweep:
     def _reduce(
         self, ys: Array, ts: np.ndarray, update: Update, first: Array
     ) -> tuple[Array, Array]:
-        *results, self.engine = reduce_ensemble(
-            self.model, ys, ts, None, update, first, **self.options
-        )
+        *results, self.engine = self._reducer(ys, ts, update, first)
         return results[0], results[1]
 
     def _summarise(self, ys: Array, window: np.ndarray) -> tuple[features.Features, Array]:

@@ -83,10 +83,12 @@ static void drain(const Launch& launch, Weights& w, i64 group) {
   i64 next = 0, last = 0;
   bool more = true;
   V nowhere[1];
-  for (int wasted = 0; (more || any(lanes.active)) && !cancelled(launch);) {
+  for (unsigned wasted = 0, turn = 0; (more || any(lanes.active)) && !cancelled(launch); ++turn) {
     const int idle = __builtin_popcount(lanes_of(no(lanes.active)));
     wasted += idle;
-    if (more && (wasted >= W * REFILL_COST || idle == W)) {
+    if (idle == W) turn = 0;
+    const bool in_step = !FOLDED || turn % GLANCE == 0;  // so that the lanes glance together
+    if (more && in_step && (wasted >= W * REFILL_COST || idle == W)) {
       M fresh = {};
       EACH(l, no(lanes.active)) {
         for (; more && !fresh[l]; ++next) {
