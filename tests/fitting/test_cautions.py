@@ -5,7 +5,6 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import optimize, stats
 
 import ude
 
@@ -34,14 +33,6 @@ def record(ts):
 @pytest.fixture(scope="module")
 def result():
     return ude.fit(Decay(ude.Parameter(0.3)), record(TS), y0=[ude.Parameter(1.0)])
-
-
-def test_a_band_from_few_points_follows_students_law(result):
-    (size, rate), spread = optimize.curve_fit(lambda t, a, k: a * np.exp(-k * t), TS, NOISY, [5, 1])
-    slope = np.r_[1, -2 * size] * np.exp(-2 * rate)
-    reach = stats.t.ppf(0.975, 6) * np.sqrt(slope @ spread @ slope)
-    band = result.predict(times=[2.0], bands=True).iloc[0]
-    assert band["y0_upper"] - band["y0_lower"] == pytest.approx(2 * reach, rel=1e-3)
 
 
 def test_an_estimated_start_warns_when_it_is_used_at_another_time(result):

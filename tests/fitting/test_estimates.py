@@ -88,7 +88,8 @@ def test_bands_match_the_delta_method():
     sd = np.sqrt(np.einsum("ti,ij,tj->t", slope, covariance, slope))
     frame = fit(ys).predict(bands=True)
     upper = frame[next(name for name in frame if "upper" in name)]
-    np.testing.assert_allclose(upper - frame["y0"], 1.96 * sd, rtol=1e-3)
+    reach = stats.t.ppf(0.975, seen.sum() - 2) * sd
+    np.testing.assert_allclose(upper - frame["y0"], reach, rtol=1e-3)
 
 
 def test_the_robust_loss_shrugs_off_an_outlier():
