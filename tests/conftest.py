@@ -38,6 +38,16 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 
 
+@pytest.fixture(autouse=True)
+def few_memory_maps(request):
+    """Compiled programs each take some, and XLA aborts at Linux's usual limit of 65,530."""
+    yield
+    maps = Path("/proc/self/maps")
+    slow = request.config.getoption("--slow")
+    if slow and maps.exists() and maps.read_bytes().count(b"\n") > 40_000:
+        jax.clear_caches()
+
+
 @pytest.fixture
 def x64():
     with jax.enable_x64():
