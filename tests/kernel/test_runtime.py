@@ -84,6 +84,7 @@ def test_new_numbers_never_run_the_compiler(monkeypatch):
     np.testing.assert_allclose([s.ys[-1, -1, 0] for s in sol], [1, np.exp(-1)], rtol=1e-4)
 
 
+@pytest.mark.filterwarnings("ignore:.*a rate jumps")
 @pytest.mark.parametrize("method", ["tsit5", pytest.param("rodas5p", marks=pytest.mark.slow)])
 def test_a_large_ensemble_gives_what_its_halves_give(method, assert_close):
     """On the CPU, the whole is stepped two registers at a time."""

@@ -69,8 +69,8 @@ def _trace(event: Any, name: str, trace: Tracing) -> Trigger:
 
     direction = _DIRECTIONS[options.choose("direction", event.direction, tuple(_DIRECTIONS))]
     reset = None if event.reset is None else trace(event.reset, state)
-    condition, (*_, has_breaks, _) = trace(event.condition, one_number), trace.context
-    condition = _exact_at_start(condition) if has_breaks else condition
+    condition = trace(event.condition, one_number)
+    condition = _exact_at_start(condition) if trace.has_breaks else condition
     return Trigger(condition, reset, direction, bool(event.stop))
 
 

@@ -29,14 +29,22 @@ Model = Callable[[Any, Any, Any], Any]
 class Tracing:
     """Traces the functions of one solve, and lists the parameters of each after those before."""
 
-    def __init__(self, layout: StateLayout, *context: Any) -> None:
-        """The arguments are those of `trace_model`, from `layout` to `ensemble`."""
-        self.layout, self.context = layout, context
+    def __init__(
+        self,
+        layout: StateLayout,
+        args: PyTree,
+        t0: Any,
+        inputs: PyTree | None,
+        has_breaks: bool,
+        ensemble: bool,
+    ) -> None:
+        self.layout, self.has_breaks = layout, has_breaks
+        self._context = (layout, args, t0, inputs, has_breaks, ensemble)
         self.params: list[Any] = []
         self.axes: list[int | None] = []
 
     def __call__(self, function: Model, flatten: Callable[[PyTree], Array] | None = None) -> Field:
-        field, params, axes = trace_model(function, self.layout, *self.context, flatten=flatten)
+        field, params, axes = trace_model(function, *self._context, flatten=flatten)
         first = len(self.params)
         self.params += params
         self.axes += axes
