@@ -90,7 +90,9 @@ def main() -> None:
     )
     parser.add_argument("--quick", action="store_true", help="try one diffrax setting only")
     parser.add_argument("--n", type=int, help="trajectories in the parts F and neuron")
-    parser.add_argument("--widths", type=int, nargs="+", default=[16, 32, 64, 128, 256, 512, 1024])
+    parser.add_argument(
+        "--widths", type=int, nargs="+", default=[16, 32, 64, 128, 256, 384, 512, 1024]
+    )
     parser.add_argument("--reference", type=Path, help="JSON with the test set's end states")
     parser.add_argument("--out", type=Path, default=Path("benchmark-results"))
     options = parser.parse_args()

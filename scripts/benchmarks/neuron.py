@@ -32,7 +32,8 @@ def sweep(sample: int) -> Iterator[Row]:
     seconds = 3 if jax.default_backend() == "gpu" else 15  # A shared CPU changes its pace.
 
     def ours(starts: np.ndarray, precision: str) -> Row:
-        found, given = [], {"window": window, "until": end, "precision": precision}
+        given = {"window": window, "until": end, "precision": precision}
+        found = [ude.attractors(model, starts=starts, **given)]  # most of this call is compilation
         row = timed(lambda: found.append(ude.attractors(model, starts=starts, **given)), seconds)
         table = found[-1].to_frame()
         assert list(table["starts"]) == [len(starts)], found[-1]

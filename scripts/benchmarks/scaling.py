@@ -1,7 +1,6 @@
 """Measurements of the fused engine alone: start-up, growth, and one slow trajectory among many."""
 
 import os
-import resource
 import subprocess
 import sys
 import tempfile
@@ -67,7 +66,9 @@ def cost_of(n: int, steps: int) -> list[float]:
     seconds = timed(_gradient(replace(cases.case("B"), n=n), dt=1 / steps, max_steps=2 * steps))
     if stats := jax.devices()[0].memory_stats():
         return [seconds["seconds"], stats["peak_bytes_in_use"]]
-    return [seconds["seconds"], resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024]
+    # getrusage would give the parent's peak, if that is higher: Linux keeps it across exec.
+    kilobytes = Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]
+    return [seconds["seconds"], int(kilobytes) * 1024]
 
 
 def growth() -> Iterator[Row]:
