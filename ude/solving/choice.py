@@ -16,8 +16,9 @@ from ude.solving.options import choose
 _METHODS = (*tableaus.METHODS, "kvaerno5")
 
 # Above this many multiply-adds in wide matrices, one matrix product for a whole ensemble is faster
-# than a kernel's threads. These are the crossings that `benchmark.py F` shows.
-_MOST_MATRIX_WORK = {"cpu": 150_000, "gpu": 20_000}
+# than a kernel's threads. These are the crossings that `benchmark.py F` shows; on a CPU it lies
+# near 80,000 for Ice Lake and near 200,000 for Zen 4.
+_MOST_MATRIX_WORK = {"cpu": 100_000, "gpu": 20_000}
 
 
 def method_name(method: Any) -> str:
