@@ -32,11 +32,12 @@ def plot_ratios(devices: dict[str, list[Row]], path: Path) -> None:
         names = [_TITLES[r["case"]] if r["route"] == "ude" else r["route"] for r in shown]
         colours = ["#1f6fb4" if row["route"] == "ude" else "#b8bec6" for row in shown]
         bars = axis.barh(range(len(shown)), [row["ratio"] for row in shown], color=colours)
-        axis.bar_label(bars, [f"{row['ratio']:.3g}x" for row in shown], padding=3)
+        labels = [f"{row['ratio']:{',.0f' if row['ratio'] >= 10 else '.2g'}}x" for row in shown]
+        axis.bar_label(bars, labels, padding=3)
         axis.set_yticks(range(len(shown)), names)
-        axis.axvline(1, color="black", linewidth=0.8)
+        axis.axvline(1, color="grey", linewidth=0.6, linestyle=":")
         axis.set(xscale="log", title=device, xlabel="speed over jit(vmap(diffrax)); ude in blue")
-        axis.margins(x=0.15)
+        axis.margins(x=0.2)
         axis.invert_yaxis()
     figure.savefig(path, dpi=110)
 
