@@ -18,7 +18,7 @@ from ude.solving.choice import make_plan, platform_of
 from ude.solving.solve import solve_ensemble
 from ude.solving.state import StateLayout
 from ude.solving.tolerances import default_atol
-from ude.solving.trace import Model, trace_model
+from ude.solving.trace import Model, Tracing
 
 Update = Callable[[Array, Array, Array], Array]
 
@@ -41,7 +41,8 @@ class Reducer:
         self.model, self.args, self.given = model, args, given
         self.layout = StateLayout.of(like, batch_axes=1)
         self._t0 = np.zeros((), self.layout.dtype)
-        self._traced = trace_model(model, self.layout, args, self._t0, None, False, True)
+        trace = Tracing(self.layout, args, self._t0, None, has_breaks=False, ensemble=True)
+        self._traced = (trace(model), trace.params, trace.axes)
 
     def __call__(
         self,

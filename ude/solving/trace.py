@@ -26,46 +26,35 @@ from ude.solving.state import StateLayout
 Model = Callable[[Any, Any, Any], Any]
 
 
+@dataclasses.dataclass(eq=False)
 class Tracing:
     """Traces the functions of one solve, and lists the parameters of each after those before."""
 
-    def __init__(
-        self,
-        layout: StateLayout,
-        args: PyTree,
-        t0: Any,
-        inputs: PyTree | None,
-        has_breaks: bool,
-        ensemble: bool,
-    ) -> None:
-        self.layout, self.has_breaks = layout, has_breaks
-        self._context = (layout, args, t0, inputs, has_breaks, ensemble)
-        self.params: list[Any] = []
-        self.axes: list[int | None] = []
+    layout: StateLayout
+    args: PyTree
+    t0: Any
+    inputs: PyTree | None
+    """Each input's kind."""
+    has_breaks: bool
+    ensemble: bool
+    params: list[Any] = dataclasses.field(default_factory=list, init=False)
+    axes: list[int | None] = dataclasses.field(default_factory=list, init=False)
+    """The axis of each parameter that runs over the trajectories."""
 
     def __call__(self, function: Model, flatten: Callable[[PyTree], Array] | None = None) -> Field:
-        field, params, axes = trace_model(function, *self._context, flatten=flatten)
+        """`flatten` checks a result that is not the rates, and makes it one array."""
+        field, params, axes = _trace(function, self, flatten)
         first = len(self.params)
         self.params += params
         self.axes += axes
         return dataclasses.replace(field, first=first) if first else field
 
 
-def trace_model(
-    model: Model,
-    layout: StateLayout,
-    args: PyTree,
-    t0: Any,
-    inputs: PyTree | None,
-    has_breaks: bool,
-    ensemble: bool,
-    flatten: Callable[[PyTree], Array] | None = None,
+def _trace(
+    model: Model, of: Tracing, flatten: Callable[[PyTree], Array] | None
 ) -> tuple[Field, list[Any], list[int | None]]:
-    """The field, its parameters, and the axis of each that runs over the trajectories.
-
-    `inputs` holds each input's kind. `flatten` checks the result of a function that does not give
-    rates, and makes it one array.
-    """
+    layout, args, t0, inputs = of.layout, of.args, of.t0, of.inputs
+    has_breaks, ensemble = of.has_breaks, of.ensemble
     if not callable(model):
         raise InputError(f"The model must be callable as model(t, y, args), not {type(model)}.")
     kinds, input_tree = jax.tree.flatten(inputs)
