@@ -40,9 +40,8 @@ def test_the_generated_cuda_compiles(width, depth, method, architecture, lorenz_
         pytest.skip(str(error))
     sources = set()
     monkeypatch.setattr(runtime, "obstacle", lambda platform: None)
-    monkeypatch.setattr(
-        engine, "_kernel", lambda *a: sources.add(engine.kernel_source(*a[:3])) or 1
-    )
+    monkeypatch.setattr(runtime, "register", lambda source, cuda: sources.add(source) or 1)
+    monkeypatch.setattr(engine, "_kernels", engine._kernels.__wrapped__)
     function, point = everything(*lorenz_ude(3, width, depth), method=method)
     function.trace(*point).lower(lowering_platforms=("cuda",))
     jax.clear_caches()

@@ -84,7 +84,6 @@ def test_new_numbers_never_run_the_compiler(monkeypatch):
     np.testing.assert_allclose([s.ys[-1, -1, 0] for s in sol], [1, np.exp(-1)], rtol=1e-4)
 
 
-@pytest.mark.filterwarnings("ignore:.*a rate jumps")
 @pytest.mark.parametrize("method", ["tsit5", pytest.param("rodas5p", marks=pytest.mark.slow)])
 def test_a_large_ensemble_gives_what_its_halves_give(method, assert_close):
     """On the CPU, the whole is stepped two registers at a time."""
@@ -93,7 +92,7 @@ def test_a_large_ensemble_gives_what_its_halves_give(method, assert_close):
 
     def loss(moving, y0s):
         def model(t, y, p):
-            return moving[0](y) - jnp.where(y > 1, (1 + y * y) ** (p / 2), jnp.arctan(y))
+            return moving[0](y) - (1 + y * y) ** (p / 2) + jnp.arctan(y)
 
         doses = ude.Doses([0.7], np.ones((1, 2)))
         ys = ude.solve_ensemble(model, y0s, [0, 1, 2], moving[1], doses=doses, method=method).ys
@@ -135,8 +134,7 @@ def test_a_table_lookup_runs_and_differentiates():
     def area(heights):
         return ude.solve(lambda t, y, _: jnp.interp(t, jnp.arange(3.0), heights), 0.0, [0, 2], dt=1)
 
-    with pytest.warns(ude.UdeWarning, match="diffrax"):
-        slopes = jax.jacfwd(lambda heights: area(heights).ys[-1])(jnp.ones(3))
+    slopes = jax.jacfwd(lambda heights: area(heights).ys[-1])(jnp.ones(3))
     np.testing.assert_allclose(slopes, [0.5, 1, 0.5], rtol=1e-5)
 
 

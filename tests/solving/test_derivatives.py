@@ -44,7 +44,9 @@ def test_both_modes_match_finite_differences(engine, width, depth, options, lore
         difference = (loss(flat + 1e-6 * direction) - loss(flat - 1e-6 * direction)) / 2e-6
         slope = jax.jvp(loss, (flat,), (jnp.asarray(direction),))[1]
         assert slope == pytest.approx(float(difference), rel=2e-6)
-        assert gradient @ direction == pytest.approx(float(slope), rel=1e-10)
+        # With error control, each mode takes its own steps.
+        close = 1e-10 if "dt" in options else 1e-8
+        assert gradient @ direction == pytest.approx(float(slope), rel=close)
 
 
 def test_the_engines_agree_on_a_network(lorenz_ude, assert_close):
@@ -84,9 +86,12 @@ def test_a_blow_up_leaves_the_others_unchanged(engine):
         (d_k, slopes), sol = run(1.0, np.where(others, calm, wild))
         np.testing.assert_array_equal(sol.ok, others)
         np.testing.assert_array_equal(sol.ys[others], calm_sol.ys[others])
-        np.testing.assert_array_equal(slopes, np.where(others, calm_slopes, 0))
+        np.testing.assert_array_equal(slopes[others], calm_slopes[others])
         y0, ts = calm[others, None], np.array([0.2, 1])
-        assert d_k == pytest.approx(np.sum(ts * y0**2 / (1 - y0 * ts) ** 2), rel=1e-5)
+        # The wild one counts for as long as it lasted.
+        early = 0.2 * 4 / 0.6**2 * (wild == 2)
+        assert d_k == pytest.approx(early + np.sum(ts * y0**2 / (1 - y0 * ts) ** 2), rel=1e-5)
+        assert slopes[5] == pytest.approx(1 + 1 / 0.6**2 if wild == 2 else 1, rel=1e-5)
         assert np.isnan(sol.ys[5, 2])
 
 
@@ -205,7 +210,7 @@ def test_a_second_derivative_is_refused():
 
 
 def test_the_diffrax_engine_works_in_chunks(monkeypatch, assert_close):
-    from ude.solving.diffrax_engine import DiffraxEngine
+    from ude.solving.diffrax.engine import DiffraxEngine
 
     monkeypatch.setattr(DiffraxEngine, "_chunk_size", lambda *_: 4)
     y0s = np.linspace(1, 2, 11)

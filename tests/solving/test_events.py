@@ -157,7 +157,7 @@ def test_a_stiff_system_hands_over_and_matches_scipy():
         lambda t, y: [-1e5 * (y[0] - np.cos(t) * y[1]), -0.1 * y[0]],
         (0, 9), [1, 1], "Radau", events=scipy_event, rtol=1e-10, atol=1e-12,
     ).t_events[0]  # fmt: skip
-    assert sol.method == "kvaerno5"
+    assert sol.stiff
     np.testing.assert_allclose(sol.events.ts[: sol.events.count], expected, rtol=1e-5)
 
 
@@ -228,7 +228,6 @@ def test_a_network_gets_its_gradient_through_a_thermostat_and_a_stop():
         ),
         ({"events": Event(BOUNCE.condition, direction="dwon")}, 'Did you mean "down"'),
         ({"events": BOUNCE, "max_events": 0}, "max_events must be"),
-        ({"events": BOUNCE, "engine": "fused"}, "the fused engine has no events"),
     ],
 )
 def test_bad_events_are_refused(options, message):

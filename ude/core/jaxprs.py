@@ -6,11 +6,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
 from jax.extend import core
 
-CHECKED = "ude_checked"
-"""The name scope of a model that reports its own jumps."""
-
+_JAX = str(Path(jax.__file__).parent) + "/"
 _LIBRARIES = (
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
     str(Path(__file__).parents[1]) + "/",
@@ -50,3 +49,35 @@ def user_line(eqn: Any) -> str | None:
         if not name.startswith((*_LIBRARIES, "<frozen")) and "site-packages" not in name:
             return f"{name}, line {frame.line_num}"
     return None
+
+
+def library_function(eqn: Any) -> str | None:
+    """The name of the function that a call with a derivative rule makes, if it is JAX's or ours."""
+    if eqn.primitive.name != "custom_jvp_call":
+        return None
+    name, _, place = eqn.params["call_jaxpr"].jaxpr.debug_info.func_src_info.partition(" at ")
+    return name if place.startswith((_JAX, _LIBRARIES[-1])) else None
+
+
+def scan_layout(eqn: Any) -> tuple[int, int]:
+    """How many of a scan's operands are not sliced, and how many of those are carried."""
+    # What is sliced or stacked has one more axis outside the loop than inside it.
+    inner = eqn.params["jaxpr"].jaxpr
+    pairs = (
+        zip(eqn.invars, inner.invars, strict=True),
+        zip(eqn.outvars, inner.outvars, strict=True),
+    )
+    whole, carried = (sum(a.aval.ndim == b.aval.ndim for a, b in each) for each in pairs)
+    return whole, carried
+
+
+def apply_equation(eqn: Any, operands: Sequence[Any]) -> list[Any]:
+    """One equation's results, on new operands."""
+    if not any(core.jaxprs_in_params(eqn.params)):
+        results = eqn.primitive.bind(*operands, **eqn.params)
+        return list(results) if eqn.primitive.multiple_results else [results]
+    invars, outvars = ([core.Var(v.aval) for v in each] for each in (eqn.invars, eqn.outvars))
+    info = next(core.jaxprs_in_params(eqn.params)).debug_info.with_unknown_names()
+    alone = [eqn.replace(invars=invars, outvars=outvars)]
+    jaxpr = core.Jaxpr([], invars, outvars, alone, eqn.effects, info)
+    return core.jaxpr_as_fun(core.ClosedJaxpr(jaxpr, []))(*operands)

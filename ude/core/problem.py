@@ -6,7 +6,7 @@ land. Crossing stop `k` adds `jumps[k]` to the state and hands the right-hand si
 A value saved at a stop's own time is taken before the crossing.
 """
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -19,6 +19,9 @@ T = TypeVar("T")
 STIFF = -1
 """The status with which an explicit method hands a trajectory to the stiff one."""
 
+SLIDES = -2
+"""The status with which a kernel hands a trajectory to one with room for more sliding surfaces."""
+
 
 class Problem(NamedTuple, Generic[T]):
     """One trajectory's operands, or one fact about each of them."""
@@ -28,7 +31,7 @@ class Problem(NamedTuple, Generic[T]):
     stops: T  # (K,)
     jumps: T  # (K, D)
     rows: T  # (K + 1, M)
-    control: T  # rtol, and dt or 0
+    control: T  # rtol, dt or 0, and the rtol of a tangent
     atol: T  # (D,)
     params: tuple[T, ...]
 
@@ -45,12 +48,24 @@ class Problem(NamedTuple, Generic[T]):
 
 
 class Trail(NamedTuple, Generic[T]):
-    """How a solve went. Derivatives follow it, and skip the trajectories that failed."""
+    """How a solve went. Derivatives follow it as far as it got."""
 
     status: T
     steps: T
     attempts: T
-    stiff: T
+    tier: T
+    """Which of the engine's ways to solve it took. The remainder by the number of methods is the
+    method."""
+    saved: T
+    fired: T
+    """How many saves it reached, and how many events it logged."""
+
+
+class Path(NamedTuple, Generic[T]):
+    """What a solve gives, or its derivative."""
+
+    ys: T  # (T, D)
+    log: T  # (max_events, D + 2): state, time and index. Rows past `fired` hold anything.
 
 
 class Operand(NamedTuple):
@@ -68,14 +83,16 @@ class Field:
     key: Hashable
     jaxpr: Any = field(compare=False, repr=False)
     function: Callable[..., Sequence[Array]] = field(compare=False, repr=False)
-    literals: Mapping[int, np.ndarray] = field(compare=False, repr=False)
-    """The numbers written in the model when it was traced, by their place among its inputs."""
+    rules: str = ""
+    """A digest of the user's own derivative rules in it, which its jaxpr does not show."""
     first: int = 0
     """Where its own parameters begin among those of the problem."""
 
     def __call__(self, time: Array, y: Array, row: Array, params: Sequence[Array]) -> Array:
-        count = len(self.jaxpr.in_avals) - 3
-        return self.function(time, y, row, *params[self.first : self.first + count])[0]
+        return self.function(time, y, row, *self.own(params))[0]
+
+    def own(self, params: Sequence[T]) -> Sequence[T]:
+        return params[self.first : self.first + len(self.jaxpr.in_avals) - 3]
 
     @property
     def inputs(self) -> list[jax.ShapeDtypeStruct]:
@@ -98,6 +115,7 @@ class Trigger(NamedTuple):
     direction: int
     """The side of zero to which the condition must go, or 0 for either."""
     stop: bool
+    has_breaks: bool
 
 
 @dataclass(frozen=True)
@@ -116,13 +134,16 @@ class Plan:
     max_events: int = 0
     verified: bool = False
     """Whether the tolerances are tightened until two solves agree."""
-    scouted: bool = False
-    """Whether earlier solves find the size of the states that start at zero, to set `atol`."""
+    follows: bool = False
+    """Whether each state's `atol` follows its size. The problem's `atol` is then a first guess."""
+    differentiated: bool = False
+    slopes: bool = False
+    """Whether the rates are saved in place of the states."""
     noise: Field | None = None
     """Of shape (D,) or (D, M). The problem's last parameter then holds the random key's data."""
     devices: tuple[Any, ...] = ()
     """Those that a large batch may spread to, beyond the ones that its program has anyway."""
 
-    def result_shape(self, saves: int) -> tuple[int, int]:
-        """Of one trajectory. With events, a row for each follows the saves: state, time, index."""
-        return saves + self.max_events, self.field.size + 2 * bool(self.events)
+    def path_shapes(self, saves: int) -> Path[tuple[int, int]]:
+        """Of one trajectory."""
+        return Path((saves, self.field.size), (self.max_events, self.field.size + 2))

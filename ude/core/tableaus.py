@@ -13,6 +13,8 @@ class Tableau(NamedTuple):
     """"explicit", where the last stage is the next step's first, or "rosenbrock"."""
     error_order: int
     tables: dict[str, np.ndarray]
+    interpolates: bool = False
+    """Whether `DENSE` is as accurate as the steps. If not, it only says where to end one."""
 
 
 def _lower(rows: list[list[float]]) -> np.ndarray:
@@ -47,7 +49,7 @@ def _tsit5() -> Tableau:
         [0, 1.5, -4, 2.5],
     ]
     tables = {"A": a, "NODES": nodes, "ERROR": error, "DENSE": np.transpose(dense)}
-    return Tableau("explicit", 5, {name: np.array(x, float) for name, x in tables.items()})
+    return Tableau("explicit", 5, {name: np.array(x, float) for name, x in tables.items()}, True)
 
 
 def _dopri8() -> Tableau:
@@ -56,9 +58,10 @@ def _dopri8() -> Tableau:
 
     source = Dopri8.tableau
     a = _lower([list(row) for row in source.a_lower])
-    return Tableau(
-        "explicit", 8, {"A": a, "NODES": np.append(0, source.c), "ERROR": source.b_error}
-    )
+    first, *_, last = np.eye(len(a))
+    hermite = np.array([first, 3 * a[-1] - 2 * first - last, first + last - 2 * a[-1]])
+    tables = {"A": a, "NODES": np.append(0, source.c), "ERROR": source.b_error, "DENSE": hermite}
+    return Tableau("explicit", 8, tables)
 
 
 def _rodas5p() -> Tableau:
@@ -91,8 +94,18 @@ def _rodas5p() -> Tableau:
              1, 1, 1]  # fmt: skip
     gammas = [0.21193756319429014, -0.42387512638858027, -0.3384627126235924, 1.8046452872882734,
               2.325825639765069, 0, 0, 0]  # fmt: skip
-    tables = {"A": a, "COUPLING": coupling, "NODES": np.array(nodes), "GAMMAS": np.array(gammas)}
-    return Tableau("rosenbrock", 5, tables)
+    # y(theta) = y0 + theta (y1 - y0) + theta (1 - theta) (h0 + theta h1 + theta^2 h2) . k
+    h = np.array([
+        [25.948786856663858, -2.5579724845846235, 10.433815404888879, -2.3679251022685204,
+         0.524948541321073, 1.1241088310450404, 0.4272876194431874, -0.17202221070155493],
+        [-9.91568850695171, -0.9689944594115154, 3.0438037242978453, -24.495224566215796,
+         20.176138334709044, 15.98066361424651, -6.789040303419874, -6.710236069923372],
+        [11.419903575922262, 2.8879645146136994, 72.92137995996029, 80.12511834622643,
+         -52.072871366152654, -59.78993625266729, -0.15582684282751913, 4.883087185713722],
+    ])  # fmt: skip
+    dense = np.array([[*late, 1, 1, 1] + h[0], h[1] - h[0], h[2] - h[1], -h[2]])
+    tables = {"A": a, "COUPLING": coupling, "NODES": nodes, "GAMMAS": gammas, "DENSE": dense}
+    return Tableau("rosenbrock", 5, {name: np.array(x, float) for name, x in tables.items()})
 
 
 _BUILDERS = {"tsit5": _tsit5, "dopri8": _dopri8, "rodas5p": _rodas5p}

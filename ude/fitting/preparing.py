@@ -7,6 +7,7 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import PyTree
 
+from ude.core.control import default_tolerances
 from ude.core.errors import InputError
 from ude.core.solution import Status
 from ude.data.dataset import Dataset
@@ -23,7 +24,6 @@ from ude.fitting.system import ravel
 from ude.fitting.task import Solver, Task
 from ude.fitting.transitions import check_paths
 from ude.fitting.unknowns import Layout, knee, make_layout
-from ude.solving.tolerances import default_tolerances
 
 _MOST_STEPS = 4**10
 

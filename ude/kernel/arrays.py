@@ -37,6 +37,11 @@ class Arrays:
         cells = self.from_nodes([self.graph.const(v) for v in unique], unique.shape)
         return np.asarray(cells[inverse]).reshape(np.shape(values))
 
+    def names(self, array: str, length: int) -> Cells:
+        """The entries of a C array."""
+        nodes = [self.graph.node("name", data=f"{array}[{i}]") for i in range(length)]
+        return self.from_nodes(nodes, (length,))
+
     def buffer(self, name: str, offset: int, shape: tuple[int, ...]) -> Cells:
         first = self.cells(self.graph.node("buffer", width=_ELEMENT, data=name)) + offset
         return (first + np.arange(math.prod(shape))).reshape(shape)
@@ -107,10 +112,31 @@ class Arrays:
                     best = max(best or (), (computed, length, axis))
         return best[2] if best else None
 
+    def parts(self, *rows: Cells) -> tuple[list[np.ndarray], np.ndarray]:
+        """The places of each computed vector that lies whole in one of the rows, and the others."""
+        vectors, free = [], np.ones(len(rows[0]), bool)
+        for row in rows:
+            owners, counts = np.unique(row >> _BITS, return_counts=True)
+            for owner in owners[counts >= WIDE]:
+                node, places = self.graph.nodes[owner], np.flatnonzero(row >> _BITS == owner)
+                places = places[np.argsort(row[places])]
+                computed = node.op not in ("buffer", "outer") and node.width == len(places)
+                if computed and free[places].all() and self._whole(row[places]) is node:
+                    vectors.append(places)
+                    free[places] = False
+        return vectors, np.flatnonzero(free)
+
     def map(self, function: Callable[..., Node], *arrays: Cells) -> Cells:
         """Apply an elementwise function of nodes."""
         arrays = np.broadcast_arrays(*arrays)
         shape, axis = arrays[0].shape, self.wide_axis(*arrays)
+        if axis is None and len(shape) == 1 and shape[0] >= WIDE:
+            vectors, others = self.parts(*arrays)
+            if vectors:
+                result = np.empty(shape, np.int64)
+                for part in (*vectors, others):
+                    result[part] = self.map(function, *(x[part] for x in arrays))
+                return result
         if axis is None:
             columns = zip(*(x.flat for x in arrays), strict=True)
             return self.from_nodes([function(*map(self.scalar, c)) for c in columns], shape)

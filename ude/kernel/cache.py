@@ -16,6 +16,7 @@ import platformdirs
 from ude.core.errors import UdeWarning
 
 _DIGEST = hashlib.sha256().digest_size
+_ROOM = 2**26  # bytes, for the compiler's own files
 
 
 @functools.cache
@@ -34,8 +35,21 @@ def directory() -> Path:
             UdeWarning,
             stacklevel=1,
         )
-        path = Path(tempfile.mkdtemp(prefix="ude-"))
-        atexit.register(shutil.rmtree, path, ignore_errors=True)
+        return spare()
+    return path
+
+
+def spare() -> Path:
+    """A folder for this process alone, on a disk with room. The compiler works there too."""
+    usual = tempfile.gettempdir()
+    places = (p for p in (usual, "/dev/shm") if os.path.isdir(p))
+    return _private(next((p for p in places if shutil.disk_usage(p).free > _ROOM), usual))
+
+
+@functools.cache
+def _private(parent: str) -> Path:
+    path, owner = Path(tempfile.mkdtemp(prefix="ude-", dir=parent)), os.getpid()
+    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(path, ignore_errors=True))
     return path
 
 
@@ -55,11 +69,18 @@ def cached(compiler: str, source: str, suffix: str, build: Callable[[str], bytes
         if stored[-_DIGEST:] == digest(stored[:-_DIGEST]):
             return path
     body = build(source)
+    try:
+        return _write(path, body + digest(body))
+    except OSError:  # A full disk costs the next process a compilation, and no more.
+        return _write(spare() / path.name, body + digest(body))
+
+
+def _write(path: Path, content: bytes) -> Path:
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     handle, temporary = tempfile.mkstemp(dir=path.parent, suffix=".part")
     try:
         with open(handle, "wb") as file:
-            file.write(body + digest(body))
+            file.write(content)
         os.replace(temporary, path)
     finally:
         Path(temporary).unlink(missing_ok=True)

@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from ude.kernel.cache import cached
+from ude.kernel.cache import cached, spare
 from ude.kernel.graph import Unsupported
 
 # Nothing here lets the compiler reorder arithmetic or assume that NaN does not occur.
@@ -32,18 +32,19 @@ class Compiler(NamedTuple):
 
     def build(self, source: str, *flags: str) -> Path:
         def run(source: str) -> bytes:
-            with tempfile.TemporaryDirectory(prefix="ude-") as folder:
+            with tempfile.TemporaryDirectory(dir=spare()) as folder:
                 output = Path(folder) / "kernel.so"
-                _call([*self.command, "-x", "c++", "-", "-o", str(output), *flags], source)
+                _call([*self.command, "-x", "c++", "-", "-o", str(output), *flags], source, folder)
                 return output.read_bytes()
 
         return cached(" ".join([self.identity, *flags]), source, ".so", run)
 
 
-def _call(command: list[str], source: str = "") -> str:
+def _call(command: list[str], source: str = "", folder: str | None = None) -> str:
+    env = os.environ | {"TMPDIR": folder} if folder else None
     try:
         done = subprocess.run(
-            command, input=source, capture_output=True, text=True, errors="replace"
+            command, input=source, capture_output=True, text=True, errors="replace", env=env
         )
     except OSError as error:
         raise CompileError(str(error)) from None

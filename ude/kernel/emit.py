@@ -12,8 +12,8 @@ from ude.kernel.program import Function, Program, Slot
 from ude.kernel.schedule import Block, blocks, cost, is_costly, needed, rough_quotients
 
 _SIGNATURES = {
-    "": "(const Weights& w, V t, const V* y, V* out, V* memo)",
-    "_vjp": "(const Weights& w, V t, const V* y, const V* memo, const V* ct, M live, V* out, "
+    "": "(const Weights& w, V t, const V* y, {array} out, V* memo)",
+    "_vjp": "(const Weights& w, V t, const V* y, const V* memo, const {array} ct, M live, V* out, "
     "Sums& a)",
 }
 
@@ -44,7 +44,7 @@ class Emitter:
         self.memo_size = 0
         functions = program.functions
         # Found from the slopes alone, so that all of a model's kernels round them alike.
-        slopes = functions["rhs"].outputs[: program.variant.field.size]
+        slopes = functions["rhs"].outputs[: program.hybrid.field.size]
         self.rough_quotients = set() if target.cuda else rough_quotients(slopes)
         # On the GPU, arithmetic is cheaper than the memory traffic that would save it.
         if "rhs_vjp" in functions and "linear" not in functions and not target.cuda:
@@ -57,7 +57,9 @@ class Emitter:
 
     def text(self) -> str:
         functions = [self._function(*item) for item in self.program.functions.items()]
-        return "\n".join([*self._weights(), *self._sums(), *functions])
+        guards, slots = self.program.guards.size, self.program.hybrid.slots
+        sizes = f"constexpr int GUARDS = {guards}, HELD = {3 if slots else 1} * GUARDS + {slots};"
+        return "\n".join([sizes, *self._weights(), *self._sums(), *functions])
 
     def _weights(self) -> list[str]:
         members, fill = [], {"shared": ["    matrices = from;"], "own": []}
@@ -74,7 +76,7 @@ class Emitter:
         return [
             "struct Weights {",
             "  const real* matrices;",
-            "  V row[ROW + 1];",
+            "  V row[ROW + 1], held[HELD + 1];",
             *members,
             "  FN void load_shared(const real* from) {",
             *fill["shared"],
@@ -112,12 +114,14 @@ class Emitter:
 
     def _function(self, name: str, function: Function) -> str:
         backward = name.endswith("_vjp")
-        writer = _Writer(self, function, self.memo if backward else {})
+        writer = _Writer(self, function, self.memo if name == "rhs_vjp" else {})
         lines = writer.lines(self.memo if name == "rhs" else {})
         # A copy of the model in each stage is slow to compile, which only a long sweep repays.
         sweeps = name == "rhs" and self.target.paired and self.program.variant.fold
         small = self.target.cuda or sum(map(cost, writer.nodes)) < (300 if sweeps else 100)
-        head = f"{'FN' if small else 'CALLED'} void {name}{_SIGNATURES['_vjp' * backward]} {{"
+        array = "Matrix" if name.startswith("linear") else "V*"
+        signature = _SIGNATURES["_vjp" * backward].format(array=array)
+        head = f"{'FN' if small else 'CALLED'} void {name}{signature} {{"
         return "\n".join([head, *(f"  {line}" for line in lines), "}"])
 
     def reciprocal(self, node: Node) -> str:
@@ -131,7 +135,7 @@ class Emitter:
 
 
 def _roots(function: Function) -> list[Node]:
-    return [*function.outputs, *function.sums]
+    return [*function.outputs, *function.effects]
 
 
 class _Writer:
@@ -170,7 +174,7 @@ class _Writer:
         if node.op == "const":
             return f"all({literal(node.value)})"
         if node.op == "name":
-            return str(node.data)
+            return str(node.data) + "[r]" * (node.width > 1)
         if node.op == "load":
             return f"all({self._array(node)}[{index}])"
         stored = node in self.given or node in self.arrays
@@ -179,6 +183,8 @@ class _Writer:
     def _array(self, node: Node) -> str:
         if node in self.given:
             return f"(memo + {self.given[node]})"
+        if node.op == "name":
+            return str(node.data)
         if node.op == "load":
             loads = self.emitter.loads
             return "w." + loads.setdefault(node, f"p{len(loads)}")
@@ -210,6 +216,11 @@ class _Writer:
         if node.op == "sum":
             terms = (f"within<{node.args[0].width}>(r, {x})" for x in operands)
             return [f"gather({self.names[node]}_sum, {', '.join(terms)});"]
+        if node.op == "put" and node.width > 1:  # Past its end, a vector holds margins of 1.
+            inside = f"within<{node.width}>(r, all(real(1))) > 0"
+            return [f"{node.data}[r] = select({inside}, {operands[0]}, all(real(1)));"]
+        if node.op == "put":
+            return [f"{node.data}[0] = {operands[0]};"]
         if node.op == "add_to":
             return [f"gather({self.emitter.slot(node.data)}[{index}], {', '.join(operands)});"]
         value = self._value(node)

@@ -11,19 +11,30 @@ import numpy as np
 from jaxtyping import Array
 
 from ude.core.errors import UdeError
-from ude.core.problem import Operand, Plan, Problem, Trail
+from ude.core.problem import Operand, Path, Plan, Problem, Trail
 from ude.kernel import geometry, runtime
 from ude.kernel.emit import Target
 from ude.kernel.layout import Layout, join
 from ude.kernel.program import Fold, Role, Variant
-from ude.kernel.source import kernel_source
+from ude.kernel.source import kernel_source, needs
 from ude.kernel.survey import survey
+from ude.switching.hybrid import hybrid_of
+
+Tiers = tuple[tuple[Variant, str], ...]
+"""The kernel of each tier, as a variant and a method. See `Tier` in launch.h."""
 
 
 @functools.lru_cache(maxsize=1024)
-def _kernel(variant: Variant, method: str, target: Target, lazy: bool) -> int:
-    write = functools.partial(kernel_source, variant, method, target)
-    return runtime.register(write, target.cuda, lazy=lazy)
+def _kernels(tiers: Tiers, target: Target) -> list[int]:
+    """Their names. The first one's source, and the user's own rules, decide all the others."""
+    first = runtime.register(kernel_source(*tiers[0], target), target.cuda)
+    names = [first]
+    for variant, method in tiers[1:]:
+        hybrid = variant.hybrid
+        names.append(runtime.name_of(first, hybrid.rules, hybrid.slots, method))
+        write = functools.partial(kernel_source, variant, method, target)
+        runtime.register_lazily(names[-1], write, target.cuda)
+    return names
 
 
 def _values(problem: Problem[Operand]) -> Problem[Array]:
@@ -35,6 +46,11 @@ def _tables(problem: Problem[Array]) -> list[Array]:
     return [*problem.tables()[:-2], join([problem.control, problem.atol], problem.y0.dtype)]
 
 
+def _side_by_side(*arrays: Array) -> Array:
+    lead = np.broadcast_shapes(*(x.shape[:-1] for x in arrays))
+    return jnp.concatenate([jnp.broadcast_to(x, (*lead, x.shape[-1])) for x in arrays], axis=-1)
+
+
 class FusedEngine:
     def __init__(
         self, plan: Plan, platform: str | None, groups: int, members: int, *, long: bool = False
@@ -43,73 +59,58 @@ class FusedEngine:
         if cause := runtime.obstacle(platform):
             raise UdeError(f'This solve cannot be fused here: {cause}. Pass engine="diffrax".')
         self.plan, self.lead, self.dtype = plan, (groups, members), plan.field.dtype
-        model = survey(plan.field)
+        self.hybrid, model = hybrid_of(plan), survey(plan.field)
         if platform == "cuda":
             self.target = Target(cuda=True, lanes=geometry.gpu_lanes(model))
         else:
-            spread, paired = members == 1 and model.widest > 1, geometry.is_paired(members, long)
-            self.target = Target(cuda=False, spread=spread, paired=paired)
+            # Lanes at switches wait for one another, so a second register would only add to that.
+            paired = geometry.is_paired(members, long) and not self.hybrid.count
+            self.target = Target(
+                cuda=False, spread=members == 1 and model.widest > 1, paired=paired
+            )
 
     def solve(
         self, problem: Problem[Operand], fold: Fold | None = None
-    ) -> tuple[Array, Trail[Array]]:
+    ) -> tuple[Path[Array], Trail[Array]]:
         """With a fold, `y0` ends in the first summary, and the last one stands in for the saves."""
-        variant, packed = self._pack("solve", problem, [], [False] * (1 + len(problem.params)))
-        results = [jax.ShapeDtypeStruct(self.lead, jnp.int32)] * len(Trail._fields)
-        if fold is None:
-            results.append(self._like_ys(problem))
-        else:
-            results.append(jax.ShapeDtypeStruct((*self.lead, fold.size), self.dtype))
-        operands = [*_tables(_values(problem)), *packed]
-        *trail, ys = self._call(dataclasses.replace(variant, fold=fold), operands, results)
-        return ys, Trail(*trail)
+        still = Problem.of([None] * len(problem.flat()))
+        variant, operands = self._pack("solve", problem, still, [False] * len(still.params))
+        path = self._like_path(problem)
+        if fold is not None:
+            path = path._replace(ys=self._like(fold.size))
+        trail = [jax.ShapeDtypeStruct(self.lead, jnp.int32)] * len(Trail._fields)
+        results = self._call(dataclasses.replace(variant, fold=fold), operands, [*trail, *path], [])
+        return Path(*results[-2:]), Trail(*results[:-2])
 
     def tangent(
         self, problem: Problem[Operand], trail: Trail[Operand], tangents: Problem[Operand | None]
-    ) -> Array:
-        def paired(x: Operand, tangent: Operand | None) -> Array:
-            other = jnp.zeros_like(x.value) if tangent is None else tangent.value
-            return jnp.concatenate(jnp.broadcast_arrays(x.value, other), axis=-1)
-
-        given = [t for t in tangents.params if t is not None]
-        moving = [t is not None for t in (tangents.rows, *tangents.params)]
-        variant, packed = self._pack("tangent", problem, given, moving)
-        values = _values(problem)._replace(
-            y0=paired(problem.y0, tangents.y0),
-            jumps=paired(problem.jumps, tangents.jumps),
-            rows=paired(problem.rows, tangents.rows) if moving[0] else problem.rows.value,
-        )
-        operands = [*_tables(values), *packed, *(x.value for x in trail)]
-        return self._call(variant, operands, [self._like_ys(problem)])[0]
+    ) -> Path[Array]:
+        moving = [t is not None for t in tangents.params]
+        variant, operands = self._pack("tangent", problem, tangents, moving)
+        operands += [x.value for x in trail]
+        return Path(*self._call(variant, operands, self._like_path(problem), []))
 
     def cotangent(
         self,
         problem: Problem[Operand],
         trail: Trail[Operand],
-        cotangent: Operand,
-        wanted: Problem[bool],
+        cotangent: Path[Operand],
+        probe: Problem[Operand | None],
     ) -> Problem[Operand | None]:
-        variant, packed = self._pack("cotangent", problem, [], [wanted.rows, *wanted.params])
-        layout, shape = variant.gradients, self._geometry(True)
-        per_member = [
-            (
-                *self.lead,
-                *(getattr(problem, name).value.shape[2:] if getattr(wanted, name) else [0]),
-            )
-            for name in ("y0", "jumps", "rows")
+        wanted = Problem.of([x is not None for x in probe.flat()])
+        variant, operands = self._pack("cotangent", problem, probe, wanted.params)
+        operands += [x.value for x in (*trail, *cotangent)]
+        layout, size, stops = variant.gradients, self.plan.field.size, problem.stops.value.shape[2]
+        gradients = [
+            self._like(size * wanted.y0),
+            self._like(stops, (size + self.hybrid.moves) * (wanted.jumps or wanted.stops)),
+            self._like(stops + 1, problem.rows.value.shape[-1] * wanted.rows),
+            jax.ShapeDtypeStruct(
+                (self.lead[0], self._geometry(variant).slices, layout.size("shared")), self.dtype
+            ),
+            self._like(layout.size("own")),
         ]
-        record, checkpoint = self._scratch_sizes()
-        scratch = (shape.tape * record + shape.checkpoints * checkpoint) * 32 // self.target.lanes
-        shapes = [
-            *per_member,
-            (self.lead[0], shape.slices, layout.size("shared")),
-            (*self.lead, layout.size("own")),
-            (shape.workers, 1, scratch + scratch % 2 if self.target.cuda else 0),
-        ]
-        operands = [*_tables(_values(problem)), *packed]
-        operands += [x.value for x in (*trail, cotangent)]
-        results = [jax.ShapeDtypeStruct(s, self.dtype) for s in shapes]
-        y0, jumps, rows, shared, own, _ = self._call(variant, operands, results)
+        y0, jumps, rows, shared, own = self._call(variant, operands, [], gradients)
         buffers = {"shared": shared.sum(axis=1, keepdims=True), "own": own}
         places = iter(layout.places)
 
@@ -119,58 +120,100 @@ class FusedEngine:
             return Operand(part.reshape(*part.shape[:2], *place.shape), like.own)
 
         pairs = zip(problem.params, wanted.params, strict=True)
-        params = tuple(gradient(x) if w else None for x, w in pairs)
-        y0, jumps, rows = (
-            Operand(x, True) if w else None
-            for x, w in ((y0, wanted.y0), (jumps, wanted.jumps), (rows, wanted.rows))
+        return Problem(
+            Operand(y0, True) if wanted.y0 else None,
+            None,
+            Operand(jumps[..., size], True) if wanted.stops else None,
+            Operand(jumps[..., :size], True) if wanted.jumps else None,
+            Operand(rows, True) if wanted.rows else None,
+            None,
+            None,
+            tuple(gradient(x) if w else None for x, w in pairs),
         )
-        return Problem(y0, None, None, jumps, rows, None, None, params)
 
-    def _like_ys(self, problem: Problem[Operand]) -> jax.ShapeDtypeStruct:
-        shape = (*self.lead, problem.saves.value.shape[2], self.plan.field.size)
-        return jax.ShapeDtypeStruct(shape, self.dtype)
+    def _like(self, *shape: int) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((*self.lead, *shape), self.dtype)
+
+    def _like_path(self, problem: Problem[Operand]) -> Path[jax.ShapeDtypeStruct]:
+        return Path(*(self._like(*s) for s in self.plan.path_shapes(problem.saves.value.shape[2])))
 
     def _pack(
-        self, role: Role, problem: Problem[Operand], tangents: list[Operand], moving: list[bool]
+        self,
+        role: Role,
+        problem: Problem[Operand],
+        tangents: Problem[Operand | None],
+        moving: Sequence[bool],
     ) -> tuple[Variant, list[Array]]:
-        params = [*problem.params, *tangents]
+        """The variant, and the operands up to the trail. A tangent follows its value."""
+        plan, values, params = self.plan, _values(problem), list(problem.params)
+        shapes, own = [x.value.shape[2:] for x in params], [x.own for x in params]
+        wanted = moving if role == "cotangent" else []
+        variant = Variant(
+            self.hybrid,
+            role,
+            (tangents.rows is not None, *moving),
+            Layout((), ()),
+            Layout.of([*compress(shapes, wanted)], [*compress(own, wanted)]),
+            plan.fixed,
+            values.stops.shape[2] > 0,
+            plan.follows and not plan.fixed,
+            plan.slopes,
+        )
+        if variant.has_tangent:
+            params += [t for t in tangents.params if t is not None]
+            pairs = zip(values.tables(), tangents.tables(), strict=True)
+            y0, _, stops, jumps, rows, *_ = (t.value if t else jnp.zeros_like(x) for x, t in pairs)
+            values = values._replace(
+                y0=_side_by_side(values.y0, y0),
+                jumps=_side_by_side(values.jumps, jumps, *[stops[..., None]] * self.hybrid.moves),
+                rows=_side_by_side(values.rows, *[rows] * variant.moving[0]),
+            )
         shapes, own = [x.value.shape[2:] for x in params], [x.own for x in params]
         layout = Layout.of(shapes, own, mirror=self.target.cuda or self.target.spread)
-        wanted = moving[1:] if role == "cotangent" else []
-        gradients = Layout.of([*compress(shapes, wanted)], [*compress(own, wanted)])
-        traits = (self.plan.fixed, problem.stops.value.shape[2] > 0)
-        variant = Variant(self.plan.field, role, tuple(moving), layout, gradients, *traits)
-        return variant, layout.pack([x.value for x in params], self.dtype)
+        packed = layout.pack([x.value for x in params], self.dtype)
+        return dataclasses.replace(variant, layout=layout), [*_tables(values), *packed]
 
-    def _scratch_sizes(self) -> tuple[int, int]:
-        size = self.plan.field.size
-        return geometry.record_size(size, self.plan.methods), geometry.checkpoint_size(size)
+    def _tiers(self, variant: Variant) -> Tiers:
+        hybrids = (hybrid_of(self.plan, slots) for slots in self.hybrid.rooms)
+        variants = [dataclasses.replace(variant, hybrid=hybrid) for hybrid in hybrids]
+        return tuple((each, method) for each in variants for method in self.plan.methods)
 
-    def _geometry(self, backward: bool) -> geometry.Geometry:
+    def _geometry(self, variant: Variant) -> geometry.Geometry:
         groups, members = (max(n, 1) for n in self.lead)
-        task = (groups, members, backward, self.plan.max_steps)
-        if not self.target.cuda:
-            return geometry.cpu_geometry(*task)
-        record, checkpoint = (n * self.dtype.itemsize for n in self._scratch_sizes())
-        return geometry.gpu_geometry(*task, self.target.lanes, (record, checkpoint))
+        task = (groups, members, variant.role == "cotangent", self.plan.max_steps)
+        tiers, target = self._tiers(variant), self.target
+        if not target.cuda:
+            return geometry.cpu_geometry(*task, len(tiers))
+        wants = [needs(each, method, target) for each, method in tiers]
+        return geometry.gpu_geometry(*task, target.lanes, wants, self.dtype.itemsize)
 
     def _call(
-        self, variant: Variant, operands: list[Array], results: list[jax.ShapeDtypeStruct]
-    ) -> Sequence[Array]:
+        self,
+        variant: Variant,
+        operands: list[Array],
+        before: Sequence[jax.ShapeDtypeStruct],
+        after: Sequence[jax.ShapeDtypeStruct],
+    ) -> list[Array]:
+        """The results come `before` and `after` the tables that only the kernels use."""
         if 0 in self.lead:
-            return [jnp.zeros(x.shape, x.dtype) for x in results]
-        plan, shape = self.plan, self._geometry(variant.role == "cotangent")
-        ids = [_kernel(variant, m, self.target, i > 0) for i, m in enumerate(plan.methods)]
-        settings = [  # `Settings` in launch.h
-            *[*ids, 0][:2],
-            # Across hosts, a derivative can be dealt a stiff trajectory that another one solved.
-            variant.role != "solve" and jax.process_count() == 1,
-            shape.workers,
+            return [jnp.zeros(x.shape, x.dtype) for x in (*before, *after)]
+        plan, shape = self.plan, self._geometry(variant)
+        settings = [  # `Settings` in launch.h, and then each `Tier`
             *self.lead,
             operands[1].shape[2],
             operands[2].shape[2],
             plan.max_steps,
-            *shape[1:],
+            plan.max_events,
+            len(plan.methods),
+            *shape[:3],
         ]
-        call = jax.ffi.ffi_call(runtime.TARGET, results)
-        return call(*operands, settings=np.array(settings, np.int64))
+        for name, tier in zip(
+            _kernels(self._tiers(variant), self.target), shape.tiers, strict=True
+        ):
+            settings += [name, *tier]
+        scratch = max(workers * size for workers, size in shape.tiers)
+        private = [jax.ShapeDtypeStruct((1, 1, scratch), self.dtype)]
+        private += [jax.ShapeDtypeStruct(self.lead, jnp.int32)] * (variant.role != "solve")
+        call = jax.ffi.ffi_call(runtime.TARGET, [*before, *private, *after])
+        results = call(*operands, settings=np.array(settings, np.int64))
+        return [*results[: len(before)], *results[len(before) + len(private) :]]

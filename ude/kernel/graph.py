@@ -3,7 +3,7 @@
 A wide node becomes one loop on the CPU, and is spread over a trajectory's threads on the GPU.
 Besides the elementwise operations, where a scalar operand is broadcast, a node is one of:
 
-    const, name   a number; a C expression, such as `y[2]`
+    const, name   a number; a C expression, such as `y[2]`, or a pointer to a vector
     buffer        packed parameters, only ever read through `load` and `matvec`
     load          a scalar or a strided vector from a buffer
     pack, pick    scalars into a vector, and one element out of it
@@ -12,6 +12,7 @@ Besides the elementwise operations, where a scalar operand is broadcast, a node 
     outer         a sum of outer products, only ever added to a gradient
     add_to        adds a value, or the product of two, to a gradient
     outer_to      adds an outer product to a gradient
+    put           stores a scalar or a vector
 """
 
 from collections.abc import Hashable

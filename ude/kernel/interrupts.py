@@ -1,7 +1,6 @@
 """Let Ctrl-C and SIGTERM end a fused solve that is running."""
 
 import contextlib
-import signal
 import threading
 from collections.abc import Iterator
 
@@ -25,7 +24,7 @@ def interruptible() -> Iterator[None]:
         yield
         return
     library = runtime.handler()
-    hooked = [number for number in (signal.SIGINT, signal.SIGTERM) if library.ude_hook(number)]
+    library.ude_enter_block()
     try:
         yield
     except Exception as error:  # its type depends on how the call was dispatched
@@ -33,6 +32,4 @@ def interruptible() -> Iterator[None]:
             raise
         raise Interrupted from None
     finally:
-        for number in hooked:
-            library.ude_unhook(number)
-        library.ude_go_on()
+        library.ude_leave_block()

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from ude.core.jaxprs import live_equations, user_line
+from ude.core.jaxprs import live_equations, scan_layout, user_line
 from ude.kernel import bits
 from ude.kernel.array_rules import ARRAY_RULES
 from ude.kernel.arrays import Arrays, Cells
@@ -68,10 +68,9 @@ def _check_type(dtype: Any) -> None:
         raise Unsupported(f"the model computes with {dtype} values")
 
 
-def _check_width(name: str, given: Any, result: Any) -> None:
+def _check_width(given: Any, result: Any) -> None:
     """Every number is held as the solve's float, which would neither round nor wrap as these do."""
-    narrow = result.itemsize < 4 or (result.kind == "u" and name in ("sub", "neg"))
-    if narrow and jnp.bool_ not in (given, result):
+    if result.itemsize < 4 and jnp.bool_ not in (given, result):
         raise Unsupported(f"the model computes with {result} values")
 
 
@@ -106,7 +105,7 @@ def _apply(arrays: Arrays, eqn: Any, operands: list[Cells]) -> Any:
     if name in ARRAY_RULES:
         return ARRAY_RULES[name](arrays, *operands, **params)
     dtype = eqn.invars[0].aval.dtype
-    _check_width(name, dtype, eqn.outvars[0].aval.dtype)
+    _check_width(dtype, eqn.outvars[0].aval.dtype)
     if name == "convert_element_type":
         params = {**params, "source": dtype}
         if jnp.issubdtype(params["new_dtype"], jnp.floating):
@@ -115,6 +114,10 @@ def _apply(arrays: Arrays, eqn: Any, operands: list[Cells]) -> Any:
     if name in ("and", "or", "xor", "not") and dtype != jnp.bool_:
         raise Unsupported("the model works on the bits of integers")
     result = arrays.map(functools.partial(SCALAR_RULES[name], graph, **params), *operands)
+    if dtype.kind == "u" and name in ("sub", "neg"):
+        span = arrays.constant(np.array(2.0 ** (8 * dtype.itemsize)))
+        below = arrays.op("lt", result, arrays.constant(np.zeros(())))
+        return arrays.op("select", below, arrays.op("add", result, span), result)
     whole = name == "div" and jnp.issubdtype(dtype, jnp.integer)
     return arrays.op("trunc", result) if whole else result
 
@@ -124,12 +127,7 @@ def _scan(arrays: Arrays, eqn: Any, operands: list[Cells]) -> list[Cells]:
     body, length = eqn.params["jaxpr"], eqn.params["length"]
     if not 0 < length <= _LONGEST_SCAN:
         raise Unsupported(f"a loop runs {length} times, and only 1 to {_LONGEST_SCAN} are unrolled")
-    # What is sliced or stacked has one more axis outside the loop than inside it.
-    inner = body.jaxpr
-    whole = sum(x.ndim == v.aval.ndim for x, v in zip(operands, inner.invars, strict=True))
-    carried = sum(
-        a.aval.ndim == b.aval.ndim for a, b in zip(eqn.outvars, inner.outvars, strict=True)
-    )
+    whole, carried = scan_layout(eqn)
     fixed, carry, rows = operands[: whole - carried], operands[whole - carried : whole], {}
     for i in range(length)[:: -1 if eqn.params["reverse"] else 1]:
         results = _run(

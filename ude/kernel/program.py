@@ -12,13 +12,15 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
-from ude.core.problem import Field
 from ude.kernel.arrays import Arrays, Cells
 from ude.kernel.graph import Graph, Node
+from ude.kernel.guards import GuardLayout
 from ude.kernel.layout import Layout, Place
 from ude.kernel.lower import lower
+from ude.switching import instants
+from ude.switching.hybrid import Hybrid, Modes, Point
 
 Role = Literal["solve", "tangent", "cotangent"]
 
@@ -35,7 +37,7 @@ class Fold(NamedTuple):
 class Variant:
     """What sets one kernel of a model apart from another, the method aside."""
 
-    field: Field
+    hybrid: Hybrid
     role: Role
     moving: tuple[bool, ...]
     """Whether the row, and then each parameter, has a tangent or wants a gradient."""
@@ -44,7 +46,14 @@ class Variant:
     gradients: Layout
     fixed: bool = False
     has_stops: bool = False
+    follows: bool = False
+    slopes: bool = False
     fold: Fold | None = None
+
+    @property
+    def has_tangent(self) -> bool:
+        """In reverse mode it is the probe, which a fixed step has no use for."""
+        return self.role == "tangent" or (self.role == "cotangent" and not self.fixed)
 
 
 class Slot(NamedTuple):
@@ -61,66 +70,131 @@ class Slot(NamedTuple):
 @dataclass
 class Function:
     outputs: list[Node]
-    sums: list[Node] = field(default_factory=list)
+    effects: list[Node] = field(default_factory=list)
+    """They add to a gradient, or store a guard's values."""
 
 
 class Program:
-    """`rhs`, and `linear`, which gives `[f, df/dt, df/dy]` for a Rosenbrock method.
+    """The functions, whose arrays `explicit.h`, `rosenbrock.h` and `switches.h` lay out.
 
-    For a tangent, the state is `[y, dy]`, and both give their value and then its tangent. For a
-    cotangent, `rhs_vjp` and `linear_vjp` give that of `y`, and add to the other gradients.
-    `fold` takes `[y, summary]` and gives the new summary.
+    `rhs` gives the rates, and `linear` gives `[f, df/dt, df/dy]` for a Rosenbrock method. With a
+    tangent, the state is `[y, dy]`, and both give their value and then its tangent. A function
+    that ends in `_vjp` gives the cotangent of `y`, and adds to the other gradients. `fold` takes
+    `[y, summary]` and gives the new summary. `margins`, `act` and `carry` are the hybrid system's.
     """
 
-    def __init__(self, variant: Variant, rosenbrock: bool, limit: int | None = None) -> None:
-        self.variant, self.graph = variant, Graph(limit)
-        self.arrays = a = Arrays(self.graph, variant.field.dtype)
-        model = variant.field
+    def __init__(self, variant: Variant, rosenbrock: bool) -> None:
+        self.variant, self.hybrid, self.graph = variant, variant.hybrid, Graph()
+        model = self.hybrid.field
+        self.arrays = a = Arrays(self.graph, model.dtype)
         size, row = model.size, model.inputs[2].shape[0]
-        self.row_size = row * (2 if variant.role == "tangent" and variant.moving[0] else 1)
-        self.state_size = size * (2 if variant.role == "tangent" else 1)
-        y, rows = self._names("y", self.state_size), self._names("w.row", self.row_size)
+        self.row_size = row * (2 if variant.has_tangent and variant.moving[0] else 1)
+        self.state_size = size * (2 if variant.has_tangent else 1)
+        y, rows = a.names("y", self.state_size), a.names("w.row", self.row_size)
         packed = [a.buffer(p.buffer, p.offset, p.shape) for p in variant.layout.places]
         n = len(variant.moving) - 1
         time = a.cells(self.graph.node("name", data="t"))
-        self._point = [time, y[:size], rows[:row], *packed[:n]]
-        self._tangents = [y[size:], *[rows[row:]] * variant.moving[0], *packed[n:]]
+        self._point = Point(time, y[:size], rows[:row], tuple(packed[:n]))
+        self._tangents = [*[rows[row:]] * variant.moving[0], *packed[n:]]
+        self.guards = GuardLayout(a, *_guard_parts(variant))
+        self._modes = self._read_modes()
         self.functions: dict[str, Function] = {}
-        self._add("rhs", False)
+        self._add("rhs", _rates, ())
         if rosenbrock:
-            self._add("linear", True)
+            # The unit vectors enter as IR constants, so that their zeros and ones fold away.
+            units = a.constant(np.eye(size + 1))
+            self._add("linear", _linearised, units)
+            if variant.role == "cotangent":
+                value = self._run(_linearised, "solve", self._modes, units)
+                self.functions["linear_value"] = Function(self._scalars(value))
+        if self.hybrid.count:
+            self._add_switches()
+        if self.hybrid.moves and variant.role != "solve":
+            self._add_carry()
         if fold := variant.fold:
             shapes = (jax.ShapeDtypeStruct(s, model.dtype) for s in ((), (size,), (fold.size,)))
-            both = self._names("y", size + fold.size)
+            both = a.names("y", size + fold.size)
             (new,) = lower(
                 a, jax.make_jaxpr(fold.update)(*shapes), [time, both[:size], both[size:]]
             )
             self.functions["fold"] = Function(self._scalars(new))
 
-    def _names(self, array: str, length: int) -> Cells:
-        nodes = [self.graph.node("name", data=f"{array}[{i}]") for i in range(length)]
-        return self.arrays.from_nodes(nodes, (length,))
+    def _run(
+        self, function: Callable, role: Role, modes: Modes, extra: PyTree, *linear: Cells
+    ) -> PyTree:
+        """Lowers `function(hybrid, point, modes, extra, moving)`, or one of its derivatives."""
+        leaves, tree = jax.tree.flatten(extra)
+        shapes = tuple(x.shape for x in leaves)
+        given = jax.tree.leaves((self._point, modes))
+        moving = self.variant.moving if role != "solve" or function is _act else ()
+        jaxpr, results = _trace(function, self.hybrid, role, moving, tree, shapes)
+        return results.unflatten(lower(self.arrays, jaxpr, [*given, *leaves, *linear]))
 
-    def _add(self, name: str, linear: bool) -> None:
-        model, role, moving = self.variant.field, self.variant.role, self.variant.moving
-        # The unit vectors enter as IR constants, so that their zeros and ones fold away.
-        inputs = self._point + [self.arrays.constant(np.eye(model.size + 1))] * linear
+    def _read_modes(self) -> Modes:
+        read, none = self.guards.read, self.arrays.constant(np.zeros(0))
+        if not self.hybrid.slots:
+            return Modes(read("w.held"), none, none, none)
+        leaders = self.arrays.names("(w.held + 3 * GUARDS)", self.hybrid.slots)
+        return Modes(*(read(f"w.held + {i} * GUARDS") for i in range(3)), leaders)
 
-        def run(role: Role, *extra: Cells) -> list[Cells]:
-            jaxpr = _trace(model, linear, role, moving if role != "solve" else ())
-            return lower(self.arrays, jaxpr, [*inputs, *extra])
-
-        values = run("tangent", *self._tangents) if role == "tangent" else run("solve")
+    def _add(self, name: str, function: Callable, extra: PyTree) -> None:
+        run, size = functools.partial(self._run, function), self.hybrid.field.size
+        if self.variant.has_tangent:
+            dy = self.arrays.names("y", 2 * size)[size:]
+            values = run("tangent", self._modes, extra, dy, *self._tangents)
+        else:
+            values = [run("solve", self._modes, extra)]
         self.functions[name] = Function(self._scalars(np.concatenate(values)))
-        if role == "cotangent":
-            state, *others = run("cotangent", self._names("ct", len(values[0])))
-            places = [Place("row", 0, self._point[2].shape)] * moving[0]
-            pairs = zip([*places, *self.variant.gradients.places], others, strict=True)
-            sums = [node for place, cells in pairs for node in self._sums(place, cells)]
-            self.functions[f"{name}_vjp"] = Function(self._scalars(state), sums)
+        if self.variant.role == "cotangent":
+            ct = self.arrays.names("ct", len(values[0]))
+            state, *others = run("cotangent", self._modes, extra, ct)
+            self.functions[f"{name}_vjp"] = Function(self._scalars(state), self._gradients(others))
+
+    def _add_switches(self) -> None:
+        a, guards, size = self.arrays, self.guards, self.hybrid.field.size
+        margins = self._run(_margins, "solve", self._modes, ())
+        self.functions["margins"] = Function([], guards.write("out", margins))
+
+        given = a.names("y", 2 * size + 3 + len(self._point.row))[size:]
+        setting = instants.Setting(*map(np.asarray, given[:3]), *np.split(given[3:], [size]))
+        start = size + len(given)
+        watch = instants.Watch(*(guards.read(f"y + {start} + {i} * GUARDS") for i in range(3)))
+        done = self._run(_act, "solve", self._modes, (watch, setting))
+        scalars = np.hstack([done.y, done.outcome, *done.facts])
+        arrays = [*done.watch, *(x for x in done.modes[:3] if len(x))]
+        writes = [
+            node
+            for i, cells in enumerate(arrays)
+            for node in guards.write(f"out + {len(scalars)} + {i} * GUARDS", cells)
+        ]
+        leaders = f"out + {len(scalars)} + {len(arrays)} * GUARDS"
+        writes += [
+            self.graph.node("put", node, data=f"({leaders} + {i})")
+            for i, node in enumerate(self._scalars(done.modes.leader))
+        ]
+        self.functions["act"] = Function(self._scalars(scalars), writes)
+
+    def _add_carry(self) -> None:
+        """Its `y` is `[y, facts, dy, d delay]`."""
+        a, size = self.arrays, self.hybrid.field.size
+        given = a.names("y", 4 * size + 4)[size:]
+        rates, single, linear = np.split(given, [2 * size, 2 * size + 3])
+        facts = instants.Facts(*np.split(rates, 2), *map(np.asarray, single))
+        run = functools.partial(self._run, _carry)
+        if self.variant.has_tangent:
+            slopes = run("tangent", self._modes, facts, linear, *self._tangents)[1]
+            self.functions["carry"] = Function(self._scalars(slopes))
+        if self.variant.role == "cotangent":
+            state, *others = run("cotangent", self._modes, facts, a.names("ct", 2 * size + 2))
+            self.functions["carry_vjp"] = Function(self._scalars(state), self._gradients(others))
 
     def _scalars(self, cells: Cells) -> list[Node]:
         return [self.graph.real(self.arrays.scalar(cell)) for cell in cells]
+
+    def _gradients(self, cotangents: Sequence[Cells]) -> list[Node]:
+        places = [Place("row", 0, self._point.row.shape)] * self.variant.moving[0]
+        pairs = zip([*places, *self.variant.gradients.places], cotangents, strict=True)
+        return [node for place, cells in pairs for node in self._sums(place, cells)]
 
     def _sums(self, place: Place, cells: Cells) -> list[Node]:
         """The nodes that add an array to its gradient."""
@@ -155,40 +229,95 @@ class Program:
         ]
 
 
+def guards_in_thread(variant: Variant, lanes: int) -> int:
+    """The length of an array over the guards, in each of `lanes` threads."""
+    vectors, scalars = _guard_parts(variant)
+    return len(scalars) + sum(-(-len(part) // lanes) for part in vectors)
+
+
+def _guard_parts(variant: Variant) -> tuple[list[np.ndarray], np.ndarray]:
+    return _parts_of_margins(variant.hybrid.plain, variant.layout.places[: len(variant.moving) - 1])
+
+
 @functools.lru_cache(maxsize=64)
-def _trace(model: Field, linear: bool, role: Role, moving: tuple[bool, ...]) -> Any:
-    """The jaxpr of `(time, y, row, *params, unit vectors if linear, *tangents or cotangent)`."""
-    if role == "solve" and not linear:
-        return model.jaxpr
-    size, specs = model.size, model.inputs
-    count = len(specs)
-    chosen = [False, True, *moving] if moving else [False] * count
-    function = _linearised(model) if linear else lambda t, y, row, *params: model(t, y, row, params)
-    fixed = specs + [jax.ShapeDtypeStruct((size + 1, size + 1), model.dtype)] * linear
+def _parts_of_margins(
+    hybrid: Hybrid, places: tuple[Place, ...]
+) -> tuple[list[np.ndarray], np.ndarray]:
+    """Which guards the IR computes as whole vectors, and which one by one."""
+    if not hybrid.count:
+        return [], np.zeros(0, int)
+    a, spec = Arrays(Graph(), hybrid.dtype), hybrid.point_spec
+    point = [a.names(f"x{i}", x.size).reshape(x.shape) for i, x in enumerate(spec[:3])]
+    point += [a.buffer(p.buffer, p.offset, p.shape) for p in places]
+    return a.parts(lower(a, hybrid.held_jaxpr, [*point, a.names("mode", hybrid.count)])[1])
 
-    def traced(*values: Array) -> Sequence[Array]:
-        point, extra = values[: len(fixed)], values[len(fixed) :]
 
-        def of_chosen(*new: Array) -> Array:
+@functools.lru_cache(maxsize=256)
+def _trace(
+    function: Callable,
+    hybrid: Hybrid,
+    role: Role,
+    moving: tuple[bool, ...],
+    extra: Any,
+    shapes: tuple[tuple[int, ...], ...],
+) -> tuple[Any, Any]:
+    """The jaxpr of `(point, modes, extra, *tangents or cotangent)`, and its results' structure."""
+    dtype, point = hybrid.dtype, hybrid.point_spec
+    specs = (point, hybrid.modes_spec(), extra.unflatten(_arrays(shapes, dtype)))
+
+    def traced(at: Point, modes: Modes, extra: PyTree, *linear: Array) -> Any:
+        if role == "solve":
+            return function(hybrid, at, modes, extra, moving)
+        others = (at.row, *at.params)
+
+        def of_moving(y: Array, *new: Array) -> Array:
             given = iter(new)
-            mixed = [next(given) if c else x for x, c in zip(point, chosen, strict=False)]
-            return function(*mixed, *point[count:])
+            row, *params = (next(given) if m else x for x, m in zip(others, moving, strict=True))
+            return function(hybrid, Point(at.time, y, row, (*params,)), modes, extra, moving)
 
-        primals = tuple(compress(point, chosen))
+        primals = (state(at.y), *compress(others, moving))
         if role == "tangent":
-            return jax.jvp(of_chosen, primals, extra)
-        return jax.vjp(of_chosen, *primals)[1](*extra) if extra else [of_chosen()]
+            return jax.jvp(of_moving, primals, linear)
+        return jax.vjp(of_moving, *primals)[1](*linear)
 
-    result = jax.ShapeDtypeStruct((size * (size + 2 if linear else 1),), model.dtype)
-    extra = {"solve": [], "tangent": compress(specs, chosen), "cotangent": [result]}[role]
-    return jax.make_jaxpr(traced)(*fixed, *extra)
+    def state(y: Array) -> Array:
+        return jnp.append(y, jnp.zeros((), dtype)) if function is _carry else y
+
+    size, linear = hybrid.field.size, []
+    if role == "tangent":
+        linear = [jax.eval_shape(state, point.y), *compress((point.row, *point.params), moving)]
+    if role == "cotangent":
+        count = {_rates: size, _linearised: size * (size + 2), _carry: 2 * size + 2}[function]
+        linear = _arrays([(count,)], dtype)
+    jaxpr, results = jax.make_jaxpr(traced, return_shape=True)(*specs, *linear)
+    return jaxpr, jax.tree.structure(results)
 
 
-def _linearised(model: Field) -> Callable[..., Array]:
-    def function(time: Array, y: Array, row: Array, *rest: Array) -> Array:
-        *params, units = rest
-        value, slope = jax.linearize(lambda time, y: model(time, y, row, params), time, y)
-        in_time, *columns = (slope(unit[0], unit[1:]) for unit in units)
-        return jnp.concatenate([value, in_time, jnp.stack(columns, axis=1).ravel()])
+def _arrays(shapes: Sequence[tuple[int, ...]], dtype: np.dtype) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
 
-    return function
+
+def _rates(hybrid: Hybrid, at: Point, modes: Modes, *_: Any) -> Array:
+    return hybrid.flow(at, modes)[0]
+
+
+def _linearised(hybrid: Hybrid, at: Point, modes: Modes, units: Array, _: Any) -> Array:
+    def rates(time: Array, y: Array) -> Array:
+        return _rates(hybrid, at._replace(time=time, y=y), modes)
+
+    value, slope = jax.linearize(rates, at.time, at.y)
+    in_time, *columns = (slope(unit[0], unit[1:]) for unit in units)
+    return jnp.concatenate([value, in_time, jnp.stack(columns, axis=1).ravel()])
+
+
+def _margins(hybrid: Hybrid, at: Point, modes: Modes, *_: Any) -> Array:
+    return hybrid.margins(at, modes)
+
+
+def _act(hybrid: Hybrid, at: Point, modes: Modes, extra: tuple, moving: tuple) -> instants.Act:
+    return instants.act(hybrid, at, modes, *extra, moving[1:])
+
+
+def _carry(hybrid: Hybrid, at: Point, modes: Modes, facts: instants.Facts, _: Any) -> Array:
+    """The state ends in the delay."""
+    return jnp.hstack(instants.carry(hybrid, at._replace(y=at.y[:-1]), at.y[-1], modes.mode, facts))

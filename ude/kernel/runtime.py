@@ -1,15 +1,19 @@
 """Load the handler, and build kernels for it in the background or when it first asks for them."""
 
+import _signal  # pyright: ignore[reportMissingImports]
 import atexit
 import ctypes
 import functools
+import hashlib
 import itertools
 import math
+import operator
 import os
 import re
+import signal
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -25,10 +29,14 @@ from ude.kernel.source import header
 TARGET = "ude_fused"
 _Resolver = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)
 
-_ids = itertools.count(1)
-_kernels: dict[int, Callable[[], Future]] = {}
+_kernels: dict[int, Callable[[], Any]] = {}
 _compilers = ThreadPoolExecutor(4, thread_name_prefix="ude-compile")
 _answering = threading.Lock()
+
+# Made of built-ins alone. Python code would run the signal's handler, and swallow what it raises.
+_handlers = map(_signal.getsignal, itertools.repeat(signal.SIGINT))
+_verdicts = map(operator.is_, _handlers, itertools.repeat(signal.default_int_handler))
+_ctrl_c_is_usual = ctypes.CFUNCTYPE(ctypes.c_bool)(_verdicts.__next__)
 
 
 def thread_limit() -> int:
@@ -85,11 +93,11 @@ def handler() -> ctypes.CDLL:
     flags = (f"-I{jax.ffi.include_dir()}", "-O1", "-pthread", "-ldl")
     library = ctypes.CDLL(str(compiler().build("\n".join(parts), *flags)))
     threads = ctypes.c_int64(thread_limit())
-    library.ude_configure(_resolve, threads)
+    library.ude_configure(_resolve, _ctrl_c_is_usual, threads)
 
     @atexit.register
     def stop_answering() -> None:
-        library.ude_configure(None, threads)
+        library.ude_configure(None, None, threads)
         with _answering:
             pass
 
@@ -109,25 +117,29 @@ def _gpu() -> tuple[Nvrtc, int]:
     return tool, architecture
 
 
-def register(write: Callable[[], str], cuda: bool, *, lazy: bool) -> int:
-    """An id for the kernel whose source `write` gives. A lazy one waits for its first launch."""
+def register(source: str, cuda: bool) -> int:
+    """The name of a kernel, which starts to compile. It is a digest of the source, so a program
+    that was saved by another process can never meet another model's kernel."""
+    name = name_of(source)
+    if name not in _kernels:
+        _kernels[name] = _compilers.submit(_build, source, cuda).result
+    return name
+
+
+def register_lazily(name: int, write: Callable[[], str], cuda: bool) -> None:
+    """For a kernel that is written and compiled at its first launch, if that ever comes."""
     x64 = jax.config.jax_enable_x64  # pyright: ignore[reportAttributeAccessIssue]
 
     @functools.cache
-    def start() -> Future:
+    def build() -> Any:
         with jax.enable_x64(x64):
-            source = write()
-        if lazy:
-            future: Future = Future()
-            future.set_result(_build(source, cuda))
-            return future
-        return _compilers.submit(_build, source, cuda)
+            return _build(write(), cuda)
 
-    if not lazy:
-        start()
-    number = next(_ids)
-    _kernels[number] = start
-    return number
+    _kernels.setdefault(name, build)
+
+
+def name_of(*content: object) -> int:
+    return int.from_bytes(hashlib.sha256(repr(content).encode()).digest()[:8]) >> 1
 
 
 @functools.cache
@@ -144,11 +156,13 @@ def _build(source: str, cuda: bool) -> Any:
 
 
 @_Resolver
-def _resolve(number: int, message: int, size: int) -> int | None:
+def _resolve(name: int, message: int, size: int) -> int | None:
     """Called from one of XLA's threads, which waits."""
     try:
+        if name not in _kernels:
+            raise Unsupported("this program was compiled by another process; trace it again here")
         with _answering:
-            return ctypes.cast(_kernels[number]().result(), ctypes.c_void_p).value
+            return ctypes.cast(_kernels[name](), ctypes.c_void_p).value
     except BaseException as error:
         cause = str(error) if isinstance(error, Unsupported) else _keep_log(error)
         text = f'A fused kernel could not be built: {cause}. Pass engine="diffrax" to go on.'

@@ -92,6 +92,9 @@ SCALAR_RULES: dict[str, Rule] = {
     "fmuladd": lambda g, a, b, c, **_: g.op("add", g.op("mul", a, b), c),
     "integer_pow": _integer_pow,
     "is_finite": lambda g, x: g.op("lt", g.op("abs", x), math.inf),
+    # In a total order, NaN comes last.
+    "le_to": lambda g, a, b: g.op("or", g.op("le", a, b), g.op("ne", b, b)),
+    "lt_to": lambda g, a, b: g.op("and", g.op("not", g.op("ge", a, b)), g.op("eq", a, a)),
     "log2": lambda g, x, **_: g.op("div", g.op("log", x), math.log(2)),
     "logistic": lambda g, x, **_: g.op("div", 1, g.op("add", 1, g.op("exp", g.op("neg", x)))),
     "one_minus_square": lambda g, x: g.op("fma", g.op("neg", x), x, 1),

@@ -50,7 +50,7 @@ def loop_width(node: Node) -> int:
     """The length of the loop in which a node is computed."""
     if node.op == "sum":
         return node.args[0].width
-    return node.width if node.op in OPERATIONS or node.op == "add_to" else 1
+    return node.width if node.op in OPERATIONS or node.op in ("add_to", "put") else 1
 
 
 def blocks(nodes: list[Node], *, short_chains: bool) -> list[Block]:

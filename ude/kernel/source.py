@@ -5,14 +5,15 @@ from importlib import resources
 
 import numpy as np
 
-from ude.core import rest, stiffness
-from ude.core.problem import STIFF
+from ude.core import control, stiffness
+from ude.core.problem import SLIDES, STIFF
 from ude.core.solution import Status
 from ude.core.tableaus import tableau
+from ude.kernel import geometry
 from ude.kernel.emit import Emitter, Target, literal
-from ude.kernel.geometry import RADIX, SHORTEST_TAPE, checkpoint_size, record_size
-from ude.kernel.program import Program, Variant
+from ude.kernel.program import Program, Variant, guards_in_thread
 from ude.kernel.survey import survey
+from ude.switching import instants
 
 _MOST_UNROLLED = 400  # instructions in one thread's evaluation, for each stage to get its own copy
 
@@ -22,72 +23,95 @@ def header(name: str) -> str:
     return (resources.files("ude.kernel") / "native" / name).read_text(encoding="utf-8")
 
 
+def needs(variant: Variant, method: str, target: Target) -> geometry.Needs:
+    guards, derivative = guards_in_thread(variant, target.lanes), variant.role != "solve"
+    return geometry.needs(variant.hybrid, method, guards, target.lanes, derivative)
+
+
 def kernel_source(variant: Variant, method: str, target: Target) -> str:
-    family, order, tables = tableau(method)
+    family, order, tables, interpolates = tableau(method)
     program = Program(variant, family == "rosenbrock")
-    emitter = Emitter(program, target)
-    field, device = variant.field, "cuda" if target.cuda else "cpu"
-    backward = variant.role == "cotangent"
-    model = survey(field)
+    emitter, hybrid = Emitter(program, target), variant.hybrid
+    field, device = hybrid.field, "cuda" if target.cuda else "cpu"
+    backward, switched = variant.role == "cotangent", hybrid.count > 0
+    model, scratch = survey(field), needs(variant, method, target)
     # CUDA inlines the model into each unrolled stage, and matrix products are slow to compile.
     small = not target.cuda or (model.work <= _MOST_UNROLLED * target.lanes and model.products <= 1)
+    few = field.size <= (8 if variant.role == "tangent" else 16)
+    few_guards = guards_in_thread(variant, target.lanes) <= (16 if target.cuda else 2)
     macros = {
-        "DOUBLE": int(field.dtype == np.float64),
-        "TANGENT": int(variant.role == "tangent"),
-        "BACKWARD": int(backward),
+        "DOUBLE": field.dtype == np.float64,
+        "TANGENT": variant.role == "tangent",
+        "BACKWARD": backward,
+        "PROBED": backward and variant.has_tangent,
         "FOLDED": variant.fold.size if variant.fold else 0,
-        "SPREAD": int(target.spread),
-        "DENSE_ORDER": len(tables.get("DENSE", ())),
-        "WATCHES": int(method == "tsit5" and variant.role == "solve" and not variant.fixed),
-        "MINDS_REST": int(family == "explicit" and not variant.fixed and not variant.fold),
-        "UNROLL_STATES": int(program.state_size <= 16),
-        "UNROLL_STAGES": int(small and program.state_size <= 16),
-        "UNROLL_MATRIX": int(field.size <= 6),
+        "SLOPES": variant.slopes,
+        "SPREAD": target.spread,
+        "SWITCHED": switched,
+        "MOVES": hybrid.moves,
+        "WATCHES": method == "tsit5" and not variant.fixed,
+        "MATRIX_SCRATCH": scratch.matrices,
+        "UNROLL_STATES": few,
+        "UNROLL_STAGES": small and few and not hybrid.slots,
+        "UNROLL_MATRIX": field.size <= 6,
+        "UNROLL_GUARDS": few_guards,
+        "UNROLL_SAMPLES": target.cuda and few_guards and model.work <= 100 and not hybrid.slots,
     }
     integers = {
         "G": target.lanes,
-        "FIXED": int(variant.fixed),
-        "HAS_STOPS": int(variant.has_stops),
+        "FIXED": variant.fixed,
+        "FOLLOWS": variant.follows,
+        "HAS_STOPS": variant.has_stops,
+        "EVENTS": len(hybrid.events),
+        "SWITCHES": hybrid.switches,
+        "LAYERED": hybrid.layered,
+        "GUIDES": hybrid.guides,
         "D": program.state_size,
         "DC": field.size,
         "ROW": program.row_size,
+        "ROW_VALUES": field.inputs[2].shape[0],
         "MEMO": emitter.memo_size,
         "S": len(tables["A"]),
         "ERROR_ORDER": order,
+        "DENSE_ORDER": len(tables["DENSE"]),
+        "INTERPOLATES": interpolates,
         "SHARED_GRADIENT": variant.gradients.size("shared"),
         "OWN_GRADIENT": variant.gradients.size("own"),
-        "RECORD_SIZE": record_size(field.size, (method,)),
-        "CHECKPOINT_SIZE": checkpoint_size(field.size),
-        "RADIX": RADIX,
-        "SHORTEST_TAPE": SHORTEST_TAPE,
+        "RECORD_SIZE": scratch.record,
+        "CHECKPOINT_SIZE": scratch.checkpoint,
         "REFILL_COST": 1 if model.work > 100 else 3,
         **{status.name: status.value for status in Status},
-        "STIFF": STIFF,
-        "EVIDENCE": stiffness.EVIDENCE,
-        "GLANCE": stiffness.GLANCE,
-        "STEPS_LEFT": stiffness.STEPS_LEFT,
-        "TIMES_SPENT": stiffness.TIMES_SPENT,
-        "PROBES": rest.PROBES,
+        **{"STIFF": STIFF, "SLIDES": SLIDES},
+        **_constants(geometry, "RADIX SHORTEST_TAPE"),
+        **_constants(stiffness, "EVIDENCE GLANCE STEPS_LEFT TIMES_SPENT"),
+        **_constants(control, "BRIEF NOISY SAMPLES DUE RESTED"),
+        **_constants(instants, "PENDING HALTS NEEDS_SLOT UNDEFINED"),
     }
-    reals = {"PINNED": stiffness.PINNED} | {
-        name: getattr(rest, name)
-        for name in ("STILL", "ALIGNED", "DECAYING", "LASTING", "EARLY", "RAMP")
+    reals = {
+        "PINNED": stiffness.PINNED,
+        "UNIT_ATOL": control.default_tolerances(field.dtype)[1],
+        **_constants(control, "PEAK_SHARE AHEAD CRAWL"),
     }
+    stepping = ["tape.h", *["lu.h"] * (family == "rosenbrock"), f"{family}.h", "accuracy.h"]
+    stepping += ["roots.h", "stepper.h", "switches.h"] if switched else ["stepper.h"]
     return "\n".join(
         [
-            *(f"#define {name} {value}" for name, value in macros.items()),
-            *(f"constexpr int {name} = {value};" for name, value in integers.items()),
+            *(f"#define {name} {int(value)}" for name, value in macros.items()),
+            *(f"constexpr int {name} = {int(value)};" for name, value in integers.items()),
             *map(header, ("launch.h", f"lanes_{device}.h", "math.h", f"math_{device}.h")),
             *[header("pairs_cpu.h")] * target.paired,
-            header(f"wide_{'spread' if target.spread else device}.h"),
+            *map(header, (f"wide_{'spread' if target.spread else device}.h", "matrix.h")),
             *(f"constexpr real {name} = {literal(value)};" for name, value in reals.items()),
             *(_table(name, values) for name, values in tables.items()),
             emitter.text(),
-            *map(header, ("tape.h", *["lu.h"] * (family == "rosenbrock"), f"{family}.h")),
-            *map(header, ("rest.h", "stepper.h", *["reverse.h"] * backward, f"entry_{device}.h")),
+            *map(header, (*stepping, *["reverse.h"] * backward, f"entry_{device}.h")),
             *["}"] * target.paired,
         ]
     )
+
+
+def _constants(module: object, names: str) -> dict[str, float]:
+    return {name: getattr(module, name) for name in names.split()}
 
 
 def _table(name: str, values: np.ndarray) -> str:

@@ -1,14 +1,17 @@
 """Whether the fused engine can run a model, and how much work one evaluation is."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 
 from ude.core.problem import Field
-from ude.kernel.graph import Unsupported
+from ude.kernel.arrays import Arrays
+from ude.kernel.graph import Graph, Node, Unsupported
 from ude.kernel.layout import Layout
-from ude.kernel.program import Program, Variant
+from ude.kernel.lower import lower
 from ude.kernel.schedule import cost, loop_width, needed
 
 MOST_STATES = 256
@@ -33,22 +36,42 @@ class Survey(NamedTuple):
 def survey(field: Field) -> Survey:
     if field.size > MOST_STATES:
         return Survey(f"the state has {field.size} numbers, and the limit is {MOST_STATES}")
-    specs = field.inputs[3:]
-    layout = Layout.of([x.shape for x in specs], [False] * len(specs))
-    moving = tuple(bool(jnp.issubdtype(x.dtype, jnp.floating)) for x in field.inputs[2:])
-    wanted = [x.shape for x, m in zip(specs, moving[1:], strict=True) if m]
-    gradients = Layout.of(wanted, [False] * len(wanted))
     try:
-        program = Program(Variant(field, "solve", moving, layout, gradients), False, MOST_NODES)
+        nodes = needed(_lowered(field, field.jaxpr, MOST_NODES))
     except Unsupported as error:
         return Survey(str(error))
     try:
-        Program(Variant(field, "cotangent", moving, layout, gradients), False, 4 * MOST_NODES)
+        _lowered(field, _pullback(field), 4 * MOST_NODES)
     except Unsupported as error:
         return Survey(f"in the model's derivative, {error}")
     except (NotImplementedError, ValueError, TypeError):
         pass  # JAX itself cannot differentiate this model, and will say so if it is asked to.
-    nodes = needed(program.functions["rhs"].outputs)
     matrices = [node for node in nodes if node.op == "matvec"]
     work, matrix_work = sum(map(cost, nodes)), sum(map(cost, matrices))
-    return Survey(None, work, matrix_work, max(map(loop_width, nodes)), len(matrices))
+    return Survey(None, work, matrix_work, max(map(loop_width, nodes), default=1), len(matrices))
+
+
+def _lowered(field: Field, jaxpr: Any, limit: int) -> list[Node]:
+    """The nodes of a jaxpr's first result. It takes the field's inputs, and perhaps one more."""
+    a, specs, inputs = Arrays(Graph(limit), field.dtype), field.inputs[3:], []
+    places = Layout.of([x.shape for x in specs], [False] * len(specs)).places
+    for i, aval in enumerate(jaxpr.in_avals):
+        if 3 <= i < 3 + len(places):
+            inputs.append(a.buffer("shared", places[i - 3].offset, aval.shape))
+        else:
+            inputs.append(a.names(f"x{i}", int(np.prod(aval.shape))).reshape(aval.shape))
+    return [a.scalar(cell) for cell in lower(a, jaxpr, inputs)[0].flat]
+
+
+def _pullback(field: Field) -> Any:
+    moving = [i for i, x in enumerate(field.inputs) if jnp.issubdtype(x.dtype, jnp.floating)]
+
+    def pull(*values: Any) -> Any:
+        def function(*new: Any) -> Any:
+            given = dict(zip(moving, new, strict=True))
+            return field.function(*(given.get(i, x) for i, x in enumerate(values[:-1])))[0]
+
+        return jax.vjp(function, *(values[i] for i in moving))[1](values[-1])
+
+    (result,) = field.jaxpr.out_avals
+    return jax.make_jaxpr(pull)(*field.inputs, jax.ShapeDtypeStruct(result.shape, result.dtype))

@@ -5,6 +5,7 @@ value but multiplies zero by infinity in the chain rule. Here a partial derivati
 finite counts as zero. Values are untouched, so a NaN that reaches a result still shows.
 """
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -30,14 +31,24 @@ def _with_partials(function: Callable[..., Array], *partials: Callable[..., Arra
     return wrapped
 
 
+def _named(name: str, function: Callable[[Array, Array], Array]) -> Callable[..., Array]:
+    """The solver knows a product and a quotient by these names, and so finds `x / abs(x)`."""
+
+    def call(a: Array, b: Array) -> Array:
+        return function(a, b)
+
+    call.__name__ = call.__qualname__ = name
+    return call
+
+
 def _reciprocal(x: Array) -> Array:
     return divide(jnp.ones_like(x), x)
 
 
 # The partials use these same operations, because a stiff method differentiates them again.
-multiply = _with_partials(lambda a, b: a * b, lambda _, a, b: b, lambda _, a, b: a)
+multiply = _with_partials(_named("multiply", operator.mul), lambda _, a, b: b, lambda _, a, b: a)
 divide = _with_partials(
-    lambda a, b: a / b,
+    _named("divide", operator.truediv),
     lambda _, a, b: _reciprocal(b),
     lambda out, a, b: -multiply(out, _reciprocal(b)),
 )

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
+from ude.core import marks
 from ude.core.forcing import Event, SelfTimed
-from ude.core.jaxprs import CHECKED
 from ude.models.evaluate import Evaluation
 from ude.models.events import Trigger
 from ude.models.graph import Graph
@@ -65,7 +65,7 @@ class Equations(SelfTimed):
     system: System = eqx.field(static=True)
 
     def __call__(self, t: ArrayLike, y: Float[Array, " n"], args: Any = None) -> Float[Array, " n"]:
-        with jax.named_scope(CHECKED):
+        with jax.named_scope(marks.TIMED):
             return jnp.stack(self.at(t, y, args, apart=True)(self.system.rates))
 
     def observe(self, t: ArrayLike, y: Float[Array, " n"], args: Any = None) -> Float[Array, " c"]:

@@ -17,6 +17,7 @@ import numpy as np
 from jax.scipy.special import erf
 from jaxtyping import Array
 
+from ude.core import marks
 from ude.models import arithmetic
 from ude.models.graph import LEAVES, LOGS_OF_BASES, Graph
 from ude.models.syntax import COMPARISONS
@@ -159,8 +160,9 @@ class Evaluation:
             return out
         y, half = (self.values[node] for node in found)
         slack = self.slack[str(self.graph.nodes[found[0]].value)]
-        past = (half > 0) & (half < _NARROW * slack) & (y <= -half)
-        return jnp.where(past, jnp.where(y < -slack, jnp.nan, 0), out)
+        with jax.named_scope(marks.SMOOTH):
+            past = (half > 0) & (half < _NARROW * slack) & (y <= -half)
+            return jnp.where(past, jnp.where(y < -slack, jnp.nan, 0), out)
 
     def _whole_power(self, index: int, x: Array, n: int, risky: bool) -> Array:
         if abs(n) > 64:
@@ -168,7 +170,9 @@ class Evaluation:
             return arithmetic.power(x, jnp.asarray(float(n), self.dtype))
         if risky:
             limit = float(np.finfo(self.dtype).max) ** (1 / (abs(n) + 1))
-            out = arithmetic.gated(jnp.abs(x) < limit, lambda x: x ** abs(n), x)
+            with jax.named_scope(marks.SMOOTH):
+                small = jnp.abs(x) < limit
+            out = arithmetic.gated(small, lambda x: x ** abs(n), x)
         else:
             out = x ** abs(n)
         if n < 0:
@@ -177,33 +181,50 @@ class Evaluation:
         return out
 
     def _function(self, index: int, xs: list[Array], risky: bool) -> Array:
-        op, args, _ = self.graph.nodes[index]
+        op = self.graph.nodes[index].op
         x, smooth = xs[0], None
         if op in DOMAINS or op in _OVERFLOWING or op == "exp":
             self._risky.add(index)
         if op in DOMAINS:
-            low, high = DOMAINS[op]
-            margin = self._error(args[0]) + 4 * np.finfo(self.dtype).eps * (low != 0)
-            below = (x < low) & (x >= low - margin)
-            if op == "^" and args[1] not in self._constants:
-                below &= xs[1] != jnp.floor(xs[1])
-            edge = jnp.where(below, low, x)
-            if high < _INF:
-                edge = jnp.where((x > high) & (x <= high + margin), high, edge)
-            if op in ("sqrt", "^") and self._is_of_time_alone(args[0]):
-                # sqrt(t - T) at a break: one stage's vast slope would count for a whole step.
-                steep = (x < low + margin) & (xs[1] < 1 if op == "^" else True)
-                edge = jnp.where(steep, jax.lax.stop_gradient(edge), edge)
-            xs, smooth = [edge, *xs[1:]], (x > low) & (x < high)
+            xs = [self._in_domain(index, xs), *xs[1:]]
         if op in _ALWAYS_SAFE:
             return _ALWAYS_SAFE[op](*xs)
-        if op in _OVERFLOWING:
-            smooth = jnp.abs(x) < math.log(np.finfo(self.dtype).max)
-        elif op == "atan2":
-            smooth = jnp.isfinite(x) & jnp.isfinite(xs[1]) & ((x != 0) | (xs[1] != 0))
-        elif risky and smooth is None:
-            smooth = jnp.isfinite(x)
+        with jax.named_scope(marks.SMOOTH):
+            if op in DOMAINS:
+                smooth = (xs[0] > DOMAINS[op][0]) & (xs[0] < DOMAINS[op][1])
+            elif op in _OVERFLOWING:
+                smooth = jnp.abs(x) < math.log(np.finfo(self.dtype).max)
+            elif op == "atan2":
+                smooth = jnp.isfinite(x) & jnp.isfinite(xs[1]) & ((x != 0) | (xs[1] != 0))
+            elif risky:
+                smooth = jnp.isfinite(x)
         return _SMOOTH[op](*xs) if smooth is None else arithmetic.gated(smooth, _SMOOTH[op], *xs)
+
+    def _in_domain(self, index: int, xs: list[Array]) -> Array:
+        """The first argument, moved to the edge of the domain if it lies just outside.
+
+        A solve may hold the test for that through a step. Past the edge, the inside then goes on as
+        its mirror image.
+        """
+        op, args, _ = self.graph.nodes[index]
+        (low, high), x = DOMAINS[op], xs[0]
+        steep = op == "sqrt" or (op == "^" and 0 < self._constants.get(args[1], 0.5) < 1)
+        with jax.named_scope(marks.STEEP_EDGE if steep else marks.EDGE):
+            outside = [x < low, *([x > high] if high < _INF else [])]
+        with jax.named_scope(marks.SMOOTH):
+            margin = self._error(args[0]) + 4 * np.finfo(self.dtype).eps * (low != 0)
+            result = x
+            for is_outside, edge, way in zip(outside, (low, high), (1, -1), strict=False):
+                depth = way * (x - edge)
+                near = jnp.where(depth >= -margin, edge, x)
+                result = jnp.where(is_outside, near, jnp.where(depth < 0, 2 * edge - x, result))
+            if op == "^" and args[1] not in self._constants:
+                result = jnp.where(xs[1] == jnp.floor(xs[1]), x, result)
+            if op in ("sqrt", "^") and self._is_of_time_alone(args[0]):
+                # sqrt(t - T) at a break: one stage's vast slope would count for a whole step.
+                sheer = (x < low + margin) & (xs[1] < 1 if op == "^" else True)
+                result = jnp.where(sheer, jax.lax.stop_gradient(result), result)
+        return result
 
     def _is_of_time_alone(self, index: int) -> bool:
         return bool(self.graph.uses([index], "time")) and not self.graph.uses([index], "state")

@@ -10,6 +10,7 @@ import equinox as eqx
 import jax
 import numpy as np
 
+from ude.core.control import default_tolerances
 from ude.core.errors import InputError
 from ude.data.dataset import Dataset
 from ude.models.equations import Equations, InitialValue, System
@@ -21,7 +22,6 @@ from ude.models.syntax import parse
 from ude.runs import schema
 from ude.runs.declarations import Declarations
 from ude.runs.values import as_number
-from ude.solving.tolerances import default_tolerances
 
 MAX_WEIGHTS = 50_000_000
 

@@ -8,7 +8,7 @@ from jaxtyping import PyTree
 
 from ude.core import tableaus
 from ude.core.errors import InputError, UdeWarning
-from ude.core.problem import Field, Plan
+from ude.core.problem import Field, Plan, Trigger
 from ude.kernel import runtime
 from ude.kernel.survey import MOST_STIFF_STATES, survey
 from ude.solving.options import choose
@@ -26,12 +26,18 @@ def method_name(method: Any) -> str:
 
 
 def make_plan(
-    field: Field, engine: str, method: Any, fixed: bool, max_steps: int, y0: PyTree
+    field: Field,
+    engine: str,
+    method: Any,
+    fixed: bool,
+    max_steps: int,
+    y0: PyTree,
+    events: tuple[Trigger, ...] = (),
 ) -> tuple[Plan, str]:
     """The plan, and the reason for its engine."""
     engine = choose("engine", engine, ("auto", "fused", "diffrax"))
     method = _read_method(method, fixed)
-    engine, reason = _choose_engine(field, engine, method, platform_of(y0))
+    engine, reason = _choose_engine(field, events, engine, method, platform_of(y0))
     stiff = "rodas5p" if engine == "fused" else "kvaerno5"
     if method is None:
         switches = not fixed and (engine == "diffrax" or field.size <= MOST_STIFF_STATES)
@@ -40,7 +46,7 @@ def make_plan(
         methods, reason = (stiff,), f"{reason}; diffrax has no rodas5p, so {stiff} stands in"
     else:
         methods = (method,)
-    return Plan(field, engine, methods, fixed, max_steps), reason
+    return Plan(field, engine, methods, fixed, max_steps, events=events), reason
 
 
 def _read_method(method: Any, fixed: bool) -> Any:
@@ -58,7 +64,9 @@ def _read_method(method: Any, fixed: bool) -> Any:
     return method
 
 
-def _choose_engine(field: Field, engine: str, method: Any, platform: str) -> tuple[str, str]:
+def _choose_engine(
+    field: Field, events: tuple[Trigger, ...], engine: str, method: Any, platform: str
+) -> tuple[str, str]:
     if engine == "diffrax":
         return engine, "it was asked for"
     theirs = method is not None and method not in tableaus.METHODS
@@ -67,7 +75,9 @@ def _choose_engine(field: Field, engine: str, method: Any, platform: str) -> tup
     elif method == "rodas5p" and field.size > MOST_STIFF_STATES:
         obstacle = f"rodas5p takes at most {MOST_STIFF_STATES} states, and there are {field.size}"
     else:
-        obstacle = survey(field).obstacle or runtime.obstacle(platform)
+        fields = [field, *(part for e in events for part in (e.condition, e.reset) if part)]
+        obstacle = next(filter(None, (survey(each).obstacle for each in fields)), None)
+        obstacle = obstacle or runtime.obstacle(platform)
     if obstacle and engine == "fused":
         raise InputError(f'This solve cannot be fused: {obstacle}. Use engine="auto" or "diffrax".')
     if obstacle:

@@ -4,26 +4,27 @@ from typing import Protocol
 
 from jaxtyping import Array
 
-from ude.core.problem import Operand, Plan, Problem, Trail
+from ude.core.problem import Operand, Path, Plan, Problem, Trail
 
 
 class Engine(Protocol):
     """Runs `groups` x `members` trajectories. Results have both axes in full."""
 
-    def solve(self, problem: Problem[Operand]) -> tuple[Array, Trail[Array]]: ...
+    def solve(self, problem: Problem[Operand]) -> tuple[Path[Array], Trail[Array]]: ...
 
     def tangent(
         self, problem: Problem[Operand], trail: Trail[Operand], tangents: Problem[Operand | None]
-    ) -> Array: ...
+    ) -> Path[Array]: ...
 
     def cotangent(
         self,
         problem: Problem[Operand],
         trail: Trail[Operand],
-        cotangent: Operand,
-        wanted: Problem[bool],
+        cotangent: Path[Operand],
+        probe: Problem[Operand | None],
     ) -> Problem[Operand | None]:
-        """The wanted gradients. One that is not `own` is summed over each group's members."""
+        """The gradient of each operand that has a probe. One that is not `own` is summed over each
+        group's members. A log of no rows has no cotangent."""
         ...
 
 
@@ -33,6 +34,6 @@ def engine_for(plan: Plan, platform: str | None, groups: int, members: int) -> E
         from ude.kernel.engine import FusedEngine
 
         return FusedEngine(plan, platform, groups, members)
-    from ude.solving.diffrax_engine import DiffraxEngine
+    from ude.solving.diffrax.engine import DiffraxEngine
 
     return DiffraxEngine(plan, platform, groups, members)

@@ -8,7 +8,7 @@ from jaxtyping import Array, PyTree
 
 from ude.core.errors import InputError
 from ude.core.forcing import Event
-from ude.core.problem import Field, Plan, Trigger
+from ude.core.problem import Field, Plan, Trail, Trigger
 from ude.core.solution import EventLog, Status
 from ude.solving import options
 from ude.solving.choice import make_plan
@@ -29,10 +29,9 @@ def plan_events(
     events: Any,
     max_events: Any,
     trace: Tracing,
+    y0: PyTree,
 ) -> tuple[Plan, str]:
     """The plan, and the reason for its engine."""
-    reason = options.refuse_fused(engine, "events")
-    plan, _ = make_plan(field, "diffrax", method, fixed, max_steps, None)
     if isinstance(events, list | tuple):
         triggers = tuple(_trace(event, f"events[{i}]", trace) for i, event in enumerate(events))
     else:
@@ -40,7 +39,8 @@ def plan_events(
     if max_events is None:
         max_events = 1 if all(trigger.stop for trigger in triggers) else DEFAULT_MAX_EVENTS
     limit = options.read_count("max_events", max_events)
-    return dataclasses.replace(plan, events=triggers, max_events=limit), reason
+    plan, reason = make_plan(field, engine, method, fixed, max_steps, y0, triggers)
+    return dataclasses.replace(plan, max_events=limit), reason
 
 
 def _trace(event: Any, name: str, trace: Tracing) -> Trigger:
@@ -70,31 +70,18 @@ def _trace(event: Any, name: str, trace: Tracing) -> Trigger:
     direction = _DIRECTIONS[options.choose("direction", event.direction, tuple(_DIRECTIONS))]
     reset = None if event.reset is None else trace(event.reset, state)
     condition = trace(event.condition, one_number)
-    condition = _exact_at_start(condition) if trace.has_breaks else condition
-    return Trigger(condition, reset, direction, bool(event.stop))
+    return Trigger(condition, reset, direction, bool(event.stop), trace.has_breaks)
 
 
-def _exact_at_start(field: Field) -> Field:
-    """A row's first two cells keep the time off the breaks, so t > 0 would hold from the start."""
-
-    def function(time: Array, y: Array, row: Array, *params: Array) -> Any:
-        free = row.at[:2].set(jnp.array([-jnp.inf, jnp.inf], row.dtype))
-        return field.function(time, y, jnp.where(time == 0, free, row), *params)
-
-    return dataclasses.replace(field, key=(field.key, "exact at start"), function=function)
-
-
-def read_result(
-    result: Array, status: Array, line: Timeline, layout: StateLayout
-) -> tuple[Array, EventLog, Timeline]:
-    """One trajectory's saved states, its log, and its timeline without the doses it never got."""
-    ys, rows = result[: len(line.saves), :-2], result[len(line.saves) :]
-    times, fired = rows[:, -2], rows[:, -1] >= 0
+def read_log(
+    rows: Array, trail: Trail[Array], line: Timeline, layout: StateLayout
+) -> tuple[EventLog, Timeline]:
+    """One trajectory's log, and its timeline without the doses that it never got."""
+    fired = jnp.arange(len(rows)) < trail.fired
     if line.doses:
         at, amounts, seen_from = line.doses
-        end = jnp.max(jnp.where(fired, times, 0))
-        missed = (status == Status.STOPPED.value) & (at >= end)
+        missed = (trail.status == Status.STOPPED.value) & (at >= rows[trail.fired - 1, -2])
         line = line._replace(doses=(at, jnp.where(missed[:, None], 0, amounts), seen_from))
-    ts = jnp.where(fired, line.t0 + times, jnp.nan)
-    index = jnp.where(fired, rows[:, -1], -1).astype(jnp.int32)
-    return ys, EventLog(ts, layout.unflatten(rows[:, :-2]), index), line
+    ts = jnp.where(fired, line.t0 + rows[:, -2], jnp.nan)
+    ys = layout.unflatten(jnp.where(fired[:, None], rows[:, :-2], jnp.nan))
+    return EventLog(ts, ys, jnp.where(fired, rows[:, -1], -1).astype(jnp.int32)), line

@@ -8,7 +8,9 @@ primitives `jit`, `cond` and `pvary`. If one is renamed, its constants stay in t
 still right.
 """
 
-from collections.abc import Hashable, Iterator
+import hashlib
+import re
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import jax.core
@@ -16,10 +18,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from ude.core.jaxprs import live_equations
+from ude.core import marks
+from ude.core.jaxprs import all_equations, apply_equation, library_function, live_equations
 from ude.core.problem import Field
-
-_FEW = 64  # A field outlives its solve, and must not keep weights alive.
 
 
 def lift(closed: Any, fixed: int, identity: Hashable) -> tuple[Field, list[Any], list[int]]:
@@ -40,10 +41,45 @@ def lift(closed: Any, fixed: int, identity: Hashable) -> tuple[Field, list[Any],
     jaxpr = _assemble(closed, lifter.constants, invars, outvars, eqns)
     functions: list[Any] = []
     key = (_fingerprint(jaxpr, functions), identity if functions else None)
-    values = list(lifted.values())
-    places = enumerate(values, fixed + len(kept))
-    literals = {k: x for k, x in places if isinstance(x, np.ndarray) and x.size <= _FEW}
-    return Field(_Key(key), jaxpr, core.jaxpr_as_fun(jaxpr), literals), values, kept
+    field = Field(_Key(key), jaxpr, core.jaxpr_as_fun(jaxpr), _rules(jaxpr) if functions else "")
+    return field, list(lifted.values()), kept
+
+
+def _rules(jaxpr: Any) -> str:
+    """A digest of what the user's own derivative rules compute now. They may read a global."""
+    digest = hashlib.sha256()
+    for eqn in all_equations(jaxpr):
+        if not eqn.primitive.name.startswith(("custom_jvp", "custom_vjp")) or library_function(eqn):
+            continue
+
+        specs = [jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in eqn.invars]
+        try:
+            traced = jax.make_jaxpr(_derivative_of(eqn))(*specs)
+        except Exception:  # A rule that cannot be traced says so if it is ever asked for.
+            continue
+        digest.update(re.sub(r"0x[0-9a-f]+", "", str(traced)).encode())
+        for const in traced.consts:
+            digest.update(
+                b"?" if isinstance(const, jax.core.Tracer) else np.asarray(const).tobytes()
+            )
+    return digest.hexdigest()
+
+
+def _derivative_of(eqn: Any) -> Callable[..., Any]:
+    """With respect to the floats that the function is given, but not those that it closes over."""
+    inputs = enumerate(eqn.invars[eqn.params["num_consts"] :], eqn.params["num_consts"])
+    moving = [i for i, var in inputs if not _is_index(var.aval.dtype)]
+
+    def derivative(*operands: Any) -> Any:
+        def function(*new: Any) -> list[Any]:
+            given = dict(zip(moving, new, strict=True))
+            results = apply_equation(eqn, [given.get(i, x) for i, x in enumerate(operands)])
+            return [x for x in results if not _is_index(x.dtype)]
+
+        results, back = jax.vjp(function, *(operands[i] for i in moving))
+        return back(results)
+
+    return derivative
 
 
 class _Key:
@@ -163,5 +199,5 @@ def _walk(closed: Any, functions: list[Any]) -> Iterator[Hashable]:
         yield _fingerprint(np.asarray(const), functions) if plain else object()
     for eqn in jaxpr.eqns:
         params = tuple((k, _fingerprint(v, functions)) for k, v in eqn.params.items())
-        yield eqn.primitive, params, tuple(map(name, (*eqn.invars, *eqn.outvars)))
+        yield eqn.primitive, params, marks.of(eqn), tuple(map(name, (*eqn.invars, *eqn.outvars)))
     yield tuple(map(name, jaxpr.outvars))

@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ude.core.control import default_tolerances
 from ude.core.errors import InputError, UdeWarning
 from ude.solving.state import StateLayout, as_array, is_traced
-from ude.solving.tolerances import default_tolerances
 
 DEFAULT_MAX_STEPS = 1_000_000
 
@@ -54,7 +54,12 @@ def read_control(rtol: Any, dt: Any, dtype: np.dtype) -> Any:
         fix = " Enable jax_enable_x64 and give y0 in float64." if dtype == np.float32 else ""
         message = f"rtol={float(rtol):g} is finer than {dtype.name} can hold.{fix}"
         warnings.warn(message, UdeWarning, stacklevel=4)
-    return (jnp if is_traced((rtol, step)) else np).asarray([rtol, step], dtype)
+    xp = jnp if is_traced((rtol, step)) else np
+    # A tangent has no `atol` to fall back on.
+    of_tangent = xp.where(
+        rtol > 0, xp.maximum(rtol, 10 * np.finfo(dtype).eps), default_tolerances(dtype)[0]
+    )
+    return xp.asarray([rtol, step, of_tangent], dtype)
 
 
 def read_atol(atol: Any, layout: StateLayout) -> list[Any] | None:

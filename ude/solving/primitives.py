@@ -5,6 +5,7 @@ Their batching rules only record the new axis, so any nest of `vmap` reaches an 
 has a derivative, or None.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -17,26 +18,28 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array
 
+from ude.core.control import DERIVATIVE_STEPS
 from ude.core.errors import UdeError
-from ude.core.problem import Operand, Plan, Problem, Trail
+from ude.core.problem import Operand, Path, Plan, Problem, Trail
 from ude.solving import devices, splitting, time_slopes
 from ude.solving.batching import Folding, Mask, over
 from ude.solving.engines import engine_for
-from ude.solving.jumps import warn_of_jumps
+from ude.solving.probe import probe
+from ude.switching.hybrid import hybrid_of
 
-solve_p = Primitive("ude_solve")  # problem -> ys, trail
-tangent_p = Primitive("ude_tangent")  # problem, trail, tangents -> d ys
-cotangent_p = Primitive("ude_cotangent")  # problem, trail, cotangent of ys -> gradients
+solve_p = Primitive("ude_solve")  # problem -> path, trail
+tangent_p = Primitive("ude_tangent")  # problem, trail, tangents -> d path
+cotangent_p = Primitive("ude_cotangent")  # problem, trail, cotangent of the path -> gradients
 
-_TRAIL = len(Trail._fields)
+_PATH, _TRAIL = len(Path._fields), len(Trail._fields)
 _CONTROL = Problem._fields.index("control")
 Moving = tuple[Mask | None, ...]
 
 
-def solve_one(plan: Plan, problem: Problem[Array]) -> tuple[Array, Trail[Array]]:
+def solve_one(plan: Plan, problem: Problem[Array]) -> tuple[Path[Array], Trail[Array]]:
     operands = devices.vary_together(problem.flat())
-    ys, *trail = solve_p.bind(*operands, plan=plan, shape=(), masks=((),) * len(operands))
-    return ys, Trail(*trail)
+    ys, log, *trail = solve_p.bind(*operands, plan=plan, shape=(), masks=((),) * len(operands))
+    return Path(ys, log), Trail(*trail)
 
 
 def _core(operand: Any, mask: Mask) -> tuple[int, ...]:
@@ -56,8 +59,8 @@ def _fold(
 def _solve(*operands: Array, platform: str, plan: Plan, shape: tuple, masks: tuple) -> list[Array]:
     folding, folded = _fold(operands, shape, masks, (None,) * len(operands))
     engine = engine_for(plan, platform, folding.groups, folding.members)
-    ys, trail = engine.solve(Problem.of(folded))
-    return [folding.unfold(Operand(x, True), (True,) * len(shape)) for x in (ys, *trail)]
+    path, trail = engine.solve(Problem.of(folded))
+    return [folding.unfold(Operand(x, True), (True,) * len(shape)) for x in (*path, *trail)]
 
 
 def _tangent(
@@ -68,8 +71,8 @@ def _tangent(
     given = iter(folded[n + _TRAIL :])
     tangents = Problem.of([None if mask is None else next(given) for mask in moving])
     engine = engine_for(plan, platform, folding.groups, folding.members)
-    dys = engine.tangent(Problem.of(folded[:n]), Trail(*folded[n : n + _TRAIL]), tangents)
-    return [folding.unfold(Operand(dys, True), (True,) * len(shape))]
+    path = engine.tangent(Problem.of(folded[:n]), Trail(*folded[n : n + _TRAIL]), tangents)
+    return [folding.unfold(Operand(x, True), (True,) * len(shape)) for x in path]
 
 
 def _cotangent(
@@ -77,13 +80,17 @@ def _cotangent(
 ) -> list[Array]:
     n = len(moving)
     folding, folded = _fold(operands, shape, masks, moving)
-    problem = [
-        Operand(x.value, x.own or (mask is not None and folding.is_own(mask)))
-        for x, mask in zip(folded, moving, strict=False)
-    ]
+    problem = Problem.of(
+        [
+            Operand(x.value, x.own or (mask is not None and folding.is_own(mask)))
+            for x, mask in zip(folded, moving, strict=False)
+        ]
+    )
     wanted = Problem.of([mask is not None for mask in moving])
     engine = engine_for(plan, platform, folding.groups, folding.members)
-    gradients = engine.cotangent(Problem.of(problem), Trail(*folded[n:-1]), folded[-1], wanted)
+    gradients = engine.cotangent(
+        problem, Trail(*folded[n:-_PATH]), Path(*folded[-_PATH:]), probe(plan, problem, wanted)
+    )
     return [
         folding.unfold(gradient, mask)
         for gradient, mask in zip(gradients.flat(), moving, strict=True)
@@ -94,7 +101,7 @@ def _cotangent(
 def _result_masks(primitive: Primitive, shape: tuple, moving: Moving) -> list[Mask]:
     if primitive is cotangent_p:
         return [mask for mask in moving if mask is not None]
-    return [(True,) * len(shape)] * (1 + _TRAIL if primitive is solve_p else 1)
+    return [(True,) * len(shape)] * (_PATH + _TRAIL * (primitive is solve_p))
 
 
 def _result_types(
@@ -105,7 +112,7 @@ def _result_types(
     masks: tuple,
     moving: Moving = (),
 ) -> list[Any]:
-    cores = [(plan.result_shape(*_core(operands[1], masks[1])), plan.field.dtype)]
+    cores = [(core, plan.field.dtype) for core in plan.path_shapes(*_core(operands[1], masks[1]))]
     if primitive is solve_p:
         cores += [((), jnp.int32)] * _TRAIL
     if primitive is cotangent_p:
@@ -137,9 +144,8 @@ def _batch(primitive: Primitive, operands: Sequence, axes: Sequence, **params: A
 def _solve_jvp(
     primals: Sequence, tangents: Sequence, *, plan: Plan, shape: tuple, masks: tuple
 ) -> tuple[list, list]:
-    if not plan.events:  # An event may see to the switch.
-        warn_of_jumps(plan.field)
-    ys, *trail = solve_p.bind(*primals, plan=plan, shape=shape, masks=masks)
+    plan = dataclasses.replace(plan, differentiated=True)
+    ys, log, *trail = solve_p.bind(*primals, plan=plan, shape=shape, masks=masks)
     full = (True,) * len(shape)
     given = Problem.of(
         [
@@ -157,50 +163,55 @@ def _solve_jvp(
     def spread(tangent: Array, mask: Mask) -> Array:
         return jnp.expand_dims(tangent, [a for a, has in enumerate(mask) if not has])
 
-    # The engines hold all times fixed, unless there are events. Moving a stop is the same, to
-    # first order, as adding a jump there, and moving a save time follows the slope.
-    saves = stops = None
-    if not plan.events:
-        saves, stops, given = given.saves, given.stops, given._replace(saves=None, stops=None)
+    # Moving a save time follows the slope. Moving a stop is the same, to first order, as adding a
+    # jump there, unless it moves a switch or an event too: then the engines see to it.
+    saves, stops, given = given.saves, None, given._replace(saves=None)
+    if plan.noise or not hybrid_of(plan).moves:
+        stops, given = given.stops, given._replace(stops=None)
     if plan.noise and (saves or stops):
         raise UdeError(
             "A noisy path has no derivative with respect to a time. Keep ts, t0, breaks and the "
             "times of doses and inputs fixed, with jax.lax.stop_gradient if need be."
         )
     if stops is not None:
-        kicks = mapped(functools.partial(time_slopes.at_stops, solve_one), trail[0])
+        kicks = mapped(functools.partial(time_slopes.at_stops, solve_one))
         jumps = kicks * spread(*stops)[..., None]
         if given.jumps is not None:
             jumps = jumps + spread(*given.jumps)
         given = given._replace(jumps=(jumps, full))
     linear = given._replace(control=None, atol=None).flat()
-    dys = jnp.zeros_like(ys)
+    dys, dlog = jnp.zeros_like(ys), jnp.zeros_like(log)
     if any(x is not None for x in linear):
-        (dys,) = tangent_p.bind(
+        dys, dlog = tangent_p.bind(
             *primals,
             *trail,
             *(x[0] for x in linear if x is not None),
-            plan=plan,
+            plan=dataclasses.replace(plan, max_steps=max(plan.max_steps, DERIVATIVE_STEPS)),
             shape=shape,
             masks=(*masks, *[full] * _TRAIL, *(x[1] for x in linear if x is not None)),
             moving=tuple(None if x is None else x[1] for x in linear),
         )
     if saves is not None:
-        dys = dys + mapped(time_slopes.at_saves, trail[0], ys) * spread(*saves)[..., None]
+        slopes = mapped(functools.partial(time_slopes.at_saves, solve_one), ys)
+        dys = dys + slopes * spread(*saves)[..., None]
     still = ad.Zero(jax.typeof(trail[0]).to_tangent_aval())
-    return [ys, *trail], [dys] + [still] * _TRAIL
+    return [ys, log, *trail], [dys, dlog] + [still] * _TRAIL
 
 
 def _transpose(
     cotangents: Sequence, *operands: Any, masks: tuple, moving: Moving, **params: Any
 ) -> list:
     known = len(moving) + _TRAIL
-    if isinstance(cotangents[0], ad.Zero):
+    if all(isinstance(x, ad.Zero) for x in cotangents):
         return [None] * len(operands)
+    ys, log = ad.instantiate_zeros(cotangents[0]), cotangents[1]
+    if isinstance(log, ad.Zero):  # Most losses read no event, and the log is large.
+        log = jnp.zeros_like(ys, shape=(*ys.shape[:-2], 0, ys.shape[-1] + 2))
     gradients = cotangent_p.bind(
         *operands[:known],
-        cotangents[0],
-        masks=(*masks[:known], (True,) * len(params["shape"])),
+        ys,
+        log,
+        masks=(*masks[:known], *[(True,) * len(params["shape"])] * _PATH),
         moving=moving,
         **params,
     )
@@ -226,12 +237,12 @@ def _lower(
 ) -> Any:
     if mesh := devices.mesh_at_lowering(context):
         shape, masks, moving = params.pop("shape"), params.pop("masks"), params.get("moving", ())
-        status = None if primitive is solve_p else len(moving)
+        trail = range(len(moving), len(moving) + _TRAIL * (primitive is not solve_p))
         bind, results = (
             functools.partial(primitive.bind, **params),
             _result_masks(primitive, shape, moving),
         )
-        run = functools.partial(splitting.split, bind, mesh, status, results)
+        run = functools.partial(splitting.split, bind, mesh, trail, results)
         params = {"shape": shape, "masks": masks}
     # The engines see plain arrays. Equinox's loops refuse a mixture of placed and unplaced types.
     avals = [jax.core.ShapedArray(x.shape, x.dtype, x.weak_type) for x in context.avals_in]

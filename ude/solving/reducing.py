@@ -1,5 +1,6 @@
 """Solve an ensemble and keep only a running summary of each trajectory. It has no derivatives."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -59,6 +60,7 @@ class Reducer:
         if plan.engine != "fused" or given.get("breaks") is not None:
             found = _in_blocks(self.model, y0s, ts, self.args, update, summaries, given)
             return Reduced(*found, plan.engine)
+        plan = dataclasses.replace(plan, follows=given.get("atol") is None)
         control = options.read_control(given.get("rtol"), dt, layout.dtype)
         atol = options.read_atol(given.get("atol"), layout)
         saves = (ts[1:] - ts[0]).astype(layout.dtype)
@@ -96,8 +98,8 @@ def _fused(
     weights = tuple(operand(x, axis is not None) for x, axis in zip(params, axes, strict=True))
     problem = Problem(start, operand(saves), none, none, none, operand(control), floor, weights)
     engine = FusedEngine(plan, "cuda" if platform == "gpu" else platform, 1, len(y0s), long=True)
-    summaries, trail = engine.solve(problem, fold)
-    return summaries[0], trail.status[0]
+    path, trail = engine.solve(problem, fold)
+    return path.ys[0], trail.status[0]
 
 
 def _in_blocks(

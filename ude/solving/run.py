@@ -1,14 +1,13 @@
 """The compiled part of a solve: from checked arguments to the primitive, and back."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from ude.core.problem import Plan, Problem, Trail
-from ude.core.solution import EventLog, Status, succeeded
+from ude.core.solution import EventLog, Status
 from ude.solving import devices, events, schedule, tolerances
 from ude.solving.primitives import solve_one
 from ude.solving.state import StateLayout
@@ -28,9 +27,8 @@ def run(
     kinds: tuple[str, ...],
     param_axes: tuple[int | None, ...] | None,
     unchecked: bool,
-) -> tuple[PyTree, Trail[Array], EventLog | None, Array | None]:
-    """The last result says whether a state stayed too small for its default `atol`."""
-    watch = atol is None and not (plan.fixed or plan.scouted)
+) -> tuple[PyTree, Trail[Array], EventLog | None]:
+    """The trail's `tier` comes back as whether the stiff method took over."""
 
     def one(leaves: list[Array], line: schedule.Timeline, params: list[Array]) -> tuple:
         y0 = layout.flatten(leaves)
@@ -48,28 +46,19 @@ def run(
         stops, jumps, rows = schedule.merge(line, kinds, layout.size)
         floor, tuning = jax.lax.stop_gradient((floor, control))
         problem = Problem(y0, line.saves, stops, jumps, rows, tuning, floor, tuple(params))
-        if plan.scouted:
-            problem = problem._replace(atol=tolerances.scouted_atol(plan, problem, sizes))
-        ys, trail = (solve_verified if plan.verified else solve_one)(plan, problem)
-        shown = tolerances.visibility(problem, ys, sizes) if watch else None
+        (ys, rows), trail = (solve_verified if plan.verified else solve_one)(plan, problem)
         log = None
         if plan.events:
-            ys, log, line = events.read_result(ys, trail.status, line, layout)
+            log, line = events.read_log(rows, trail, line, layout)
         if line.doses:
-            seen = schedule.add_seen_doses(ys, line)
-            ys = jnp.where(succeeded(trail.status), seen, jax.lax.stop_gradient(seen))
+            ys = jnp.where(jnp.isnan(ys), ys, schedule.add_seen_doses(ys, line))
         if valid is not None:
             trail = trail._replace(status=jnp.where(valid, trail.status, Status.BAD_TIMES.value))
-        return layout.unflatten(ys), trail._replace(stiff=trail.stiff.astype(bool)), log, shown
-
-    def judged(ys: PyTree, trail: Trail[Array], log: EventLog | None, shown: Any) -> tuple:
-        if shown is not None and shown.ndim > 1:  # a state has one unit in a whole ensemble
-            shown = shown.max(axis=0, initial=tolerances.UNMOVED)
-        return ys, trail, log, (shown == tolerances.FAINT).any() if watch else None
+        return layout.unflatten(ys), trail._replace(tier=trail.tier % len(plan.methods) > 0), log
 
     if param_axes is None:
-        return judged(*one(y0, line, params))
+        return one(y0, line, params)
     ranks = jax.tree.map(lambda _: 1, line)._replace(t0=0, doses=line.doses and (1, 2, 1))
     line_axes = jax.tree.map(lambda x, rank: 0 if x.ndim > rank else None, line, ranks)
     axes = ([0] * len(y0), line_axes, list(param_axes))
-    return judged(*jax.vmap(one, axes)(*devices.align((y0, line, params), axes)))
+    return jax.vmap(one, axes)(*devices.align((y0, line, params), axes))

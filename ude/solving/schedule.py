@@ -45,7 +45,10 @@ def times_are_valid(line: Timeline) -> Bool[Array, ""]:
     valid = jnp.isfinite(gaps).all() & ((gaps >= 0).all() | (gaps <= 0).all())
     for times, *_ in (*line.knots, *filter(None, (line.doses, line.breaks))):
         valid &= ~jnp.isnan(times).any()
-    return valid & (line.saves[-1] >= 0) if line.doses else valid
+    if line.doses:
+        at, amounts, _ = line.doses
+        valid &= (line.saves[-1] >= 0) & ~((at < 0) & (amounts != 0).any(axis=-1)).any()
+    return valid
 
 
 def merge(line: Timeline, kinds: Sequence[str], size: int) -> tuple[Array, Array, Array]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 import equinox as eqx
@@ -12,8 +12,9 @@ from jaxtyping import ArrayLike, PRNGKeyArray, PyTree, Real
 
 from ude.core.errors import InputError
 from ude.core.forcing import Doses, Event, Input, SelfTimed
+from ude.core.problem import STIFF, Plan
 from ude.core.solution import Solution
-from ude.solving import attempts, options
+from ude.solving import options
 from ude.solving.choice import make_plan, method_name
 from ude.solving.devices import free_devices
 from ude.solving.events import plan_events
@@ -71,7 +72,7 @@ def solve(
             (the default) or "euler".
         rtol: By default 1e-6 in float64 and 1e-4 in float32.
         atol: A number, or one for each state. By default 1e-8 in float64 and 1e-6 in float32,
-            and less for a state that is smaller than 1.
+            times the largest size that the state has had, if that is below 1.
         dt: A fixed step size, in place of error control.
         verify: Whether to solve again, each time ten times tighter, until the saved values agree
             to `rtol` and `atol`. Without it, those bound only the error of each step.
@@ -161,7 +162,7 @@ def _solve(
             raise InputError("A solve cannot have both noise and events. Leave one of them out.")
         plan, reason = plan_noise(*task, noise, key, n, line, trace)
     elif has_events:
-        plan, reason = plan_events(*task, events, max_events, trace)
+        plan, reason = plan_events(*task, events, max_events, trace, y0)
     else:
         plan, reason = make_plan(*task, y0)
     if verify:
@@ -179,18 +180,27 @@ def _solve(
         param_axes=tuple(trace.axes) if ensemble else None,
         unchecked=is_traced(line),
     )
-    ys, trail, log = attempts.solve(launch, plan, operands, blind=atol is None and doses is None)
+    ys, trail, log = _launched(launch, dataclasses.replace(plan, follows=atol is None), operands)
     return Solution(
         as_array(ts, "ts"),
         ys,
         trail.steps,
-        trail.stiff,
+        trail.tier,
         trail.status,
         plan.engine,
         reason,
         tuple(map(method_name, plan.methods)),
         log,
     )
+
+
+def _launched(launch: Callable[..., tuple], plan: Plan, operands: Any) -> tuple:
+    if plan.engine == "diffrax" and len(plan.methods) == 2 and not is_traced(operands):
+        # An implicit solver is slow to compile, so first see whether it is needed.
+        result = launch(plan=dataclasses.replace(plan, probing=True))
+        if not is_traced(result[1]) and not (result[1].status == STIFF).any():
+            return result
+    return launch(plan=plan)
 
 
 def _ensemble_size(y0s: PyTree, args: PyTree) -> int:

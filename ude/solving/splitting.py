@@ -13,7 +13,6 @@ import jax.numpy as jnp
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
-from ude.core.solution import Status
 from ude.solving.batching import Mask
 
 _WHOLE = PartitionSpec()
@@ -22,7 +21,7 @@ _WHOLE = PartitionSpec()
 def split(
     bind: Callable[..., Sequence[Array]],
     mesh: AbstractMesh,
-    status: int | None,
+    trail: range,
     results: Sequence[Mask],
     *operands: Array,
     shape: tuple[int, ...],
@@ -30,7 +29,7 @@ def split(
 ) -> list[Array]:
     """Split one axis of the batch. A result that lacks that axis is summed over the devices.
 
-    `status` is the index of the operand that holds the statuses, for a derivative.
+    `trail` holds the indices of the operands that are the solve's trail, for a derivative.
     """
     if not shape or 0 in shape:
         alike = functools.partial(bind, shape=shape, masks=masks)
@@ -47,9 +46,8 @@ def split(
             return x
         at = sum(mask[:axis])
         copies = jnp.repeat(jax.lax.slice_in_dim(x, length - 1, length, axis=at), missing, at)
-        # Copies that count as failed add nothing to a sum.
-        failed = jnp.full_like(copies, Status.NOT_FINITE.value)
-        return jnp.concatenate([x, failed if index == status else copies], at)
+        # Copies that have reached no save add nothing to a sum.
+        return jnp.concatenate([x, jnp.zeros_like(copies) if index in trail else copies], at)
 
     def on_device(*values: Array) -> list[Array]:
         own = (*shape[:axis], shares[axis], *shape[axis + 1 :])

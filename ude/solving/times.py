@@ -22,11 +22,14 @@ def read_timeline(
     n: int | None,
 ) -> Timeline:
     """Each part has one trajectory's shape, or a leading axis of `n` where they differ."""
-    coarse, (ts, t0) = getattr(ts, "dtype", None) == np.float32, _read_saves(ts, t0, n)
-    coarse = coarse and not is_traced((ts, t0))
-    if coarse and np.any(np.abs(t0) > np.maximum(2**24, 1e4 * np.abs(ts[..., -1] - t0))):
-        message = "ts is in float32, too coarse for such late times. Give it in NumPy float64."
-        warnings.warn(message, UdeWarning, stacklevel=4)
+    in_float32, (ts, t0) = getattr(ts, "dtype", None) == np.float32, _read_saves(ts, t0, n)
+    if in_float32 and is_traced((ts, t0)):
+        ts = jnp.where(_has_merged(ts, t0, jnp)[..., None], jnp.nan, ts)
+    elif in_float32 and _has_merged(ts, t0, np).any():
+        raise InputError(
+            f"ts is in float32, too coarse for times as late as {np.abs(t0).max():.3g}. Give it in "
+            "NumPy float64, or count the time from a later origin."
+        )
     # Trajectories that all start together keep sharing their other times.
     together = not is_traced(t0) and t0.size and np.ptp(t0) == 0
     start = np.asarray(t0.flat[0]) if together else t0
@@ -51,6 +54,14 @@ def read_timeline(
             raise InputError("breaks holds NaN. Use infinity for a break that never comes.")
         switches = (cast(elapsed(times)), cast(times)) if times.shape[-1] else None
     return Timeline(cast(start), cast(elapsed(ts)), tuple(knots), dosing, switches)
+
+
+def _has_merged(ts: Any, t0: Any, xp: Any) -> Any:
+    """Whether float32 times start so late that rounding has moved them by much of their gaps."""
+    start, span = xp.abs(t0), xp.abs(ts[..., -1] - t0)
+    spacing = np.finfo(np.float32).eps * start
+    late = (start > 2**24) & (span < 1e3 * spacing * (ts.shape[-1] - 1))
+    return late | ((span > 0) & (span < 64 * spacing))
 
 
 def span_of(ts: Any, t0: Any, n: int | None) -> tuple[Any, Any]:

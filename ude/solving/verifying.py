@@ -1,14 +1,16 @@
 """Hold the saved values themselves to the tolerances, which otherwise bound only each step."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from ude.core.problem import Plan, Problem, Trail
+from ude.core.problem import Path, Plan, Problem, Trail
 from ude.core.solution import Status, succeeded
 from ude.solving.primitives import solve_one
+from ude.solving.tolerances import default_atol
 
 _TIGHTER = 10
 
@@ -20,10 +22,15 @@ class _Round(NamedTuple):
     """Whether the last two solves agree, or the last one failed and so speaks for itself."""
 
 
-def solve_verified(plan: Plan, problem: Problem[Array]) -> tuple[Array, Trail[Array]]:
+def solve_verified(plan: Plan, problem: Problem[Array]) -> tuple[Path[Array], Trail[Array]]:
     """Find, without derivatives, tolerances at which a looser solve agrees. Then solve at those."""
     still = jax.lax.stop_gradient(problem)
     rtol, info = problem.control[0], jnp.finfo(plan.field.dtype)
+    # Every tolerance must tighten, and the absolute ones are now those of the first solve.
+    if plan.follows:
+        sizes = jnp.nanmax(jnp.abs(solve_one(plan, still)[0].ys), axis=0, initial=0)
+        atol, plan = jnp.minimum(problem.atol, default_atol(sizes)), replace(plan, follows=False)
+        still, problem = still._replace(atol=atol), problem._replace(atol=atol)
 
     def scaled(problem: Problem[Array], factor: Array) -> Problem[Array]:
         atol = jnp.maximum(problem.atol * factor, info.tiny)
@@ -37,7 +44,7 @@ def solve_verified(plan: Plan, problem: Problem[Array]) -> tuple[Array, Trail[Ar
         factor = last.factor / _TIGHTER
         # Under vmap, a trajectory that is done is still solved. So it is given no way to go.
         saves = jnp.where(goes_on(last), still.saves, 0)
-        ys, trail = solve_one(plan, scaled(still._replace(saves=saves), factor))
+        (ys, _), trail = solve_one(plan, scaled(still._replace(saves=saves), factor))
         agree = jnp.all(jnp.abs(ys - last.ys) <= still.atol + rtol * jnp.abs(ys))
         return _Round(factor, ys, agree | ~succeeded(trail.status))
 
@@ -45,5 +52,7 @@ def solve_verified(plan: Plan, problem: Problem[Array]) -> tuple[Array, Trail[Ar
     first = _Round(jnp.asarray(_TIGHTER, unknown.dtype), unknown, jnp.bool_(False))
     last = jax.lax.while_loop(goes_on, again, first)
     y0 = jnp.where(last.settled, problem.y0, jnp.nan)
-    ys, trail = solve_one(plan, scaled(problem._replace(y0=y0), last.factor))
-    return ys, trail._replace(status=jnp.where(last.settled, trail.status, Status.INACCURATE.value))
+    path, trail = solve_one(plan, scaled(problem._replace(y0=y0), last.factor))
+    return path, trail._replace(
+        status=jnp.where(last.settled, trail.status, Status.INACCURATE.value)
+    )

@@ -13,10 +13,10 @@ from jaxtyping import Array, Float, Int
 from ude.analysis.attractors import doubts, features, forcing
 from ude.analysis.attractors.grouping import CYCLE, FAILED, IRREGULAR, UNSETTLED, Marks, group, mark
 from ude.analysis.attractors.resolution import Resolution
+from ude.core.control import default_tolerances
 from ude.core.solution import Status
 from ude.solving.reducing import Reducer, Update
 from ude.solving.solve import solve_ensemble
-from ude.solving.tolerances import default_tolerances
 
 # A whole sweep is cut into about this many solves. Progress is reported between them, and each
 # chooses its method afresh, so that a stiff transient does not slow the rest.

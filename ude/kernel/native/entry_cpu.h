@@ -10,6 +10,7 @@ FN i64 least(i64 a, i64 b) { return a < b ? a : b; }
 struct Workspace {
   Weights w;
   Sums sums;
+  V matrices[MATRIX_SCRATCH + 1];
 };
 
 #if BACKWARD
@@ -26,7 +27,7 @@ static i64 extra_bytes(const Launch& launch) {
 static int sort_by_attempts(const Launch& launch, i64 group, i64 first, i64 last, i64* keys) {
   int count = 0;
   for (i64 member = first; member < last; ++member) {
-    if (!launch.pass) clear_gradients(launch, group, member);
+    if (!launch.tier) clear_gradients(launch, group, member);
     if (!is_due(launch, group, member)) continue;
     keys[count++] = *cell<int>(launch, ATTEMPTS, group, member) * i64(WINDOW) + member - first;
   }
@@ -50,9 +51,9 @@ static void work(const Launch& launch, Workspace& space) {
   for (i64 task; (task = take(launch.counters[0], 1)) < launch.groups * launch.slices;) {
     const i64 group = task / launch.slices, slice = task % launch.slices;
     const i64 last = least(launch.members, (slice + 1) * size);
-    if (!launch.pass) clear(launch, D_SHARED, group, slice, SHARED_GRADIENT);
+    if (!launch.tier) clear(launch, D_SHARED, group, slice, SHARED_GRADIENT);
     Stepper lanes = {};
-    lanes.group = group;
+    lanes.group = group, lanes.scratch = {space.matrices};
     space.w.load_shared(cell(launch, SHARED, group, 0));
     for (i64 first = slice * size, keys[WINDOW]; first < last && !cancelled(launch); first += WINDOW) {
       const int count = sort_by_attempts(launch, group, first, least(last, first + WINDOW), keys);
@@ -75,9 +76,10 @@ static i64 extra_bytes(const Launch&) { return 0; }
 
 // A lane whose trajectory has ended takes the next one. Starting lanes costs about as much as a
 // step, so it waits until the idle lanes have wasted as much as that.
-static void drain(const Launch& launch, Weights& w, i64 group) {
+static void drain(const Launch& launch, Workspace& space, i64 group) {
+  Weights& w = space.w;
   Stepper lanes = {};
-  lanes.group = group;
+  lanes.group = group, lanes.scratch = {space.matrices};
   w.load_shared(cell(launch, SHARED, group, 0));
   const i64 batch = W * (1 + least(launch.members / (256 * W), 31));
   i64 next = 0, last = 0;
@@ -98,13 +100,12 @@ static void drain(const Launch& launch, Weights& w, i64 group) {
             if (!(more = next < last)) break;
           }
           if (is_due(launch, group, next)) LANE(fresh, l) = -1, lanes.member[l] = next;
-          else if (TANGENT && !launch.pass) clear(launch, YS, group, next, launch.saves * DC);
         }
       }
       if (any(fresh)) lanes.start(launch, w, fresh);
       wasted = 0;
     }
-    if (any(lanes.active)) lanes.attempt(launch, w, {nowhere});
+    if (any(lanes.active)) lanes.advance(launch, w, {nowhere});
   }
 }
 
@@ -112,7 +113,7 @@ static void drain(const Launch& launch, Weights& w, i64 group) {
 static void work(const Launch& launch, Workspace& space) {
   const i64 visits = least(launch.slices, launch.workers);
   for (i64 task; (task = take(launch.counters[0], 1)) < launch.groups * visits;) {
-    drain(launch, space.w, task % launch.groups);
+    drain(launch, space, task % launch.groups);
   }
 }
 

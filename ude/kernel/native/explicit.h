@@ -1,12 +1,12 @@
 // An explicit Runge-Kutta step whose last stage is the next step's first.
 
-constexpr int STAGE_RECORD = D + MEMO, RECORD = HEADING + S * STAGE_RECORD;
+constexpr int STAGE_RECORD = DC + MEMO, RECORD = HEADING + S * STAGE_RECORD;
 constexpr bool REUSES_SLOPE = true;
 // The exponents of this step's error and of the last one's, in Gustafsson's PI controller.
 constexpr real PRESENT = 0.7 / ERROR_ORDER, PAST = 0.4 / ERROR_ORDER;
 
 struct Step {
-  V k[S][D], y1[D], error[DC];
+  V k[S][D], y1[D], error[D];
 
   // `start + h * (weights . k)`, over the first `count` stages.
   template <int N> FN void combine(V* out, const real* weights, int count, V h, const V* start) const {
@@ -17,35 +17,36 @@ struct Step {
     }
   }
 
-  FN void take(const Weights& w, Span span, const V* y, const V* slope, Record record) {
-    const bool restart = (HAS_STOPS || BACKWARD) && any(span.restart);
+  FN void take(const Weights& w, Span span, const V* y, const V* slope, Record record, Matrix) {
+    const bool restart = (HAS_STOPS || BACKWARD || SWITCHED) && any(span.restart);
     STAGES (int i = 0; i < S; ++i) {
       if (i > 0 || restart) {
         if (i > 0) combine<D>(y1, A[i], i, span.h, y);
         else STATES(d, D) y1[d] = y[d];
         const Record stage = record + i * STAGE_RECORD;
-        if (BACKWARD) STATES(d, D) stage[d] = y1[d];
-        rhs(w, m_fma(all(NODES[i]), span.h, span.t), y1, k[i], MEMO ? &stage[D] : nullptr);
+        if (BACKWARD) STATES(d, DC) stage[d] = y1[d];
+        rhs(w, m_fma(all(NODES[i]), span.h, span.t), y1, k[i], MEMO ? &stage[DC] : nullptr);
       }
       if (i == 0) STATES(d, D) k[0][d] = restart ? select(span.restart, k[0][d], slope[d]) : slope[d];
     }
-    combine<DC>(error, ERROR, S, span.h, nullptr);
+    combine<D>(error, ERROR, S, span.h, nullptr);
   }
 
   FN const V* last_slope() const { return k[S - 1]; }
 
-#if DENSE_ORDER
-  // y(theta) = y + sum of terms[p] * theta^(p + 1).
-  FN void interpolant(V h, V (*terms)[D]) const {
-    UNROLL for (int p = 0; p < DENSE_ORDER; ++p) combine<D>(terms[p], DENSE[p], S, h, nullptr);
+  // How far an entry would move in a whole step at its final pace.
+  FN V last_change(int d, V h) const { return h * k[S - 1][d]; }
+
+  // y(theta) = y + sum of terms[p] * theta^(p + 1), for the first N entries.
+  template <int N> FN void interpolant(V h, V (*terms)[D]) const {
+    UNROLL for (int p = 0; p < DENSE_ORDER; ++p) combine<N>(terms[p], DENSE[p], S, h, nullptr);
   }
-#endif
 
 #if WATCHES
   // Whether stability set this step's size. See stiffness.py.
   FN M pinned(const V* scale) const {
     V slopes = all(real(0)), states = all(real(0));
-    STATES(d, DC) {
+    STATES(d, D) {
       V apart = all(real(0));
       UNROLL for (int j = 0; j < S - 1; ++j) gather(apart, all(A[S - 1][j] - A[S - 2][j]), k[j][d]);
       const V a = rough_ratio(k[S - 1][d] - k[S - 2][d], scale[d]), b = rough_ratio(apart, scale[d]);
@@ -59,34 +60,32 @@ struct Step {
 
 #if BACKWARD
 // The exact transpose of `Step::take` and of the interpolant.
-FN void undo_step(const Weights& w, Span span, M live, Record record, Pull& pull, Sums& sums) {
-  V k[S][D], start[D];  // cotangents
-  STAGES (int i = 0; i < S; ++i) STATES(d, D) {
+FN void undo_step(const Weights& w, Span span, M live, Record record, Pull& pull, Sums& sums, Matrix) {
+  V k[S][DC], start[DC];  // cotangents
+  STAGES (int i = 0; i < S; ++i) STATES(d, DC) {
     V sum = all(real(0));
-#if DENSE_ORDER
-    UNROLL for (int p = 0; p < DENSE_ORDER; ++p) {
+    if (LOOKS_INSIDE) UNROLL for (int p = 0; p < DENSE_ORDER; ++p) {
       if (DENSE[p][i] != 0) gather(sum, all(DENSE[p][i]), pull.dense[p + 1][d]);
     }
-#endif
     k[i][d] = i == S - 1 ? m_fma(span.h, sum, pull.slope[d]) : span.h * sum;
   }
-  STATES(d, D) start[d] = pull.dense[0][d];
+  STATES(d, DC) start[d] = pull.dense[0][d];
   const bool restart = any(span.restart);
   STAGES (int i = S - 1; i >= 0; --i) {
     if (i == 0 && !restart) continue;
     const Record stage = record + i * STAGE_RECORD;
     const M used = i > 0 ? live : span.restart;
-    V y[D], g[D];
-    STATES(d, D) y[d] = stage[d];
-    rhs_vjp(w, m_fma(all(NODES[i]), span.h, span.t), y, MEMO ? &stage[D] : nullptr, k[i], used, g, sums);
-    STATES(d, D) {
+    V y[DC], g[DC];
+    STATES(d, DC) y[d] = stage[d];
+    rhs_vjp(w, m_fma(all(NODES[i]), span.h, span.t), y, MEMO ? &stage[DC] : nullptr, k[i], used, g, sums);
+    STATES(d, DC) {
       if (i == S - 1) g[d] += pull.end[d];
       start[d] += i > 0 ? g[d] : keep(used, g[d]);
       const V scaled = span.h * g[d];
       STAGES (int j = 0; j < i; ++j) if (A[i][j] != 0) gather(k[j][d], all(A[i][j]), scaled);
     }
   }
-  STATES(d, D) {
+  STATES(d, DC) {
     pull.end[d] = select(live, start[d], pull.end[d]);
     pull.slope[d] = select(live, keep(no(span.restart), k[0][d]), pull.slope[d]);
   }

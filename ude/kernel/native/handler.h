@@ -1,5 +1,5 @@
-// The XLA handlers that launch every kernel. They know kernels only by id, and ask Python for one
-// that they have not met. The CUDA driver is loaded at run time, so no toolkit is needed.
+// The XLA handlers that launch every kernel. They know kernels only by name, which is a digest of
+// their content, and ask Python for one that they have not met. The CUDA driver is loaded at run time, so no toolkit is needed.
 
 #include <dlfcn.h>
 #include <stdio.h>
@@ -13,10 +13,9 @@
 namespace {
 
 // Gives a kernel's CPU function or CUDA image, or null and a message.
-typedef void* (*Resolver)(i64 id, char* message, i64 size);
+typedef void* (*Resolver)(i64 name, char* message, i64 size);
 Resolver resolver;
 Pool pool;
-bool stiffness_seen;
 
 struct Failure {
   char text[2048] = "";
@@ -26,48 +25,55 @@ struct Failure {
   }
 };
 
-// The kernels that are ready, by id. Pages are never moved, so reading takes no lock.
+// The kernels that are ready. Entries are never moved, so reading takes no lock.
 class Registry {
-  static constexpr i64 PAGE = 1024;
-  void** pages[4096] = {};
-  pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+  struct Entry {
+    i64 name;
+    void* kernel;
+    Entry* next;
+  };
+  static constexpr unsigned BUCKETS = 4096;
+  Entry* buckets[BUCKETS] = {};
 
  public:
-  void* find(i64 id) {
-    if (id < 0 || id >= 4096 * PAGE) return nullptr;
-    void** page = __atomic_load_n(&pages[id / PAGE], __ATOMIC_ACQUIRE);
-    return page ? __atomic_load_n(&page[id % PAGE], __ATOMIC_ACQUIRE) : nullptr;
+  void* find(i64 name) {
+    Entry* entry = __atomic_load_n(&buckets[unsigned(name) % BUCKETS], __ATOMIC_ACQUIRE);
+    while (entry && entry->name != name) entry = entry->next;
+    return entry ? entry->kernel : nullptr;
   }
 
-  void add(i64 id, void* kernel) {
-    pthread_mutex_lock(&lock);
-    if (id < 4096 * PAGE) {
-      void**& page = pages[id / PAGE];
-      if (!page) __atomic_store_n(&page, (void**)calloc(PAGE, sizeof(void*)), __ATOMIC_RELEASE);
-      if (page) __atomic_store_n(&page[id % PAGE], kernel, __ATOMIC_RELEASE);
-    }
-    pthread_mutex_unlock(&lock);
+  void add(i64 name, void* kernel) {
+    Entry **head = &buckets[unsigned(name) % BUCKETS], *entry = (Entry*)malloc(sizeof(Entry));
+    if (!entry) return;
+    *entry = {name, kernel, __atomic_load_n(head, __ATOMIC_ACQUIRE)};
+    while (!__atomic_compare_exchange_n(head, &entry->next, entry, false, __ATOMIC_RELEASE, __ATOMIC_ACQUIRE)) {}
   }
 } registry;
 
 struct Cpu {
-  int flag = 0;
+  static constexpr bool WAITS = false;
+  int flags[MOST_TIERS];
 
   bool open(XLA_FFI_CallFrame*, Failure&) { return true; }
   void* load(void* function, Failure&) { return function; }
-  int* left_over(Failure&) { return &flag; }
+  int* wanted(Failure&) { return flags; }
   bool wait(Failure&) { return true; }
 
   bool run(void* kernel, Launch& launch, Failure& failure) {
     launch.counters = (i64*)calloc(launch.groups + 1, sizeof(i64));
     if (launch.workers > pool.limit) launch.workers = pool.limit;
+    // Hooking Ctrl-C takes system calls, which a small solve would feel.
+    const bool hooks = double(launch.groups) * launch.members * launch.max_steps > 1e7;
+    if (hooks) hook(SIGINT);
     const bool ran = launch.counters && !pool.run((CpuKernel)kernel, launch);
+    if (hooks) unhook(SIGINT);
     free(launch.counters);
     return ran || failure.say("A fused kernel ran out of memory.");
   }
 };
 
 struct Cuda {
+  static constexpr bool WAITS = true;  // Reading the tiers that are wanted costs a wait.
   void* stream = nullptr;
 
   static void* symbol(const char* name) {
@@ -100,10 +106,10 @@ struct Cuda {
     return loaded ? kernel : nullptr;
   }
 
-  int* left_over(Failure& failure) {
+  int* wanted(Failure& failure) {
     static thread_local int* flag = nullptr;
     constexpr unsigned portable_and_mapped = 3;
-    if (!flag && !DRIVER(cuMemHostAlloc, &flag, sizeof(int), portable_and_mapped)) flag = nullptr;
+    if (!flag && !DRIVER(cuMemHostAlloc, &flag, MOST_TIERS * sizeof(int), portable_and_mapped)) flag = nullptr;
     return flag;
   }
 
@@ -118,19 +124,19 @@ struct Cuda {
   }
 };
 
-template <class Device> bool launch_kernel(Device& device, i64 id, Launch& launch, Failure& failure) {
-  void* kernel = registry.find(id);
+template <class Device> bool launch_kernel(Device& device, Launch& launch, Failure& failure) {
+  void* kernel = registry.find(launch.kernel);
   if (!kernel) {
     const Resolver ask = __atomic_load_n(&resolver, __ATOMIC_ACQUIRE);
     if (!ask) return failure.say("Python is shutting down.");
-    void* built = ask(id, failure.text, sizeof failure.text);
+    void* built = ask(launch.kernel, failure.text, sizeof failure.text);
     if (!built || !(kernel = device.load(built, failure))) return false;
-    registry.add(id, kernel);
+    registry.add(launch.kernel, kernel);
   }
-  launch.signals = &signals;
-  launch.signals_before = __atomic_load_n(&signals_handled, __ATOMIC_SEQ_CST);
+  launch.signals = &signals, launch.heed = heed;
+  launch.signals_before = __atomic_load_n(blocks ? &signals_handled : &signals, __ATOMIC_SEQ_CST);
   const auto calm = [&] {
-    return __atomic_load_n(&signals, __ATOMIC_SEQ_CST) == launch.signals_before ||
+    return __atomic_load_n(&signals, __ATOMIC_SEQ_CST) == launch.signals_before || !heed() ||
            failure.say("A signal ended a fused solve.");
   };
   return calm() && device.run(kernel, launch, failure) && calm();
@@ -145,32 +151,36 @@ Table to_table(const XLA_FFI_Buffer& buffer) {
 
 template <class Device> bool execute(XLA_FFI_CallFrame* frame, Failure& failure) {
   Launch launch = {};
-  const XLA_FFI_Array& settings = *static_cast<XLA_FFI_Array*>(frame->attrs.attrs[0]);
-  if (settings.size * sizeof(i64) != sizeof(Settings) || frame->args.size + frame->rets.size > TABLES) {
+  // The one attribute holds the settings, and then the tiers.
+  const XLA_FFI_Array& given = *static_cast<XLA_FFI_Array*>(frame->attrs.attrs[0]);
+  const i64 rest = given.size * sizeof(i64) - sizeof(Settings);
+  launch.tiers = rest / i64(sizeof(Tier));
+  if (launch.tiers < 1 || launch.tiers > MOST_TIERS || rest % sizeof(Tier) || frame->args.size + frame->rets.size > TABLES) {
     return failure.say("A fused kernel was called by another version of ude.");
   }
-  memcpy(static_cast<Settings*>(&launch), settings.data, sizeof(Settings));
+  const Settings* settings = static_cast<const Settings*>(given.data);
+  const Tier* tiers = reinterpret_cast<const Tier*>(settings + 1);
+  static_cast<Settings&>(launch) = *settings;
   Table* table = launch.table;
   for (i64 i = 0; i < frame->args.size; ++i) *table++ = to_table(*(XLA_FFI_Buffer*)frame->args.args[i]);
   for (i64 i = 0; i < frame->rets.size; ++i) *table++ = to_table(*(XLA_FFI_Buffer*)frame->rets.rets[i]);
 
   Device device;
   if (!device.open(frame, failure)) return false;
-  // The stiff kernel is compiled only once a trajectory needs it. Until then, look for that need;
-  // a derivative can have it only if a solve has had it.
-  const bool ready = launch.stiff_kernel && registry.find(launch.stiff_kernel);
-  const bool look = launch.stiff_kernel && !ready &&
-                    (!launch.derivative || __atomic_load_n(&stiffness_seen, __ATOMIC_RELAXED));
-  if (look) {
-    if (!(launch.left_over = device.left_over(failure))) return false;
-    *launch.left_over = 0;
+  // A later tier's kernel is compiled only once a trajectory needs it. A GPU that has them all
+  // launches them all, which is quicker than waiting to see.
+  bool looks = !Device::WAITS;
+  for (i64 i = 1; i < launch.tiers; ++i) looks |= !registry.find(tiers[i].kernel);
+  if (looks) {
+    if (!(launch.wanted = device.wanted(failure))) return false;
+    memset(launch.wanted, 0, MOST_TIERS * sizeof(int));
   }
-  if (!launch_kernel(device, launch.kernel, launch, failure)) return false;
-  if (look && !device.wait(failure)) return false;
-  if (!ready && !(look && *launch.left_over)) return true;
-  __atomic_store_n(&stiffness_seen, true, __ATOMIC_RELAXED);
-  launch.pass = 1, launch.left_over = nullptr;
-  return launch_kernel(device, launch.stiff_kernel, launch, failure);
+  for (; launch.tier < launch.tiers; ++launch.tier) {
+    if (launch.tier && looks && !launch.wanted[launch.tier]) continue;
+    static_cast<Tier&>(launch) = tiers[launch.tier];
+    if (!launch_kernel(device, launch, failure) || (looks && !device.wait(failure))) return false;
+  }
+  return true;
 }
 
 template <class Device> XLA_FFI_Error* handle(XLA_FFI_CallFrame* frame) {
@@ -190,14 +200,12 @@ template <class Device> XLA_FFI_Error* handle(XLA_FFI_CallFrame* frame) {
 
 }  // namespace
 
-EXPORT void ude_configure(Resolver ask, i64 threads) {
+EXPORT void ude_configure(Resolver ask, bool (*is_usual)(), i64 threads) {
   pool.limit = threads;
+  __atomic_store_n(&ctrl_c_is_usual, is_usual, __ATOMIC_RELEASE);
   __atomic_store_n(&resolver, ask, __ATOMIC_RELEASE);
 }
-EXPORT int ude_hook(int number) { return hook(number); }
-EXPORT void ude_unhook(int number) { unhook(number); }
-EXPORT void ude_go_on() {
-  __atomic_store_n(&signals_handled, __atomic_load_n(&signals, __ATOMIC_SEQ_CST), __ATOMIC_SEQ_CST);
-}
+EXPORT void ude_enter_block() { enter_block(); }
+EXPORT void ude_leave_block() { leave_block(); }
 EXPORT XLA_FFI_Error* ude_cpu(XLA_FFI_CallFrame* frame) { return handle<Cpu>(frame); }
 EXPORT XLA_FFI_Error* ude_cuda(XLA_FFI_CallFrame* frame) { return handle<Cuda>(frame); }

@@ -86,9 +86,10 @@ template <class T> FN EveryLane<T> every_lane(T& x) { return {x}; }
 // On the GPU several threads carry one trajectory. Here there is one.
 FN bool leader() { return true; }
 FN void settle() {}
-constexpr int TAPE_STRIDE = 1;
+FN int part() { return 0; }
+constexpr int TAPE_STRIDE = 1, MATRIX_STRIDE = 1;
 
 // The handler then reports an error, so what the kernel has written is never read.
 FN bool cancelled(const Launch& launch) {
-  return __atomic_load_n(launch.signals, __ATOMIC_RELAXED) != launch.signals_before;
+  return __atomic_load_n(launch.signals, __ATOMIC_RELAXED) != launch.signals_before && launch.heed();
 }

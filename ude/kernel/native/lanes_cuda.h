@@ -42,7 +42,7 @@ FN bool any_thread(M m) { return G == 1 && !BACKWARD ? m : __any_sync(WARP, m); 
 FN int part() { return threadIdx.x % G; }
 FN bool leader() { return part() == 0; }
 FN void settle() { __syncwarp(); }
-constexpr int TAPE_STRIDE = 32 / G;
+constexpr int TAPE_STRIDE = 32 / G, MATRIX_STRIDE = 32;
 
 // The handler does not wait for a GPU kernel, so it could not report that one gave up.
 FN bool cancelled(const Launch&) { return false; }

@@ -3,37 +3,48 @@
 typedef long long i64;
 
 constexpr int BLOCK = 128;  // the most threads in a CUDA block
+constexpr int MOST_TIERS = 8;
 
 // An array with an axis of groups and one of members. A stride is 0 where its axis is broadcast.
+// An empty one has no data.
 struct Table {
   void* data;
   i64 group, member;
 };
 
-// In the order of the call's operands, then of its results.
+// In the order of the call's operands, then of its results. A solve has no tables from YS on.
 enum TableName {
-  Y0, SAVES, STOPS, JUMPS, ROWS, CONTROL /* rtol, dt, atol */, SHARED, OWN,
-  STATUS, STEPS, ATTEMPTS, WAS_STIFF,
-  YS,  // the saved states, their tangent, or their cotangent
-  D_Y0, D_JUMPS, D_ROWS, D_SHARED, D_OWN, SCRATCH,
+  Y0, SAVES, STOPS, JUMPS, ROWS, CONTROL /* rtol, dt, a tangent's rtol, atol */, SHARED, OWN,
+  STATUS, STEPS, ATTEMPTS, TIER, SAVED, FIRED,
+  YS, LOG,  // the saved states and the events, their tangent, or their cotangent
+  SCRATCH,
+  OWN_TIER,  // a derivative's, which starts at the solve's
+  D_Y0, D_JUMPS, D_ROWS, D_SHARED, D_OWN,
   TABLES
 };
 
 // engine.py lists these in the same order.
 struct Settings {
-  i64 kernel, stiff_kernel;  // ids; the second is 0 if no method takes over
-  i64 derivative;           // of a solve that this process ran
-  i64 workers;  // CPU threads that are worth waking, or GPU warps
-  i64 groups, members, saves, stops, max_steps;
+  i64 groups, members, saves, stops, max_steps, max_events;
+  i64 methods;            // 2 if a stiff method takes over
   i64 slices;             // partial sums of the shared gradient, for each group
   i64 tape, checkpoints;  // capacities, in steps and in states
 };
 
-struct Launch : Settings {
-  i64 pass;        // 1 when the stiff kernel takes over
-  int* left_over;  // set when a trajectory is left for pass 1
-  i64* counters;   // CPU only: one for the tasks, then one for each group
-  const int* signals;  // CPU only: a kernel gives up once this differs from `signals_before`
+// A trajectory starts in tier 0, and is handed up to the stiff method, which is the next tier, or
+// to the same method with room for more sliding surfaces. Each tier has a kernel.
+struct Tier {
+  i64 kernel;   // its name
+  i64 workers;  // CPU threads that are worth waking, or GPU warps
+  i64 scratch;  // reals for each warp
+};
+
+struct Launch : Settings, Tier {
+  i64 tier, tiers;
+  int* wanted;    // for each tier, set when a trajectory is left for it; or null
+  i64* counters;  // CPU only: one for the tasks, then one for each group
+  const int* signals;  // CPU only: once this differs from `signals_before`, a kernel asks `heed`
   i64 signals_before;
+  bool (*heed)();
   Table table[TABLES];
 };

@@ -19,29 +19,31 @@ FN void swap_where(M m, V& a, V& b) {
 }
 
 struct Factors {
-  V a[DC][DC];  // multipliers below the diagonal, U above it, and reciprocal pivots on it
-  V pivot[DC];  // the row that was exchanged with each row
+  Matrix cells;  // multipliers below the diagonal, U above it, and reciprocal pivots on it
+  V pivot[DC];   // the row that was exchanged with each row
+
+  FN V& a(int i, int j) const { return cells[i * DC + j]; }
 
   // Factors `shift * I - jacobian`.
-  MATRIX_FN void factor(V shift, const V* jacobian) {
+  MATRIX_FN void factor(V shift, Matrix jacobian) {
     MATRIX (int i = 0; i < DC; ++i) MATRIX (int j = 0; j < DC; ++j) {
-      a[i][j] = i == j ? shift - jacobian[i * DC + j] : -jacobian[i * DC + j];
+      a(i, j) = i == j ? shift - jacobian[i * DC + j] : -jacobian[i * DC + j];
     }
     MATRIX (int k = 0; k < DC; ++k) {
-      V largest = m_abs(a[k][k]);
+      V largest = m_abs(a(k, k));
       pivot[k] = all(real(k));
       MATRIX (int i = k + 1; i < DC; ++i) {
-        pivot[k] = select(m_abs(a[i][k]) > largest, all(real(i)), pivot[k]);
-        largest = at_least(largest, m_abs(a[i][k]));
+        pivot[k] = select(m_abs(a(i, k)) > largest, all(real(i)), pivot[k]);
+        largest = at_least(largest, m_abs(a(i, k)));
       }
       MATRIX (int i = k + 1; i < DC; ++i) {
         const M chosen = pivot[k] == real(i);
-        if (UNROLL_MATRIX || any(chosen)) MATRIX (int j = k; j < DC; ++j) swap_where(chosen, a[k][j], a[i][j]);
+        if (UNROLL_MATRIX || any(chosen)) MATRIX (int j = k; j < DC; ++j) swap_where(chosen, a(k, j), a(i, j));
       }
-      a[k][k] = 1 / a[k][k];
+      a(k, k) = 1 / a(k, k);
       MATRIX (int i = k + 1; i < DC; ++i) {
-        const V factor = a[i][k] *= a[k][k];
-        MATRIX (int j = k + 1; j < DC; ++j) gather(a[i][j], -factor, a[k][j]);
+        const V factor = a(i, k) *= a(k, k);
+        MATRIX (int j = k + 1; j < DC; ++j) gather(a(i, j), -factor, a(k, j));
       }
     }
   }
@@ -55,22 +57,22 @@ struct Factors {
   MATRIX_FN void solve(V* x) const {
     MATRIX (int k = 0; k < DC; ++k) {
       exchange(k, x);
-      MATRIX (int i = k + 1; i < DC; ++i) gather(x[i], -a[i][k], x[k]);
+      MATRIX (int i = k + 1; i < DC; ++i) gather(x[i], -a(i, k), x[k]);
     }
     MATRIX (int k = DC - 1; k >= 0; --k) {
-      x[k] *= a[k][k];
-      MATRIX (int i = 0; i < k; ++i) gather(x[i], -a[i][k], x[k]);
+      x[k] *= a(k, k);
+      MATRIX (int i = 0; i < k; ++i) gather(x[i], -a(i, k), x[k]);
     }
   }
 
   MATRIX_FN void solve_transposed(V* x) const {
     MATRIX (int k = 0; k < DC; ++k) {
-      x[k] *= a[k][k];
-      MATRIX (int i = k + 1; i < DC; ++i) gather(x[i], -a[k][i], x[k]);
+      x[k] *= a(k, k);
+      MATRIX (int i = k + 1; i < DC; ++i) gather(x[i], -a(k, i), x[k]);
     }
     MATRIX (int k = DC - 1; k >= 0; --k) {
       V sum = x[k];
-      MATRIX (int i = k + 1; i < DC; ++i) gather(sum, -a[i][k], x[i]);
+      MATRIX (int i = k + 1; i < DC; ++i) gather(sum, -a(i, k), x[i]);
       x[k] = sum;
       exchange(k, x);
     }

@@ -2,22 +2,24 @@
 //   (I / (gamma h) - J) k_i = f(t + c_i h, y + sum a_ij k_j) + sum (C_ij / h) k_j + gamma_i h df/dt.
 // The result is the last stage's state plus its k, and that k is the error estimate.
 
-constexpr int RECORD = HEADING + (S + 1) * D;
+constexpr int RECORD = HEADING + (S + 1) * DC;
 constexpr bool REUSES_SLOPE = false;
 constexpr real PRESENT = 1.0 / ERROR_ORDER, PAST = 0;
 
-// The parts of what `linear` returns. For a tangent, their tangents follow.
-constexpr int IN_TIME = DC, JACOBIAN = 2 * DC, LINEAR = DC * (DC + 2);
+// The parts of what `linear` returns. With a tangent, their tangents follow.
+constexpr int IN_TIME = DC, JACOBIAN = 2 * DC, LINEAR = DC * (DC + 2), PARTS = D / DC * LINEAR;
+static_assert(!MATRIX_SCRATCH || DC * DC + (1 + (D > DC || BACKWARD)) * LINEAR <= MATRIX_SCRATCH,
+              "geometry.py sizes the scratch");
 
-FN void linearise(const Weights& w, Span span, const V* y, V* parts, Factors& lu) {
-  linear(w, span.t, y, parts, nullptr);
-  // An infinite slope, as of sqrt(y) at 0, is left out. Error control covers for it.
+// The parts of the state alone, and not of its tangent, are factored.
+FN void factor(Span span, Matrix parts, Factors& lu) {
+  // An infinite slope is left out. Error control covers for it.
   MATRIX (int i = IN_TIME; i < LINEAR; ++i) parts[i] = keep(m_abs(parts[i]) < INFINITE, parts[i]);
   lu.factor(1 / (GAMMAS[0] * span.h), parts + JACOBIAN);
 }
 
-FN void stage_state(int i, const V* y, const V (*k)[D], V* out) {
-  STATES(d, D) {
+template <int N> FN void stage_state(int i, const V* y, const V (*k)[N], V* out) {
+  STATES(d, N) {
     V sum = all(real(0));
     STAGES (int j = 0; j < i; ++j) gather(sum, all(A[i][j]), k[j][d]);
     out[d] = y[d] + sum;
@@ -25,12 +27,14 @@ FN void stage_state(int i, const V* y, const V (*k)[D], V* out) {
 }
 
 struct Step {
-  V k[S][D], y1[D], error[DC];
+  V k[S][D], y1[D], error[D];
 
-  FN void take(const Weights& w, Span span, const V* y, const V*, Record record) {
-    V parts[D / DC * LINEAR];
-    Factors lu;
-    linearise(w, span, y, parts, lu);
+  FN void take(const Weights& w, Span span, const V* y, const V*, Record record, Matrix scratch) {
+    LOCAL_MATRIX(factors, DC * DC, 0);
+    LOCAL_MATRIX(parts, PARTS, DC * DC);
+    Factors lu = {factors};
+    linear(w, span.t, y, parts, nullptr);
+    factor(span, parts, lu);
     const V rate = 1 / span.h;
     STAGES (int i = 0; i < S; ++i) {
       V r[D];
@@ -47,50 +51,71 @@ struct Step {
         if (GAMMAS[i] != 0) gather(r[d], GAMMAS[i] * span.h, parts[d / DC * LINEAR + IN_TIME + d % DC]);
       }
       lu.solve(r);
-#if TANGENT
-      MATRIX (int d = 0; d < DC; ++d) MATRIX (int e = 0; e < DC; ++e) {
-        gather(r[DC + d], parts[LINEAR + JACOBIAN + d * DC + e], r[e]);
+      if constexpr (D > DC) {
+        MATRIX (int d = 0; d < DC; ++d) MATRIX (int e = 0; e < DC; ++e) {
+          gather(r[DC + d], parts[LINEAR + JACOBIAN + d * DC + e], r[e]);
+        }
+        lu.solve(r + DC);
       }
-      lu.solve(r + DC);
-#endif
       STATES(d, D) k[i][d] = r[d];
-      if (BACKWARD) STATES(d, D) record[(i + 1) * D + d] = r[d];
+      if (BACKWARD) STATES(d, DC) record[(i + 1) * DC + d] = r[d];
     }
-    STATES(d, D) y1[d] += k[S - 1][d];
-    STATES(d, DC) error[d] = k[S - 1][d];
-    if (BACKWARD) STATES(d, D) record[d] = y[d];
+    STATES(d, D) y1[d] += error[d] = k[S - 1][d];
+    if (BACKWARD) STATES(d, DC) record[d] = y[d];
   }
 
   FN const V* last_slope() const { return nullptr; }
+
+  FN V term(int p, int d) const {
+    V sum = all(real(0));
+    STAGES (int j = 0; j < S; ++j) gather(sum, all(DENSE[p][j]), k[j][d]);
+    return sum;
+  }
+
+  FN V last_change(int d, V) const {
+    V sum = all(real(0));
+    UNROLL for (int p = 0; p < DENSE_ORDER; ++p) gather(sum, all(real(p + 1)), term(p, d));
+    return sum;
+  }
+
+  template <int N> FN void interpolant(V, V (*terms)[D]) const {
+    UNROLL for (int p = 0; p < DENSE_ORDER; ++p) STATES(d, N) terms[p][d] = term(p, d);
+  }
 };
 
 #if BACKWARD
 // The exact transpose of `Step::take`, with the Jacobian's own dependence on state and parameters.
-FN void undo_step(const Weights& w, Span span, M live, Record record, Pull& pull, Sums& sums) {
-  V y[D], k[S][D], parts[LINEAR], d_k[S][D], d_parts[LINEAR], start[D], g[D];
-  STATES(d, D) y[d] = record[d];
-  STAGES (int i = 0; i < S; ++i) STATES(d, D) {
-    k[i][d] = record[(i + 1) * D + d];
+FN void undo_step(const Weights& w, Span span, M live, Record record, Pull& pull, Sums& sums, Matrix scratch) {
+  V y[DC], k[S][DC], d_k[S][DC], start[DC], g[DC];
+  STATES(d, DC) y[d] = record[d], start[d] = pull.dense[0][d];
+  STAGES (int i = 0; i < S; ++i) STATES(d, DC) {
+    k[i][d] = record[(i + 1) * DC + d];
     d_k[i][d] = i == S - 1 ? pull.end[d] : all(real(0));
+    if (LOOKS_INSIDE) UNROLL for (int p = 0; p < DENSE_ORDER; ++p) {
+      gather(d_k[i][d], all(DENSE[p][i]), pull.dense[p + 1][d]);
+    }
   }
-  Factors lu;
-  linearise(w, span, y, parts, lu);
+  LOCAL_MATRIX(factors, DC * DC, 0);
+  LOCAL_MATRIX(parts, LINEAR, DC * DC);
+  LOCAL_MATRIX(d_parts, LINEAR, DC * DC + LINEAR);
+  Factors lu = {factors};
+  linear_value(w, span.t, y, parts, nullptr);
+  factor(span, parts, lu);
   MATRIX (int i = 0; i < LINEAR; ++i) d_parts[i] = all(real(0));
-  STATES(d, D) start[d] = all(real(0));
   const V rate = 1 / span.h;
   STAGES (int i = S - 1; i >= 0; --i) {
-    V r[D], state[D];
-    STATES(d, D) r[d] = d_k[i][d];
+    V r[DC], state[DC];
+    STATES(d, DC) r[d] = d_k[i][d];
     lu.solve_transposed(r);
-    MATRIX (int d = 0; d < D; ++d) {
-      MATRIX (int e = 0; e < D; ++e) gather(d_parts[JACOBIAN + d * D + e], r[d], k[i][e]);
+    MATRIX (int d = 0; d < DC; ++d) {
+      MATRIX (int e = 0; e < DC; ++e) gather(d_parts[JACOBIAN + d * DC + e], r[d], k[i][e]);
       if (GAMMAS[i] != 0) gather(d_parts[IN_TIME + d], GAMMAS[i] * span.h, r[d]);
       if (i == 0) d_parts[d] = r[d];
     }
     if (i == 0) continue;
     stage_state(i, y, k, state);
     rhs_vjp(w, m_fma(all(NODES[i]), span.h, span.t), state, nullptr, r, live, g, sums);
-    STATES(d, D) {
+    STATES(d, DC) {
       if (i == S - 1) g[d] += pull.end[d];
       start[d] += g[d];
       STAGES (int j = 0; j < i; ++j) {
@@ -100,6 +125,6 @@ FN void undo_step(const Weights& w, Span span, M live, Record record, Pull& pull
     }
   }
   linear_vjp(w, span.t, y, nullptr, d_parts, live, g, sums);
-  STATES(d, D) pull.end[d] = select(live, start[d] + g[d], pull.end[d]);
+  STATES(d, DC) pull.end[d] = select(live, start[d] + g[d], pull.end[d]);
 }
 #endif

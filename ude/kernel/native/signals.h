@@ -1,27 +1,65 @@
 // Lets a signal reach running kernels. Python's own handlers wait until a compiled call returns.
+//
+// Ctrl-C ends any long kernel, unless the user has given it a handler of their own. Inside a
+// *block*, which is `interruptible()`, SIGINT and SIGTERM both do, whatever their handlers, and no
+// other kernel starts until the block is left.
 
 // `signals` only grows, so a kernel that saw it move can never pass for one that finished.
-static int signals, signals_handled;
+static int signals, signals_handled, blocks;
+static bool (*ctrl_c_is_usual)();
 static struct sigaction chained[NSIG];
+static int hooks[NSIG];
+static pthread_mutex_t hooking = PTHREAD_MUTEX_INITIALIZER;
 
 static void count_signal(int number) {
   __atomic_add_fetch(&signals, 1, __ATOMIC_SEQ_CST);
   chained[number].sa_handler(number);
 }
 
-// Counts a signal before its present handler gets it. Returns whether that was set up just now.
-static bool hook(int number) {
+// Counts a signal before its present handler gets it.
+static void hook(int number) {
+  pthread_mutex_lock(&hooking);
+  ++hooks[number];
   struct sigaction now;
   sigaction(number, nullptr, &now);
   const auto handler = now.sa_handler;
-  if (now.sa_flags & SA_SIGINFO || handler == SIG_DFL || handler == SIG_IGN || handler == count_signal) return false;
-  chained[number] = now;
-  now.sa_handler = count_signal;
-  return !sigaction(number, &now, nullptr);
+  if (!(now.sa_flags & SA_SIGINFO) && handler != SIG_DFL && handler != SIG_IGN && handler != count_signal) {
+    chained[number] = now;
+    now.sa_handler = count_signal;
+    sigaction(number, &now, nullptr);
+  }
+  pthread_mutex_unlock(&hooking);
 }
 
 static void unhook(int number) {
+  pthread_mutex_lock(&hooking);
   struct sigaction now;
-  sigaction(number, nullptr, &now);
-  if (now.sa_handler == count_signal) sigaction(number, &chained[number], nullptr);
+  if (!--hooks[number] && !sigaction(number, nullptr, &now) && now.sa_handler == count_signal) {
+    sigaction(number, &chained[number], nullptr);
+  }
+  pthread_mutex_unlock(&hooking);
+}
+
+static void enter_block() {
+  if (!__atomic_fetch_add(&blocks, 1, __ATOMIC_SEQ_CST)) signals_handled = signals;
+  hook(SIGINT), hook(SIGTERM);
+}
+
+static void leave_block() {
+  unhook(SIGINT), unhook(SIGTERM);
+  __atomic_store_n(&signals_handled, __atomic_load_n(&signals, __ATOMIC_SEQ_CST), __ATOMIC_SEQ_CST);
+  __atomic_sub_fetch(&blocks, 1, __ATOMIC_SEQ_CST);
+}
+
+// Whether the signal that has come ends kernels. Python is asked once for each.
+static bool heed() {
+  static i64 verdict = -1;  // twice the count of signals, plus the answer
+  const i64 count = __atomic_load_n(&signals, __ATOMIC_SEQ_CST);
+  i64 known = __atomic_load_n(&verdict, __ATOMIC_SEQ_CST);
+  while (known < 2 * count) {
+    const auto ask = __atomic_load_n(&ctrl_c_is_usual, __ATOMIC_ACQUIRE);
+    const i64 answer = 2 * count + (__atomic_load_n(&blocks, __ATOMIC_SEQ_CST) || !ask || ask());
+    if (__atomic_compare_exchange_n(&verdict, &known, answer, false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST)) known = answer;
+  }
+  return known & 1;
 }

@@ -1,20 +1,28 @@
-// The loop of a solve: error control, save times, stops and statuses, for W lanes at once.
-// Time `s` is the distance from the start. The first DC of the D states control the step; the
-// others, if any, are their tangents. Nothing in one lane depends on the other lanes.
+// The loop of a solve: steps, save times, stops and statuses, for W lanes at once.
+// Time `s` is the distance from the start. The first DC of the D entries are the states; the
+// others, if any, are their tangent. Nothing in one lane depends on the other lanes.
 // With FOLDED, saves update a summary of that length. It starts after Y0's states and ends in YS.
+
+constexpr bool DERIVATIVE = TANGENT || BACKWARD;
+constexpr int JUMP = D + (MOVES && D > DC);  // With switches, the tangent of its time follows.
 
 template <class T = real> FN T* cell(const Launch& launch, int name, i64 group, i64 member) {
   const Table& table = launch.table[name];
   return static_cast<T*>(table.data) + group * table.group + member * table.member;
 }
 
-// Whether this kernel, in this pass, has work to do on a trajectory.
+// Leaves a trajectory to a later kernel.
+FN void hand_over(const Launch& launch, i64 group, i64 member, int tier) {
+  *cell<int>(launch, DERIVATIVE ? OWN_TIER : TIER, group, member) = tier;
+  if (launch.wanted) launch.wanted[tier] = 1;
+}
+
+// Whether this tier's kernel has work to do on a trajectory.
 FN bool is_due(const Launch& launch, i64 group, i64 member) {
-  if (!TANGENT && !BACKWARD) return !launch.pass || *cell<int>(launch, STATUS, group, member) == STIFF;
-  const int stiff = *cell<int>(launch, WAS_STIFF, group, member);
-  if (*cell<int>(launch, STATUS, group, member) != OK) return false;
-  if (stiff > launch.pass && launch.left_over) *launch.left_over = 1;
-  return stiff == launch.pass;
+  if (launch.tier) return *cell<int>(launch, DERIVATIVE ? OWN_TIER : TIER, group, member) == launch.tier;
+  const int tier = DERIVATIVE ? *cell<int>(launch, TIER, group, member) : 0;
+  if (DERIVATIVE && leader()) hand_over(launch, group, member, tier);
+  return !tier;
 }
 
 FN void clear(const Launch& launch, int name, i64 group, i64 member, i64 size) {
@@ -23,20 +31,30 @@ FN void clear(const Launch& launch, int name, i64 group, i64 member, i64 size) {
 }
 
 FN real distance(real time) { return LIBM(fabs)(time); }
+FN bool succeeded(int status) { return status == OK || status == STOPPED; }
 
-// All that changes as a solve goes on. It is what a checkpoint holds.
+// All that changes as a solve goes on, but for the modes.
 struct Progress {
   V s, h, y[D], slope[D];
   V last_error;   // its log2
   V base, count;  // with a fixed step: the last landing, and the steps since
   V next_save, next_stop;
-  I save, stop, attempts, steps, evidence, status;
+  I save, stop, attempts, steps, evidence, status, fired;
   M active, restart;
+  Sizes sizes;
+#if SWITCHED
+  Watch watch;
+  V cut;    // the time at which the next step must end at the latest
+  V delay;  // the tangent of the last act's time
+  M pending, crossing, unstarted;
+#endif
 };
 
 struct Stepper : Progress {
-  V end, sign, rtol, atol[DC];
-  V dt;  // the fixed step, or else the longest one while states rest
+  V end, sign, dt, asked;
+  Tolerances tolerances;
+  I saves_wanted, events_wanted;  // A derivative goes only as far as a solve that failed did.
+  Matrix scratch;
   i64 group, member[W];
   const real* save_times[W];
   real* saved[W];
@@ -65,6 +83,11 @@ struct Stepper : Progress {
     STATES(i, FOLDED) before[D + i] = summary[i];
     fold(w, sign * next_save, before, after, nullptr);
     STATES(i, FOLDED) summary[i] = select(due, after[i], summary[i]);
+#elif SLOPES
+    V rates[D];
+    rhs(w, sign * next_save, values, rates, nullptr);
+    STATES(d, D) rates[d] = keep(status == OK, rates[d]);
+    values = rates;
 #endif
     EACH(l, due) {
       const int index = LANE(save, l);
@@ -75,55 +98,95 @@ struct Stepper : Progress {
     save += ones(due);
   }
 
+  FN M at_stop() const { return (next_stop <= s) & (s < end); }
+
+  FN void pass_stop(const Launch& launch, Weights& w, M due) {
+    EACH(l, due) {
+      load_row(launch, w, l, LANE(stop, l) + 1);
+      LANE(next_stop, l) = time_of(mine(launch, STOPS, l), LANE(stop, l) + 1, launch.stops);
+    }
+    stop += ones(due);
+  }
+
   FN void cross_stops(const Launch& launch, Weights& w, M arrived) {
-    for (M due; any(due = arrived & (next_stop <= s));) {
-      EACH(l, due) {
-        const i64 index = LANE(stop, l);
-        const real* jump = mine(launch, JUMPS, l) + index * D;
-        STATES(d, D) LANE(y[d], l) += jump[d];
-        load_row(launch, w, l, index + 1);
-        LANE(next_stop, l) = time_of(mine(launch, STOPS, l), index + 1, launch.stops);
-      }
-      stop += ones(due);
+    for (M due; any(due = arrived & at_stop());) {
+      EACH(l, due) STATES(d, D) LANE(y[d], l) += mine(launch, JUMPS, l)[i64(LANE(stop, l)) * D + d];
+      pass_stop(launch, w, due);
       restart |= due;
     }
   }
 
-  FN void finish(const Launch& launch, M done) {
+  // The tier that takes over from a lane that has ended so, or 0.
+  FN static int next_tier(const Launch& launch, int status) {
+    const int tier = launch.tier + (status == STIFF ? 1 : launch.methods);
+    return status < 0 && tier < launch.tiers ? tier : 0;
+  }
+
+  FN void finish(const Launch& launch, const Weights& w, M done) {
     active &= no(done);
-    if (!BACKWARD && leader()) EACH(l, done) {
+    // After a stop, every later save holds the last state.
+    if (EVENTS && !BACKWARD) for (M due; any(due = done & (status == STOPPED) & (next_save < INFINITE));) emit(launch, w, due, y);
+    if (leader()) EACH(l, done) {
+      const int why = LANE(status, l), tier = next_tier(launch, why);
+      if (tier || !DERIVATIVE) hand_over(launch, group, member[l], tier ? tier : launch.tier);
+      if (BACKWARD) continue;
 #if FOLDED
       STATES(i, FOLDED) saved[l][i] = LANE(summary[i], l);
 #else
-      const i64 reached = LANE(save, l);
-      NO_UNROLL for (i64 i = reached * DC; i < launch.saves * DC; ++i) saved[l][i] = NOT_A_NUMBER;
-#endif
-      if (!TANGENT) {
-        *mine<int>(launch, STATUS, l) = LANE(status, l);
-        *mine<int>(launch, STEPS, l) = LANE(steps, l);
-        *mine<int>(launch, ATTEMPTS, l) = LANE(attempts, l);
-        *mine<int>(launch, WAS_STIFF, l) = launch.pass;
-        if (LANE(status, l) == STIFF && launch.left_over) *launch.left_over = 1;
+      // A tangent is zero where the solve has failed, and NaN where it alone has.
+      const i64 reached = LANE(save, l), wanted = TANGENT ? LANE(saves_wanted, l) : launch.saves;
+      NO_UNROLL for (i64 i = (reached < wanted ? reached : wanted) * DC; i < launch.saves * DC; ++i) {
+        saved[l][i] = i < wanted * DC ? NOT_A_NUMBER : 0;
       }
+#endif
+      if (TANGENT && EVENTS) NO_UNROLL for (i64 i = LANE(fired, l) * (DC + 2); i < LANE(events_wanted, l) * (DC + 2); ++i) {
+        mine(launch, LOG, l)[i] = NOT_A_NUMBER;
+      }
+      if (TANGENT) continue;
+      *mine<int>(launch, STATUS, l) = why == SLIDES ? STEP_TOO_SMALL : why;
+      *mine<int>(launch, STEPS, l) = LANE(steps, l), *mine<int>(launch, ATTEMPTS, l) = LANE(attempts, l);
+      *mine<int>(launch, SAVED, l) = LANE(save, l), *mine<int>(launch, FIRED, l) = LANE(fired, l);
     }
   }
 
-  // Starts the lanes in `fresh` on the trajectories that `member` names. Unless they are `NEW`, the
-  // limit for states at rest is known, and a GPU is spared the registers that finding it takes.
-  template <bool NEW = true> FN void start(const Launch& launch, Weights& w, M fresh) {
+  // How much of a solve its derivative needs.
+  FN void read_wanted(const Launch& launch, int l) {
+    int saves = *mine<int>(launch, SAVED, l), events = launch.table[LOG].data ? *mine<int>(launch, FIRED, l) : 0;
+    if (BACKWARD && !succeeded(*mine<int>(launch, STATUS, l))) {
+      // A loss that leaves out what failed gives it no cotangent, or NaN.
+      const auto counts = [](const real* row, int length) {
+        real size = 0;
+        for (int i = 0; i < length; ++i) size += LIBM(fabs)(row[i]);
+        return size > 0;
+      };
+      while (saves && !counts(saved[l] + i64(saves - 1) * DC, DC)) --saves;
+      while (events && !counts(mine(launch, LOG, l) + i64(events - 1) * (DC + 2), DC + 1)) --events;
+    }
+    LANE(saves_wanted, l) = saves, LANE(events_wanted, l) = events;
+  }
+
+  FN M has_enough(const Launch& launch) const {
+    if (!DERIVATIVE) return M{};
+    return (saves_wanted < all_int(int(launch.saves))) & (save >= saves_wanted) & (fired >= events_wanted);
+  }
+
+  // Starts the lanes in `fresh` on the trajectories that `member` names.
+  FN void start(const Launch& launch, Weights& w, M fresh) {
     EACH(l, fresh) {
       const real *y0 = mine(launch, Y0, l), *control = mine(launch, CONTROL, l);
       STATES(d, D) LANE(y[d], l) = y0[d];
 #if FOLDED
       STATES(i, FOLDED) LANE(summary[i], l) = y0[D + i];
 #endif
-      STATES(d, DC) LANE(atol[d], l) = control[2 + d];
-      LANE(rtol, l) = control[0];
+      STATES(d, DC) LANE(tolerances.atol[d], l) = control[3 + d];
+      LANE(tolerances.rtol, l) = control[0];
       if (FIXED) LANE(dt, l) = control[1];
+      if (D > DC) LANE(tolerances.tangent_rtol, l) = control[2];
       save_times[l] = mine(launch, SAVES, l), saved[l] = mine(launch, YS, l);
       LANE(end, l) = save_times[l][launch.saves - 1];
       LANE(next_save, l) = time_of(save_times[l], 0, launch.saves);
       if (HAS_STOPS) LANE(next_stop, l) = time_of(mine(launch, STOPS, l), 0, launch.stops);
+      if (DERIVATIVE) read_wanted(launch, l);
       w.load_own(l, mine(launch, OWN, l));
       load_row(launch, w, l, 0);
     }
@@ -134,118 +197,158 @@ struct Stepper : Progress {
     s = keep(old, s), base = keep(old, base), count = keep(old, count);
     last_error = keep(old, last_error);
     const I none = all_int(0);
-    save = select(fresh, none, save), stop = select(fresh, none, stop);
+    save = select(fresh, none, save), stop = select(fresh, none, stop), fired = select(fresh, none, fired);
     attempts = select(fresh, none, attempts), steps = select(fresh, none, steps);
     evidence = select(fresh, none, evidence);
+    sizes.reset(fresh);
     active |= fresh;
     for (M due; any(due = fresh & (next_save <= 0));) emit(launch, w, due, y);
-    if (HAS_STOPS) cross_stops(launch, w, fresh & (end > 0));
-    M stiff = {};
-    const M broken = fresh & no(first_step<NEW>(launch, w, fresh, stiff));
-    const I outcome = select(broken, all_int(NOT_FINITE), select(stiff, all_int(STIFF), all_int(OK)));
-    status = select(fresh, outcome, status);
+    const M moves = fresh & (end > 0) & no(has_enough(launch));
+    V probe = all(real(0));
+    STATES(d, DC) gather(probe, y[d], all(real(0)));
+    M broken = fresh & no(probe == 0);
+#if SWITCHED
+    // The first act reads the modes, and the first step waits for it.
+    GUARD(j) {
+      watch.slack[j] = select(fresh, all(-INFINITE), watch.slack[j]);
+      watch.due[j] = keep(old, watch.due[j]), watch.idle[j] = keep(old, watch.idle[j]);
+    }
+    MODE(j) w.held[j] = select(fresh, all(real(j < GUARDS ? 1 : j < 3 * GUARDS ? 0 : -1)), w.held[j]);
+    cut = select(fresh, all(INFINITE), cut), delay = keep(old, delay);
+    pending |= fresh, unstarted |= fresh, crossing &= old;
+#else
+    if (HAS_STOPS) cross_stops(launch, w, moves);
+    broken |= moves & no(first_step(w, fresh));
     // A backward pass needs the first slope on its tape, so it takes that slope again.
     restart = BACKWARD ? restart | fresh : restart & old;
-    finish(launch, broken | stiff | (fresh & no(end > 0)));
+#endif
+    status = select(fresh, select(broken, all_int(NOT_FINITE), all_int(OK)), status);
+    finish(launch, w, broken | (fresh & no(moves)));
   }
 
   // Sets the first slope, and a step from the time scale that two slopes show. Neither the units
-  // of time nor those of the state change the result. Returns whether the start is finite.
-  template <bool NEW> FN M first_step(const Launch& launch, const Weights& w, M fresh, M& stiff) {
+  // of time nor those of the state change the result. Returns whether the slope is finite.
+  FN M first_step(const Weights& w, M fresh) {
+    const V rtol = tolerances.rtol, *atol = tolerances.atol;
     V f[2][D], point[D], memo[MEMO + 1], scale[DC];
-    V size = all(real(1)), rate = all(real(0)), bend = rate, probe = rate, state_probe = rate, trial = rate;
+    V size = all(real(1)), rate = all(real(0)), bend = rate, probe = rate, trial = rate;
     STATES(d, D) point[d] = y[d];
     // A state that starts at zero would show a time scale of nothing, and waste steps. So each is
     // taken to be as many times its `atol` as the largest is.
     V largest = rate;
     STATES(d, DC) largest = at_least(largest, rough_ratio(m_abs(y[d]), atol[d]));
     largest = at_most(largest, all(1 / EPS / EPS));
-    Probe rest;
-    // One loop serves every purpose, since each call of the model is a copy of it.
-    NO_UNROLL for (int i = 0; i < 2 + PROBES; ++i) {
-      rhs(w, i == 1 ? sign * trial : all(real(0)), point, f[1], memo);
-      if (i == 1) {
-        STATES(d, DC) bend = at_least(bend, rough_ratio(m_abs(f[1][d] - f[0][d]), scale[d]));
-        if (!MINDS_REST || !NEW || !any(fresh & rest.begin(y, f[0], f[1], trial, rtol, atol))) break;
-      }
-      if (i > 1) rest.turn(f[0], f[1]);
-      if (i > 0) {
-        rest.nudge(y, point);
-        continue;
-      }
+    // One loop serves both slopes, since each call of the model is a copy of it.
+    NO_UNROLL for (int i = 0; i < 2; ++i) {
+      rhs(w, sign * trial, point, f[1], memo);
+      if (i == 1) break;
       STATES(d, D) f[0][d] = f[1][d];
       STATES(d, DC) {
         scale[d] = m_fma(rtol, at_least(m_abs(y[d]), largest * atol[d]), atol[d]);
         size = at_least(size, rough_ratio(m_abs(y[d]), scale[d]));
         rate = at_least(rate, rough_ratio(m_abs(f[0][d]), scale[d]));
         gather(probe, f[0][d], all(real(0)));
-        gather(state_probe, y[d], all(real(0)));
       }
       rate = at_most(rough_ratio(rate, size), all(1 / TINY / 1024));
       trial = select(rate > 0, at_most(rough_ratio(all(real(0.01)), rate), real(1e-3) * end), real(1e-6) * end);
       STATES(d, D) point[d] = m_fma(sign * trial, f[0][d], y[d]);
     }
+    STATES(d, DC) bend = at_least(bend, rough_ratio(m_abs(f[1][d] - f[0][d]), scale[d]));
     rate = at_least(rate, rough_ratio(rough_sqrt(rough_ratio(bend, size)), rough_sqrt(trial)));
     const V step = rough_ratio(rough_exp2(rough_log2(size) * real(-1.0 / ERROR_ORDER)), rate);
     h = select(fresh, at_least(at_most(100 * trial, step), real(1e-3) * trial), h);
-#if MINDS_REST
-    const V longest = rest.longest_step();
-    if (WATCHES && launch.stiff_kernel) stiff = fresh & rest.decays() & (end > real(STEPS_LEFT) * longest);
-    const M affordable = end < real(0.5) * real(launch.max_steps) * longest;
-    if (NEW) dt = select(fresh, select(affordable, longest, all(INFINITE)), dt);
-    h = select(fresh, at_most(h, EARLY * dt), h);
-#endif
     STATES(d, D) slope[d] = select(fresh, f[0][d], slope[d]);
-    return (state_probe == 0) & ((probe == 0) | no(end > 0));
+    return probe == 0;
   }
 
-  // Attempts one step in every active lane. Returns whether any was accepted.
-  FN bool attempt(const Launch& launch, Weights& w, Record record) {
-    V limit = HAS_STOPS ? at_most(end, next_stop) : end;
-    if (!DENSE_ORDER) limit = at_most(limit, next_save);
-    V to = FIXED ? m_fma(count + 1, dt, base) : s + h;
-    const M lands = FIXED ? to >= limit * (1 - 4 * EPS) : m_fma(h, all(real(1.01)), s) >= limit;
-    to = select(lands, limit, to);
-    // The step is the difference of two stored times, so that rounding does not build up.
-    const V size = keep(active, to - s);
-    Step step;
-    step.take(w, {sign * s, sign * size, M(restart & active)}, y, slope, record + HEADING);
+#if SWITCHED
+  FN M land(const Launch&, const Weights&, Step&, Arc&, const V* scale, M accepted, V limit, V& to, V& share);
+  FN void act_on(const Launch&, Weights&, M due, Record);
+  FN M must_act() const { return HAS_STOPS ? pending | at_stop() : pending; }
+#endif
 
-    V scale[DC], probe = all(real(0)), norm = probe;
-    STATES(d, DC) {
-      scale[d] = m_fma(rtol, at_least(m_abs(y[d]), m_abs(step.y1[d])), atol[d]);
-      const V error = rough_ratio(step.error[d], scale[d]);
-      gather(norm, error, error);
-      gather(probe, m_abs(step.y1[d]) + m_abs(step.error[d]), all(real(0)));
+  // One turn in every active lane: a step is attempted, and with switches one act may follow.
+  // Returns whether there is anything to undo.
+  FN bool advance(const Launch& launch, Weights& w, Record record) {
+    bool moved = false;
+#if SWITCHED
+    if (BACKWARD) {
+      record[KIND] = record[ACTED] = all(SKIPPED);
+      MODE(j) record[MODES + j * G + part()] = w.held[j];
     }
+    const M steps = active & no(must_act());
+    if (!FIXED && any(steps & unstarted)) first_step(w, steps & unstarted);
+    unstarted &= no(steps), crossing &= no(steps);
+    if (any(steps)) moved = attempt(launch, w, steps, record);
+    attempts += ones(active & no(steps) & pending);
+    const M acts = active & (status == OK) & must_act();
+    if (any(acts)) act_on(launch, w, acts, record), moved = true;
+    const M arrived = (s >= end) & no(pending);
+#else
+    moved = attempt(launch, w, active, record);
+    const M arrived = s >= end;
+#endif
+    const M tired = attempts >= all_int(int(launch.max_steps)), enough = arrived | has_enough(launch);
+    const M done = active & (enough | tired | (status != OK));
+    if (any(done)) {
+      status = select(done & no(enough) & (status == OK), all_int(STEP_LIMIT), status);
+      finish(launch, w, done);
+    }
+    return moved;
+  }
+
+  // Attempts one step in the lanes `trying`. Returns whether any was accepted.
+  FN bool attempt(const Launch& launch, Weights& w, M trying, Record record) {
+    V limit = HAS_STOPS ? at_most(end, next_stop) : end;
+    if (!INTERPOLATES) limit = at_most(limit, next_save);
+    V to = FIXED ? m_fma(count + 1, dt, base) : s + h;
+    M lands = FIXED ? to >= limit * (1 - 4 * EPS) : m_fma(h, all(real(1.01)), s) >= limit;
+    to = select(lands, limit, to);
+#if SWITCHED
+    lands |= cut < to, to = at_most(to, cut), asked = h;
+#endif
+    // The step is the difference of two stored times, so that rounding does not build up.
+    const V size = keep(trying, to - s);
+    Step step;
+    step.take(w, {sign * s, sign * size, M(restart & trying)}, y, slope, record + HEADING, scratch);
+
+    V scale[D] = {}, probe = all(real(0));
+    STATES(d, DC) gather(probe, m_abs(step.y1[d]) + m_abs(step.error[d]), all(real(0)));
     const M finite = probe == 0;
-    M accepted = active & finite, stuck;
+    M accepted = trying & finite, stuck;
     if (FIXED) {
       accepted &= to > s;
       stuck = no(accepted);
-      base = select(accepted & lands, to, base);
-      count = select(accepted, keep(no(lands), count + 1), count);
     } else {
-      accepted &= norm <= real(DC);
-      adapt(select(finite, norm * (real(1) / DC), all(INFINITE)), size, accepted, lands);
-      if (MINDS_REST && any(active & (dt < INFINITE))) {
-        M still = {};
-        STATES(d, DC) still |= m_abs(step.y1[d] - y[d]) <= STILL * size_of(y[d], rtol, atol[d]);
-        h = select(still, at_most(h, at_most(dt, EARLY * dt + RAMP * to)), h);
-      }
+      const V error = sizes.judge(tolerances, y, step, accepted, s, sign * size, next_save, end, scale);
+      accepted &= error <= 1;
+      adapt(select(finite, error, all(INFINITE)), size, trying, accepted, lands);
       stuck = no(h > m_fma(s, all(2 * EPS), all(TINY)));
     }
-    attempts += ones(active), steps += ones(accepted);
+    attempts += ones(trying);
 
+    const V full = to;
+    Arc arc = {s, to, size, sign, y};
+#if SWITCHED
+    V share;
+    if (any(accepted)) {
+      step.template interpolant<D>(sign * size, arc.terms);
+      accepted &= no(land(launch, w, step, arc, scale, accepted, limit, to, share));
+      lands |= pending;
+    }
+#endif
     const bool moved = any(accepted);
     if (moved) {
       if (BACKWARD) {
-        record[FROM] = s, record[TO] = to;
+        record[FROM] = s, record[TO] = full;
         record[KIND] = keep(accepted, select(restart, all(RESTARTED), all(CONTINUED)));
+#if SWITCHED
+        record[REACHED] = to, record[SHARE] = select(pending, share, all(real(2)));
+#endif
       }
-      if (!BACKWARD || !DENSE_ORDER) emit_due(launch, w, step, accepted, to, size);
+      emit_due(launch, w, step, arc, accepted, to);
 #if WATCHES
-      if (launch.stiff_kernel) {
+      if (launch.methods > 1) {
         const V worth = at_least(all(real(STEPS_LEFT)), TIMES_SPENT * to_real(attempts));
         M slow = accepted & (end - to > worth * size);
         // A long sweep only glances now and then, until it sees something.
@@ -253,29 +356,24 @@ struct Stepper : Progress {
         if (any(slow)) {
           const I change = select(step.pinned(scale), all_int(1), -ones(evidence > 0));
           evidence += select(slow, change, all_int(0));
+          status = select(slow & (evidence >= EVIDENCE), all_int(STIFF), status);
         }
       }
 #endif
-      s = select(accepted, to, s);
+      if (FIXED) base = select(accepted & lands, to, base), count = select(accepted, keep(no(lands), count + 1), count);
+      s = select(accepted, to, s), steps += ones(accepted);
       STATES(d, D) y[d] = select(accepted, step.y1[d], y[d]);
       if (REUSES_SLOPE) STATES(d, D) slope[d] = select(accepted, step.last_slope()[d], slope[d]);
       restart &= no(accepted);
-      if (HAS_STOPS) cross_stops(launch, w, accepted & (s < end));
+      if (HAS_STOPS && !SWITCHED) cross_stops(launch, w, accepted);
     }
-
-    const M arrived = s >= end, tired = attempts >= all_int(int(launch.max_steps));
-    const M stiff = WATCHES ? evidence >= EVIDENCE : M{}, done = active & (arrived | stuck | tired | stiff);
-    if (any(done)) {
-      I why = select(finite, all_int(STEP_TOO_SMALL), all_int(NOT_FINITE));
-      why = select(stiff, all_int(STIFF), select(stuck, why, all_int(STEP_LIMIT)));
-      status = select(done & no(arrived), why, status);
-      finish(launch, done);
-    }
+    stuck &= trying & (s < end);
+    if (any(stuck)) status = select(stuck, select(finite, all_int(STEP_TOO_SMALL), all_int(NOT_FINITE)), status);
     return moved;
   }
 
   // The PI controller, in logarithms.
-  FN void adapt(V squared_error, V size, M accepted, M lands) {
+  FN void adapt(V squared_error, V size, M trying, M accepted, M lands) {
     constexpr real safety = -0.152, shrink = -2.32, grow = 3.32;  // 0.9, 0.2 and 10
     const V error = real(0.5) * rough_log2(squared_error);
     const V retry = m_fma(all(real(-1.0 / ERROR_ORDER)), error, all(safety));
@@ -284,34 +382,24 @@ struct Stepper : Progress {
     const V onward = at_least(smooth, retry - real(0.9));
     const V change = at_most(at_least(select(accepted, onward, retry), all(shrink)), all(grow));
     // Rounding can make a step longer than was asked, and a retry must still shrink.
-    const V next = select(accepted, size, at_most(size, h)) * rough_exp2(change);
+    V next = select(accepted, size, at_most(size, h)) * rough_exp2(change);
     // A step that was cut short to land says little about the next one.
-    h = select(accepted & lands & (size < h), at_least(next, h), next);
+    next = select(accepted & lands & (size < h), at_least(next, h), next);
+    h = SWITCHED ? select(trying, next, h) : next;
     last_error = select(accepted, at_least(error, all(real(-13))), last_error);
   }
 
-  FN void emit_due(const Launch& launch, const Weights& w, const Step& step, M accepted, V to, V size) {
+  // The saves up to `to`, where the state is `step.y1`.
+  FN void emit_due(const Launch& launch, const Weights& w, const Step& step, Arc& arc, M accepted, V to) {
     M due = accepted & (next_save <= to);
     if (!any(due)) return;
-#if DENSE_ORDER
-    V terms[DENSE_ORDER][D], values[D];
-    const bool inside = any(due & (next_save < to));
-    if (inside) step.interpolant(sign * size, terms);
-#endif
+    const bool inside = !BACKWARD && INTERPOLATES && any(due & (next_save < to));
+    if (inside && !SWITCHED) step.template interpolant<D>(sign * arc.size, arc.terms);
     do {
-#if DENSE_ORDER
-      const V theta = (next_save - s) / size;
-      STATES(d, D) {
-        values[d] = step.y1[d];
-        if (!inside) continue;
-        V sum = terms[DENSE_ORDER - 1][d];
-        UNROLL for (int p = DENSE_ORDER - 2; p >= 0; --p) sum = m_fma(sum, theta, terms[p][d]);
-        values[d] = select(next_save < to, m_fma(sum, theta, y[d]), step.y1[d]);
-      }
+      V values[D];
+      const V theta = (next_save - s) / arc.size;
+      STATES(d, D) values[d] = inside ? select(next_save < to, arc.at(d, theta), step.y1[d]) : step.y1[d];
       emit(launch, w, due, values);
-#else
-      emit(launch, w, due, step.y1);
-#endif
     } while (any(due = accepted & (next_save <= to)));
   }
 };

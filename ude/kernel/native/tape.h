@@ -8,17 +8,46 @@ struct Record {
 };
 
 // Every record starts with these. The method's own part follows.
-enum { FROM, TO, KIND, HEADING };
-constexpr real SKIPPED = 0, CONTINUED = 1, RESTARTED = 2;
+enum {
+  FROM, TO, KIND,
+#if SWITCHED
+  REACHED, SHARE,  // the time at which a root ended the step, and its share of the step
+  ACTED, NOW,      // what was done after the step, and when
+  MODES,
+  ACT = MODES + HELD * G,  // the state before the act, and its facts
+  HEADING = ACT + (MOVES ? 3 * DC + 3 : 0)
+#else
+  HEADING
+#endif
+};
+constexpr real SKIPPED = 0, CONTINUED = 1, RESTARTED = 2;  // of KIND
+constexpr real SWITCH = 1, STOP = 2;                       // of ACTED
 
 struct Span {
   V t, h;     // both negative in a backward solve
   M restart;  // the lanes that cannot reuse the last step's final slope
 };
 
+// A step's interpolant, as a function of the share of the step.
+struct Arc {
+  V s, to, size, sign;
+  const V* y;
+  V terms[DENSE_ORDER][D];
+
+  FN V at(int d, V theta) const {
+    V sum = terms[DENSE_ORDER - 1][d];
+    UNROLL for (int p = DENSE_ORDER - 2; p >= 0; --p) sum = m_fma(sum, theta, terms[p][d]);
+    return m_fma(sum, theta, y[d]);
+  }
+  FN V time(V theta) const { return select(theta < 1, at_most(m_fma(theta, size, s), to), to); }
+};
+
 // What is known of the gradient when a step is undone.
 struct Pull {
-  V end[D];    // the cotangent of the state at the step's end, and afterwards at its start
-  V slope[D];  // likewise, of the slope that neighbouring steps share
-  V dense[DENSE_ORDER + 1][D];  // sums of cotangent * theta^p over the saves inside the step
+  V end[DC];    // the cotangent of the state at the step's end, and afterwards at its start
+  V slope[DC];  // likewise, of the slope that neighbouring steps share
+  V dense[DENSE_ORDER + 1][DC];  // sums of cotangent * theta^p over the points inside the step
 };
+
+// Whether any point inside a step is used.
+constexpr bool LOOKS_INSIDE = INTERPOLATES || SWITCHED;

@@ -8,6 +8,7 @@ typedef real Weight;
 
 template <int N> FN V within(int, V x) { return x; }
 FN V total(V x) { return x; }
+FN V lowest(V x) { return x; }
 template <int INDEX, class T> FN V element(const T* x) { return all(x[INDEX]); }
 template <int INDEX> FN void put_element(V* x, V value) { x[INDEX] = value; }
 

@@ -18,6 +18,11 @@ FN V total(V x) {
   return x;
 }
 
+FN V lowest(V x) {
+  UNROLL for (int apart = G / 2; apart; apart /= 2) x = at_most(x, __shfl_xor_sync(WARP, x, apart));
+  return x;
+}
+
 FN V from_part(V x, int part) { return G == 1 ? x : __shfl_sync(WARP, x, part, G); }
 template <int INDEX> FN V element(const V* x) { return from_part(x[INDEX / G], INDEX % G); }
 template <int INDEX> FN void put_element(V* x, V value) {

@@ -19,6 +19,12 @@ FN V total(V x) {
   return all(parts[0]);
 }
 
+FN V lowest(V x) {
+  real least = x[0];
+  UNROLL for (int l = 1; l < WIDTH; ++l) least = x[l] < least ? x[l] : least;
+  return all(least);
+}
+
 template <int INDEX> FN V element(const V* x) { return all(x[INDEX / WIDTH][INDEX % WIDTH]); }
 template <int INDEX> FN void put_element(V* x, V value) { x[INDEX / WIDTH][INDEX % WIDTH] = value[0]; }
 

@@ -6,6 +6,8 @@ depend on which times are saved. The loops never look at the state, so under `vm
 that share their times also share their counters.
 """
 
+from collections.abc import Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import equinox.internal as eqxi
@@ -13,7 +15,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from ude.core.problem import Plan, Problem, Trail
+from ude.core.problem import Path, Plan, Problem, Trail
 from ude.core.solution import Status
 from ude.solving.noise import GENERATOR
 
@@ -31,9 +33,9 @@ class _Point(NamedTuple):
 
 
 def solve_trajectory(
-    plan: Plan, method: Any, problem: Problem[Array], *, watch: bool = False, reverse: bool = False
-) -> tuple[Array, Trail[Array]]:
-    """As `diffrax_parts.solve_trajectory`."""
+    plan: Plan, method: Any, problem: Problem[Array], *, reverse: bool = False
+) -> tuple[Path[Array], Trail[Array]]:
+    """With `reverse`, it has reverse-mode derivatives in place of forward-mode ones."""
     noise, params, dt, dtype = plan.noise, problem.params, problem.control[1], problem.y0.dtype
     assert noise is not None
     shape = noise.jaxpr.out_avals[0].shape[-1:]
@@ -97,4 +99,55 @@ def solve_trajectory(
     status = jnp.where(allowed.all(), Status.OK.value, Status.STEP_LIMIT.value)
     status = jnp.where(finite.all(), status, Status.NOT_FINITE.value).astype(jnp.int32)
     ys = jnp.where((finite & allowed)[:, None], states[places], jnp.nan)
-    return ys, Trail(status, end.steps, end.steps, jnp.int32(0))
+    saved, none = jnp.sum(finite & allowed, dtype=jnp.int32), jnp.int32(0)
+    log = jnp.zeros(plan.path_shapes(count).log, dtype)
+    return Path(ys, log), Trail(status, end.steps, end.steps, none, saved, none)
+
+
+def _with_moving(problem: Problem, tangents: Problem, new: Sequence[Array]) -> Problem[Array]:
+    given, pairs = iter(new), zip(problem.flat(), tangents.flat(), strict=True)
+    return Problem.of([x if tangent is None else next(given) for x, tangent in pairs])
+
+
+def tangent(plan: Plan, method: Any, problem: Problem[Array], tangents: Problem) -> Path[Array]:
+    def solve(*moving: Array) -> Path[Array]:
+        return solve_trajectory(plan, method, _with_moving(problem, tangents, moving))[0]
+
+    moves = [x is not None for x in tangents.flat()]
+    return jax.jvp(solve, *([*compress(x.flat(), moves)] for x in (problem, tangents)))[1]
+
+
+def gradients(
+    plan: Plan,
+    method: Any,
+    given: tuple[Problem[Array], Problem[Array | None]],
+    own: tuple[Problem[bool], Problem[bool]],
+    cotangent: Path[Array],
+    trail: Trail[Array],
+    chosen: Array,
+) -> list[Array]:
+    """As `Adjoint.gradients`. A path that failed is solved only as far as it got."""
+    (problem, probe), n = given, len(chosen)
+    reached = chosen[:, None] & (jnp.arange(cotangent.ys.shape[1]) < trail.saved[:, None])
+    failed = (trail.status != Status.OK.value)[:, None, None]
+    cotangent_ys = jnp.where(
+        reached[..., None] & ~(failed & ~jnp.isfinite(cotangent.ys)), cotangent.ys, 0
+    )
+    reached &= (cotangent_ys != 0).any(axis=(1, 2))[:, None]
+    axes = Problem.of([0 if o else None for o in own[0].flat()])
+    # Trajectories that share their times also share their loops' counters, if none has failed.
+    last = jnp.max(jnp.where(reached, problem.saves, 0), axis=1, keepdims=True)
+    cut = problem._replace(saves=jnp.minimum(problem.saves, last)), axes._replace(saves=0)
+
+    def pull(problem: Problem[Array], axes: Problem) -> list[Array]:
+        def solve(*moving: Array) -> Array:
+            def one(problem: Problem[Array]) -> Array:
+                return solve_trajectory(plan, method, problem, reverse=True)[0].ys
+
+            return jax.vmap(one, (axes,), axis_size=n)(_with_moving(problem, probe, moving))
+
+        moving = compress(problem.flat(), [x is not None for x in probe.flat()])
+        return list(jax.vjp(solve, *moving)[1](cotangent_ys))
+
+    any_failed = eqxi.unvmap_any(failed.any())
+    return jax.lax.cond(any_failed, lambda: pull(*cut), lambda: pull(problem, axes))

@@ -1,0 +1,91 @@
+"""The error test of a step, by the rules of `core/control.py`. Nothing here is differentiated.
+
+Arrays have a row for the states, and then one for their tangent if there is one.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from ude.core import control
+
+
+class Tolerances(NamedTuple):
+    rtol: Array
+    tangent_rtol: Array
+    atol: Float[Array, " d"]
+    follows: bool
+
+
+class Sizes(NamedTuple):
+    peak: Float[Array, "r d"]
+    noisy: Array
+
+
+class Trial(NamedTuple):
+    start: Float[Array, "r d"]
+    middle: Float[Array, "r d"]
+    end: Float[Array, "r d"]
+    error: Float[Array, "r d"]
+    time: Array
+    size: Array
+
+
+def _scale(given: Tolerances, peak: Array, trial: Trial) -> Float[Array, "r d"]:
+    size, tiny = jnp.maximum(jnp.abs(trial.start), jnp.abs(trial.end)), jnp.finfo(peak.dtype).tiny
+    floor = given.atol
+    if given.follows:
+        unit = control.default_tolerances(peak.dtype)[1]
+        floor = unit * jnp.minimum(jnp.maximum(peak[0], size[0]), 1) + tiny
+    scale = given.rtol * size[0] + floor
+    if len(peak) == 1:
+        return scale[None]
+    # A tangent that is small beside the largest needs no finer test than its state gets.
+    reach = jnp.max(peak[1] / jnp.maximum(scale, given.atol))
+    least = jnp.maximum(control.PEAK_SHARE * peak[1], reach * floor)
+    return jnp.stack([scale, given.tangent_rtol * (size[1] + least) + tiny])
+
+
+def _norm(error: Array, scale: Array, trial: Trial) -> Array:
+    """A tangent that is already lost is left out."""
+    ratio = jnp.where(jnp.isfinite(trial.start), error / scale, 0)
+    return jnp.sqrt(jnp.mean(jnp.where(jnp.isnan(ratio), jnp.inf, ratio) ** 2, axis=1).max())
+
+
+def judge(
+    given: Tolerances, sizes: Sizes, trial: Trial, horizon: Array, span: Array
+) -> tuple[Array, Float[Array, "r d"], Sizes]:
+    """The step's error in tolerances, those tolerances, and the sizes so far."""
+    peak = jnp.where(
+        jnp.isfinite(trial.start), jnp.maximum(sizes.peak, jnp.abs(trial.start)), sizes.peak
+    )
+    scale = _scale(given, peak, trial)
+    error = _norm(trial.error, scale, trial)
+    is_state = np.arange(len(peak))[:, None] == 0
+    sized, eps = ~is_state | given.follows, jnp.finfo(peak.dtype).eps
+    if not sized.any():
+        return error, scale, sizes
+
+    brief = control.BRIEF * eps * jnp.maximum(trial.time, eps * span)
+    change, miss = jnp.abs(trial.end - trial.start), jnp.abs(trial.error)
+    most = jnp.where(is_state, given.atol, jnp.inf)
+    rtol = given.tangent_rtol if len(peak) > 1 else given.rtol
+    ahead = jnp.minimum(control.AHEAD, control.PEAK_SHARE * rtol) * horizon / trial.size
+    quickens = jnp.abs(trial.middle - trial.start) <= 0.5001 * change
+    extra = jnp.where(quickens, ahead * jnp.maximum(jnp.abs(trial.end) - peak, 0), 0)
+    extra = jnp.where(trial.size <= brief, most, jnp.minimum(extra, most))
+    scale += jnp.where(sized & (error > 1) & ~jnp.isnan(extra), extra, 0)
+
+    crawls = trial.size < jnp.maximum(control.CRAWL * span, 4 * brief)
+    binds = sized & crawls & (miss > 0.01 * change) & (miss <= scale)
+    binds &= (miss > 0.01 * scale) | (trial.size <= brief)
+    unit = control.default_tolerances(peak.dtype)[1]
+    raised = jnp.minimum(miss * span / trial.size, most)
+    raised /= jnp.where(is_state, unit, control.PEAK_SHARE * given.tangent_rtol)
+    proven = binds & (sizes.noisy >= control.NOISY)
+    peak = jnp.where(proven & jnp.isfinite(raised), jnp.maximum(peak, raised), peak)
+    noisy = jnp.where(proven.any(), 0, sizes.noisy + binds.any())
+    counted = jnp.where(is_state | (trial.size > brief), trial.error, 0)
+    return jnp.where(error > 1, _norm(counted, scale, trial), error), scale, Sizes(peak, noisy)

@@ -1,0 +1,190 @@
+"""Runs an ensemble by `vmap`, in chunks that fit in memory."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import compress
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PyTree
+
+from ude.core.jaxprs import intermediate_size
+from ude.core.problem import STIFF, Operand, Path, Plan, Problem, Trail
+from ude.solving.diffrax import noise_loop
+from ude.solving.diffrax.adjoint import CHECKPOINTS, Adjoint
+from ude.solving.diffrax.stepper import Stepper
+
+_CPU_BUDGET = 2**28  # bytes of working memory; larger chunks only fall out of the caches
+_STAGE_COPIES = 32  # of one evaluation's intermediates, while a step is differentiated
+
+
+def _is_operand(x: Any) -> bool:
+    return isinstance(x, Operand)
+
+
+def _all_own(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: x._replace(own=True), tree, is_leaf=_is_operand)
+
+
+@dataclass(frozen=True)
+class DiffraxEngine:
+    plan: Plan
+    platform: str | None
+    groups: int
+    members: int
+
+    def solve(self, problem: Problem[Operand]) -> tuple[Path[Array], Trail[Array]]:
+        def run(tier: int, chosen: Operand) -> tuple[PyTree, Array]:
+            def one(problem: Problem[Array], chosen: Array) -> tuple:
+                method = self.plan.methods[tier]
+                if self.plan.noise:
+                    return noise_loop.solve_trajectory(self.plan, method, problem)
+                path, trail = Stepper(self.plan, method, problem, watches=self._watches(tier)).run(
+                    chosen
+                )
+                return path, trail._replace(tier=jnp.int32(tier))
+
+            path, trail = self._map(one, problem, chosen)
+            return (path, trail), trail.status == STIFF
+
+        return self._by_tier(run, jnp.zeros((self.groups, self.members), bool), _replace)
+
+    def tangent(
+        self, problem: Problem[Operand], trail: Trail[Operand], tangents: Problem[Operand | None]
+    ) -> Path[Array]:
+        def run(tier: int, chosen: Operand) -> tuple[PyTree, Array]:
+            def one(
+                problem: Problem[Array], trail: Trail, tangents: Problem, chosen: Array
+            ) -> tuple:
+                method, stiff = self.plan.methods[tier], jnp.bool_(False)
+                if self.plan.noise:
+                    path = noise_loop.tangent(self.plan, method, problem, tangents)
+                else:
+                    given = (problem, tangents, (trail.saved, trail.fired))
+                    path, own = Stepper(self.plan, method, *given, watches=self._watches(tier)).run(
+                        chosen
+                    )
+                    stiff = own.status == STIFF
+                reached = jnp.arange(len(path.ys))[:, None] < trail.saved
+                return path._replace(ys=jnp.where(reached, path.ys, 0)), stiff
+
+            return self._map(one, problem, trail, tangents, chosen)
+
+        return self._by_tier(run, trail.tier.value != 0, _replace)
+
+    def cotangent(
+        self,
+        problem: Problem[Operand],
+        trail: Trail[Operand],
+        cotangent: Path[Operand],
+        probe: Problem[Operand | None],
+    ) -> Problem[Operand | None]:
+        wanted = [x is not None for x in probe.flat()]
+        own = tuple(Problem.of([bool(x and x.own) for x in p.flat()]) for p in (problem, probe))
+        kept = list(compress(own[0].flat(), wanted))
+
+        def run(tier: int, chosen: Operand) -> tuple[PyTree, Array]:
+            def chunk(
+                real: Array, given: tuple, cotangent: Path, trail: Trail, chosen: Array
+            ) -> tuple:
+                task = (self.plan, self.plan.methods[tier], given, own, cotangent, trail)
+                if self.plan.noise:
+                    return noise_loop.gradients(*task, chosen & real), chosen & False
+                return Adjoint(*task).gradients(chosen & real, self._watches(tier))
+
+            operands = ((problem, probe), *_all_own((cotangent, trail)), chosen)
+            return self._in_chunks(chunk, problem, operands, (kept, True))
+
+        total = self._by_tier(run, trail.tier.value != 0, lambda _, a, b: a + b)
+        gradients = iter(zip(total, kept, strict=True))
+        return Problem.of([Operand(*next(gradients)) if w else None for w in wanted])
+
+    def _watches(self, tier: int) -> bool:
+        return tier + 1 < len(self.plan.methods)
+
+    def _by_tier(
+        self, run: Callable[[int, Operand], tuple[PyTree, Array]], stiff: Array, merge: Callable
+    ) -> Any:
+        """Runs the explicit method, and then the stiff one where that is needed."""
+        stiff = jnp.broadcast_to(stiff, (self.groups, self.members))
+        result, found = run(0, Operand(~stiff, True))
+        if len(self.plan.methods) == 1 or self.plan.probing:
+            return result
+        stiff |= found
+
+        def take_over() -> PyTree:
+            new = run(1, Operand(stiff, True))[0]
+            return jax.tree.map(lambda a, b: merge(stiff, a, b), new, result)
+
+        return jax.lax.cond(stiff.any(), take_over, lambda: result)
+
+    def _map(self, function: Callable[..., PyTree], *operands: PyTree) -> Any:
+        """Apply a function of one trajectory to all of them."""
+        axes = jax.tree.map(lambda x: 0 if x.own else None, operands, is_leaf=_is_operand)
+
+        def chunk(real: Array, *values: PyTree) -> PyTree:
+            return jax.vmap(function, axes, axis_size=len(real))(*values)
+
+        return self._in_chunks(chunk, operands[0], operands, True)
+
+    def _in_chunks(
+        self,
+        function: Callable[..., PyTree],
+        problem: Problem[Operand],
+        operands: tuple,
+        own: PyTree,
+    ) -> Any:
+        """Apply `function(is real, *values)` to each group, some members at a time.
+
+        Results that are `own` are joined along the members, and the others are summed.
+        """
+        count = max(1, -(-self.members // self._chunk_size(problem)))
+        size = max(1, -(-self.members // count))
+        leaves, tree = jax.tree.flatten(operands, is_leaf=_is_operand)
+        if self.members == 0:
+            leaves = [_one_member(x) for x in leaves]
+
+        def group(*values: Array) -> PyTree:
+            def chunk(members: Array) -> PyTree:
+                parts = [
+                    x[jnp.minimum(members, len(x) - 1)] if leaf.own else x[0]
+                    for x, leaf in zip(values, leaves, strict=True)
+                ]
+                return function(members < self.members, *jax.tree.unflatten(tree, parts))
+
+            def join(is_own: bool, results: PyTree) -> PyTree:
+                def joined(x: Array) -> Array:
+                    return x.reshape(count * size, *x.shape[2:])[: self.members]
+
+                return jax.tree.map(joined if is_own else lambda x: x.sum(0)[None], results)
+
+            return jax.tree.map(
+                join, own, jax.lax.map(chunk, jnp.arange(count * size).reshape(count, size))
+            )
+
+        values = [x.value if len(x.value) > 1 else x.value[0] for x in leaves]
+        if self.groups == 1:
+            return jax.tree.map(lambda x: x[None], group(*values))
+        axes = [0 if len(x.value) > 1 else None for x in leaves]
+        return jax.vmap(group, axes, axis_size=self.groups)(*values)
+
+    def _chunk_size(self, problem: Problem[Operand]) -> int:
+        field = self.plan.field
+        saved = (problem.saves.value.shape[-1] + self.plan.max_events) * (field.size + 2)
+        numbers = _STAGE_COPIES * intermediate_size(field.jaxpr) + 4 * saved
+        numbers += CHECKPOINTS * (12 * field.size + 48)
+        budget = _CPU_BUDGET
+        if self.platform != "cpu":
+            budget = (jax.devices()[0].memory_stats() or {}).get("bytes_limit", 2**33) // 2
+        return max(1, budget // (numbers * field.dtype.itemsize * max(1, self.groups)))
+
+
+def _replace(chosen: Array, new: Array, old: Array) -> Array:
+    return jnp.where(chosen.reshape(*chosen.shape, *[1] * (new.ndim - 2)), new, old)
+
+
+def _one_member(x: Operand) -> Operand:
+    """An empty ensemble is traced with one member of zeros, whose result is cut off."""
+    groups, _, *core = x.value.shape
+    return x._replace(value=jnp.zeros((groups, 1, *core), x.value.dtype)) if x.own else x

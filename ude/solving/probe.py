@@ -1,0 +1,71 @@
+"""The probe: one tangent of all that wants a gradient, which reverse mode holds to the tolerance.
+
+Error control sees only the sum of its parts' effects. So each part is sized to move the states by
+about their own size, and none hides another.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from ude.core.control import default_tolerances, scattered
+from ude.core.jaxprs import all_equations
+from ude.core.problem import Operand, Plan, Problem
+
+_WEIGHTS = 16  # An array with this many numbers is taken for a network's, whose units are 1.
+_BOOST = 100  # A small parameter's effect is the one that the states' own errors cannot show.
+
+
+def probe(plan: Plan, problem: Problem[Operand], wanted: Problem[bool]) -> Problem[Operand | None]:
+    y0, atol = problem.y0, problem.atol
+    size = jnp.abs(y0.value) + atol.value / default_tolerances(plan.field.dtype)[1]
+    sizes = {"y0": Operand(size, y0.own or atol.own)}
+    sizes["jumps"] = sizes["y0"]._replace(value=size[:, :, None])
+    found = []
+    for i, (x, is_wanted) in enumerate(zip(problem.flat(), wanted.flat(), strict=True)):
+        if not is_wanted:
+            found.append(None)
+            continue
+        shape, dtype = x.value.shape[2:], x.value.dtype
+        pattern = jnp.asarray(scattered(shape, dtype, 101 * i)[None, None])
+        name = Problem._fields[min(i, len(problem.tables()))]
+        if name in sizes:
+            found.append(sizes[name]._replace(value=sizes[name].value * pattern))
+        elif name == "params" and math.prod(shape) < _WEIGHTS and not plan.fixed:
+            found.append(Operand(_reach(plan, problem, size, i) * pattern, True))
+        else:
+            scale = {"params": math.prod(shape[1:]) ** -0.5, "rows": 1, "stops": 0}[name]
+            found.append(Operand(scale * pattern, False))
+    return Problem.of(found)
+
+
+def _reach(plan: Plan, problem: Problem[Operand], size: Array, index: int) -> Array:
+    """A parameter's own size; or, if it is small, the change that would matter, up to 1.
+
+    So an amplitude of 0 or 1e-12 is probed with 1, and a constant of 1e-9 mol with 1e-9.
+    """
+    place = index - len(problem.tables())
+    value = jnp.abs(problem.params[place].value)
+    fragile = ("while", "callback")  # These may not end, or may raise, away from the path.
+    if any(
+        word in eqn.primitive.name for eqn in all_equations(plan.field.jaxpr) for word in fragile
+    ):
+        return jnp.maximum(value, 1)
+
+    def effect(size: Array, y0: Array, saves: Array, rows: Array, *params: Array) -> Array:
+        def change(moved: Array) -> Array:
+            given = (*params[:place], moved, *params[place + 1 :])
+            rates = plan.field(0.37 * saves[-1], y0, rows[-1], given)
+            return saves[-1] * jnp.sum(rates / size * scattered(y0.shape, y0.dtype))
+
+        return jnp.abs(jax.grad(change)(params[place]))
+
+    values = [size, *(x.value for x in (problem.y0, problem.saves, problem.rows, *problem.params))]
+    lead = [x.shape[:2] for x in values]
+    for axis in (1, 0):
+        axes = [0 if n[axis] != 1 else None for n in lead]
+        effect = jax.vmap(effect, axes, axis_size=next((n[axis] for n in lead if n[axis] != 1), 1))
+    single = (jnp.squeeze(x, [a for a in (0, 1) if x.shape[a] == 1]) for x in values)
+    return jnp.fmax(value, jnp.fmin(_BOOST / effect(*single), 1)).astype(value.dtype)

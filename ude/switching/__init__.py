@@ -1,0 +1,1 @@
+"""A traced model as a hybrid system: smooth within a mode, with guards that end the mode."""
