@@ -39,6 +39,7 @@ def test_the_generated_cuda_compiles(width, depth, method, architecture, lorenz_
     except Unsupported as error:
         pytest.skip(str(error))
     sources = set()
+    monkeypatch.setattr(runtime, "_kernels", {})
     monkeypatch.setattr(runtime, "obstacle", lambda platform: None)
     monkeypatch.setattr(runtime, "register", lambda source, cuda: sources.add(source) or 1)
     monkeypatch.setattr(engine, "_kernels", engine._kernels.__wrapped__)

@@ -38,11 +38,13 @@ def from_python(word, folder):
 @pytest.mark.parametrize("platform", ["cpu", "cuda"])
 @pytest.mark.parametrize("make", [from_config, from_python])
 def test_the_generated_source_does_not_depend_on_names(make, platform, tmp_path, monkeypatch):
+    monkeypatch.setattr(engine, "_kernels", engine._kernels.__wrapped__)
+
     def sources(word):
         found, (model, y0) = set(), make(word, tmp_path)
+        monkeypatch.setattr(runtime, "_kernels", {})
         monkeypatch.setattr(runtime, "obstacle", lambda platform: None)
         monkeypatch.setattr(runtime, "register", lambda source, cuda: found.add(source) or 1)
-        monkeypatch.setattr(engine, "_kernels", engine._kernels.__wrapped__)
 
         def total(y0):
             ys = ude.solve(model, y0, [0, 1], engine="fused", method="tsit5").ys

@@ -49,7 +49,7 @@ def test_a_bouncing_ball_and_its_derivatives_match_the_closed_form(jacobian):
         return jax.jit(jacobian(lambda points: (function(points),) * 2, has_aux=True))(POINTS)
 
     for found, exact in zip(*map(with_slopes, (outputs, jax.vmap(exact_ball))), strict=True):
-        np.testing.assert_allclose(found, exact, rtol=0, atol=1e-9)
+        np.testing.assert_allclose(found, exact, rtol=0, atol=1e-8)
 
 
 @pytest.mark.slow

@@ -220,3 +220,236 @@ def check(case, engine, jacobians=(jax.jacfwd, jax.jacrev), **options):
 @pytest.mark.parametrize("name", CASES | KINDRED | OTHERS)
 def test_values_and_both_derivatives(name, engine):
     check((CASES | KINDRED | OTHERS)[name], engine, method="tsit5")
+
+
+@pytest.mark.parametrize("method", ["rodas5p", "dopri8", None])
+@pytest.mark.parametrize("name", ["where", "pulse", "dry friction", "parameter at zero"])
+def test_every_method_lands_on_a_switch(name, method, engine):
+    check(CASES[name], engine, method=method)
+
+
+def test_a_fixed_step_lands_on_a_switch(engine):
+    check(CASES["where"]._replace(tolerance=1e-9), engine, dt=0.3)
+
+
+def test_an_ensemble_slides_and_stops_as_each_of_its_members_does(engine):
+    frictions = np.array([0.15, 0.0, 2.0, 0.3])
+
+    def ends(frictions):
+        y0s = np.tile([1.0, 0], (4, 1))
+        options = {"engine": engine, "method": "tsit5"}
+        ys = ude.solve_ensemble(block, y0s, [0, 20], frictions[:, None], **options).ys[:, -1, 0]
+        return ys.sum(), ys
+
+    slopes, ys = jax.jit(jax.grad(ends, has_aux=True))(frictions)
+    np.testing.assert_allclose(ys, [-0.1, np.cos(20), 1, -0.2], atol=1e-5)
+    np.testing.assert_allclose(slopes, [6, 1 - 13 * np.cos(20), 0, -4], atol=1e-4)
+
+
+def test_a_dose_frees_a_block_and_times_have_derivatives(engine):
+    """It stops at t = 1, is kicked at `when`, and stops again. The last save finds it at rest."""
+
+    def travel(p):
+        when, kick, early, late = p
+        doses = ude.Doses(when[None], kick * np.array([[0, 1.0]]))
+        sol = ude.solve(
+            lambda t, y, _: jnp.stack([y[1], -jnp.sign(y[1])]),
+            np.array([0, 1.0]),
+            jnp.stack([0, early, late]),
+            doses=doses,
+            engine=engine,
+            method="tsit5",
+        )
+        return sol.ys[1:].ravel()
+
+    def exact(p):
+        when, kick, early, _ = p
+        since = early - when
+        return jnp.stack([0.5 + kick * since - since**2 / 2, kick - since, 0.5 + kick**2 / 2, 0])
+
+    p = jnp.array([2.0, 3.0, 3.0, 9.0])
+    for jacobian in (jax.jacfwd, jax.jacrev):
+        np.testing.assert_allclose(jax.jit(jacobian(travel))(p), jacobian(exact)(p), atol=1e-8)
+
+
+@pytest.mark.parametrize(
+    ("n", "dtype", "power"),
+    [
+        (0.1, "float64", lambda y, n: jnp.maximum(y, 0) ** n),
+        (0.3, "float32", lambda y, n: y**n),
+        (0.5, "float64", lambda y, n: jnp.where(y > 0, jnp.sqrt(abs(y)), 0)),
+        (0.7, "float32", lambda y, n: jnp.sign(y) * abs(y) ** n),
+    ],
+)
+def test_a_tank_that_runs_dry_forgets_its_past(n, dtype, power, engine):
+    ts = np.arange(9) / 2
+
+    def total(k):
+        def model(t, y, k):
+            return -k * power(y, n)
+
+        return ude.solve(model, np.ones((), dtype), ts, k, engine=engine, method="tsit5").ys.sum()
+
+    left = np.maximum(1 - (1 - n) * ts, 0)
+    for jacobian in (jax.jacfwd, jax.jacrev):
+        found = jax.jit(jacobian(total))(1.0)
+        assert found == pytest.approx(np.sum(-ts * left ** (n / (1 - n))), rel=1e-3)
+
+
+def test_a_root_at_zero_has_its_true_derivative(engine):
+    """A fall from rest, against a drag of c |v| v. Its speed is tanh(sqrt(c) t) / sqrt(c)."""
+    case = Case(
+        lambda t, v, c: np.array([0, 1.0]) - c * jnp.linalg.norm(v) * v,
+        np.zeros(2),
+        [0, 2],
+        0.5,
+        lambda c: jnp.stack([0, jnp.tanh(2 * jnp.sqrt(c)) / jnp.sqrt(c)]),
+    )
+    check(case, engine, [jax.jacfwd], method="tsit5")
+    check(case, engine, [jax.jacrev], method="rodas5p")
+
+
+def test_a_stiff_method_sees_a_spring_at_rest_swing(engine):
+    def swing(a):
+        return a * jnp.stack([(1 - np.cos(50)) / 25, np.sin(50) / 5])
+
+    def spring(t, y, a):
+        return jnp.stack([y[1], a - 25 * y[0]])
+
+    check(Case(spring, np.zeros(2), [0, 10], 0.0, swing), engine, method="rodas5p")
+
+
+@pytest.mark.parametrize("others", [1, 24])
+def test_a_tiny_state_is_held_to_its_own_size(others, engine):
+    def model(t, y, _):
+        return jnp.append(-0.01 * y[:-1], 1e-9 * y[0] * jnp.cos(5 * t) - y[-1])
+
+    def end(y0):
+        return ude.solve(model, y0, [0, 10], engine=engine, method="tsit5").ys[-1, -1]
+
+    exact = 1e-9 * ((np.exp((5j - 0.01) * 10) - np.exp(-10)) / (5j + 0.99)).real
+    found = jax.jit(jax.vmap(end))(np.append(np.ones(others), 0)[None])
+    assert found[0] == pytest.approx(exact, rel=1e-4, abs=0)
+
+
+def test_a_state_of_mere_rounding_errors_does_not_stall_a_solve(engine):
+    def model(t, y, k):
+        return jnp.stack([k * jnp.cos(t), (y[0] + 0.1) * 3 - 3 * y[0] - 0.3])
+
+    def end(k):
+        sol = ude.solve(model, np.array([1.0, 0]), [0, 10], k, engine=engine, method="tsit5")
+        return sol.ys[-1, 0], sol
+
+    slope, sol = jax.jit(jax.grad(end, has_aux=True))(1.0)
+    assert sol.ok and sol.steps < 1000 and abs(sol.ys[-1, 1]) < 1e-13
+    assert slope == pytest.approx(np.sin(10), rel=1e-5)
+
+
+def test_the_saves_before_a_blow_up_keep_their_derivatives(engine):
+    def ys(k):
+        options = {"engine": engine, "method": "tsit5"}
+        return ude.solve(lambda t, y, k: k * y * y, 1.0, [0, 0.5, 2], k, **options).ys
+
+    for jacobian in (jax.jacfwd, jax.jacrev):
+        np.testing.assert_allclose(jax.jit(jacobian(ys))(1.0), [0, 2, 0], rtol=1e-5)
+
+
+@pytest.mark.parametrize("activation", [jax.nn.relu, jax.nn.leaky_relu])
+def test_the_gradient_through_kinks_converges_as_a_smooth_one_does(activation, engine):
+    net = eqx.nn.MLP(2, 2, 16, 1, activation=activation, key=jax.random.key(0))
+    ts, y0 = np.linspace(0, 12, 7), np.array([0.5, 2.0])
+
+    def model(t, y, bias):
+        shifted = eqx.tree_at(lambda net: net.layers[0].bias, net, bias)
+        return y * jnp.stack([1.3 - y[1], y[0] - 1.8]) + 0.3 * shifted(y - 1.5)
+
+    def loss(bias, rtol):
+        options = {"rtol": rtol, "atol": rtol / 100, "engine": engine, "method": "tsit5"}
+        return ude.solve(model, y0, ts, bias, **options).ys.sum()
+
+    bias, way = net.layers[0].bias, np.random.default_rng(0).normal(size=16)
+    rate = jax.jit(model)
+    ends = [
+        solve_ivp(rate, (0, 12), y0, "DOP853", ts, args=(bias + h * way,), rtol=1e-13, atol=1e-13)
+        for h in (1e-4, -1e-4, 2e-4, -2e-4)
+    ]
+    exact = np.array([8, -8, -1, 1]) @ [end.y.sum() for end in ends] / 12e-4
+    gradient = jax.jit(jax.grad(loss))
+    finest = gradient(bias, 1e-12)
+    assert finest @ way == pytest.approx(exact, rel=2e-5)  # SciPy steps over the kinks
+    for rtol in (1e-4, 1e-6, 1e-8):
+        assert np.linalg.norm(gradient(bias, rtol) - finest) < 30 * rtol * np.linalg.norm(finest)
+
+
+def test_bad_times_under_jit_get_a_status():
+    @jax.jit
+    def status(ts, when):
+        doses = ude.Doses(when, np.array([1.0, 0], np.float32))
+        return ude.solve(lambda t, y, _: -y, np.float32(1), ts, doses=doses).status
+
+    early, late = np.float32([0, 60]), np.float32([1.7e9, 1.7e9 + 60])
+    assert status(early, np.float32([1, -1])) == ude.Status.OK  # a dose of nothing is padding
+    assert status(early, np.float32([-1, 1])) == ude.Status.BAD_TIMES
+    assert status(late, late) == ude.Status.BAD_TIMES
+    with pytest.raises(ude.InputError, match="float32, too coarse"):
+        ude.solve(lambda t, y, _: -y, 1.0, late)
+
+
+def test_a_global_that_only_a_derivative_rule_reads_is_seen(engine):
+    slope = [1.0]
+
+    @jax.custom_jvp
+    def same(x):
+        return x
+
+    same.defjvp(lambda primals, tangents: (primals[0], slope[0] * tangents[0]))
+
+    def model(t, y, k):
+        return same(k)
+
+    for slope[0] in (1.0, 3.0):
+        found = jax.grad(lambda k: ude.solve(model, 0.0, [0, 2], k, dt=1, engine=engine).ys[-1])
+        assert found(1.0) == pytest.approx(2 * slope[0])
+
+
+def piecewise(xp, t, y, p):
+    """Sums of terms that jump on a state, jump in time or bend, over a stable linear part."""
+    normals, levels, heights = p[:6].reshape(3, 2), p[6:9], p[9:21].reshape(6, 2)
+    gaps = normals @ y - levels
+    terms = [
+        xp.where(gaps[0] > 0, y[1], 1.0),
+        xp.sign(gaps[1]),
+        xp.maximum(gaps[2], 0),
+        xp.where((t > 3 + p[21]) & (t < 3.5 + p[21]), 1.0, 0.0),
+        xp.floor(t / 2 + p[22]),
+        xp.abs(y[0] * y[1]),
+    ]
+    return xp.stack([3 * y[1], -3 * y[0]]) - 0.1 * y + 0.2 * xp.stack(terms) @ heights
+
+
+def test_random_piecewise_models_match_finite_differences_of_scipy(engine):
+    rng, y0, ts = np.random.default_rng(0), np.array([2.0, 0]), np.array([0, 2.2, 6])
+    ps = rng.uniform(-1, 1, (12, 23)) * np.where((np.arange(23) - 6) // 3 == 0, 0.3, 1)
+    ways = rng.normal(size=ps.shape)
+
+    def scipy(p):
+        def rate(t, y):
+            return piecewise(np, t, y, p)
+
+        options = {"rtol": 1e-12, "atol": 1e-12, "max_step": 0.1}
+        return solve_ivp(rate, (0, 6), y0, "DOP853", ts, **options).y.sum()
+
+    def total(p):
+        def model(t, y, p):
+            return piecewise(jnp, t, y, p)
+
+        return ude.solve(model, y0, ts, p, rtol=1e-9, engine=engine, method="tsit5").ys.sum()
+
+    ends = np.array(
+        [[scipy(p + h * w) for h in (1e-5, -1e-5)] for p, w in zip(ps, ways, strict=True)]
+    )
+    values, gradients = jax.jit(jax.vmap(jax.value_and_grad(total)))(ps)
+    slopes = jax.jit(jax.vmap(lambda p, way: jax.jvp(total, (p,), (way,))[1]))(ps, ways)
+    np.testing.assert_allclose(values, ends.mean(axis=1), atol=1e-6)
+    for found in (slopes, np.sum(gradients * ways, axis=1)):
+        np.testing.assert_allclose(found, (ends[:, 0] - ends[:, 1]) / 2e-5, rtol=1e-4, atol=1e-4)

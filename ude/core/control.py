@@ -18,11 +18,9 @@ from typing import Any
 
 import numpy as np
 
-PEAK_SHARE = 0.01
-"""Of `rtol` times a tangent's largest size, which is its absolute tolerance."""
-
 AHEAD = 1e-8
-"""The most, as a share of the size ahead, that the error of a growing entry may be."""
+"""The most, as a share of the size ahead, that the error of a growing entry may be. With a tight
+`rtol`, it is a hundredth of that."""
 
 BRIEF = 32
 """In roundings of the time, a step that is too short to be worth cutting for a small entry."""

@@ -90,7 +90,7 @@ def kernel_source(variant: Variant, method: str, target: Target) -> str:
     reals = {
         "PINNED": stiffness.PINNED,
         "UNIT_ATOL": control.default_tolerances(field.dtype)[1],
-        **_constants(control, "PEAK_SHARE AHEAD CRAWL"),
+        **_constants(control, "AHEAD CRAWL"),
     }
     stepping = ["tape.h", *["lu.h"] * (family == "rosenbrock"), f"{family}.h", "accuracy.h"]
     stepping += ["roots.h", "stepper.h", "switches.h"] if switched else ["stepper.h"]

@@ -251,11 +251,14 @@ def _twins(hybrid: Hybrid, at: _Reading, leader: Array) -> Array:
 
 
 def _reset(hybrid: Hybrid, at: Point, fired: Array) -> Array:
-    """A `switch` keeps the NaN of a reset that is not chosen out of the derivatives."""
+    """A `switch` keeps the NaN of a reset that is not chosen out of the derivatives.
+
+    Without the checkpoint, a reset's constant indices would pass through it as run-time values.
+    """
     if not any(event.reset for event in hybrid.events):
         return at.y
     resets = [None, *(event.reset for event in hybrid.events)]
-    branches = [(lambda at, f=f: f(*at)) if f else (lambda at: at.y) for f in resets]
+    branches = [jax.checkpoint(lambda at, f=f: f(*at)) if f else (lambda at: at.y) for f in resets]
     which = jnp.where(fired < 0, 0, fired - hybrid.switches + 1).astype(jnp.int32)
     return jax.lax.switch(which, branches, at)
 
@@ -350,13 +353,10 @@ def carry(
     Only the derivatives mean anything. `delay` is zero, and its derivative is that of the time of
     the last act or of the stop. `at` and `mode` are as the act found them.
     """
-
-    def margin(at: Point) -> Array:
-        value = hybrid.pick(hybrid.held(at, mode)[1], facts.guard)
-        return (jax.lax.stop_gradient(value) - value) / facts.rate
-
+    margin, rooted = hybrid.pick(hybrid.held(at, mode)[1], facts.guard), facts.guard >= 0
     # By the implicit function theorem, the root moves by -d(margin) / its rate.
-    delay = jax.lax.cond(facts.guard >= 0, margin, lambda _: delay, at)
+    root = (jax.lax.stop_gradient(margin) - margin) / jnp.where(rooted, facts.rate, 1)
+    delay = jnp.where(rooted, root, delay)
     moved = at._replace(time=at.time + delay, y=at.y + facts.before * delay)
     # Rates that do not change must cancel exactly, since a path that runs dry has a vast delay.
     y = at.y + (facts.before - facts.after) * delay

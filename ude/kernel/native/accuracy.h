@@ -45,9 +45,8 @@ struct Sizes {
       const V* top = peak + DC - FIRST_SIZED;
       STATES(d, DC) reach = at_least(reach, rough_ratio(top[d], at_least(scale[d], t.atol[d])));
       STATES(d, DC) {
-        const V size = at_least(m_abs(y[DC + d]), m_abs(step.y1[DC + d]));
-        const V least = at_least(PEAK_SHARE * top[d], reach * floor[d]);
-        scale[DC + d] = m_fma(t.tangent_rtol, size + least, all(TINY));
+        const V size = at_least(at_least(top[d], m_abs(step.y1[DC + d])), reach * floor[d]);
+        scale[DC + d] = m_fma(t.tangent_rtol, size, all(TINY));
       }
     }
     V error = norm(step.error, scale, y);
@@ -56,7 +55,7 @@ struct Sizes {
     const M hard = active & no(error <= 1), crawls = active & (size < at_least(CRAWL * span, 4 * brief));
     if (!any(hard | crawls)) return error;
 
-    const V ahead = at_most(all(AHEAD), PEAK_SHARE * (D > DC ? t.tangent_rtol : t.rtol)) * rough_ratio(horizon, size);
+    const V ahead = at_most(all(AHEAD), real(0.01) * (D > DC ? t.tangent_rtol : t.rtol)) * rough_ratio(horizon, size);
     M rough = {};
     STATES(i, SIZED) {
       const int d = FIRST_SIZED + i;
@@ -69,7 +68,7 @@ struct Sizes {
       const M noise = crawls & (miss > real(0.01) * change);
       const M binds = noise & (miss <= scale[d]) & ((miss > real(0.01) * scale[d]) | (size <= brief));
       const V total = at_most(miss * rough_ratio(span, size), most);
-      const V raised = rough_ratio(total, d < DC ? all(UNIT_ATOL) : PEAK_SHARE * t.tangent_rtol);
+      const V raised = rough_ratio(total, d < DC ? all(UNIT_ATOL) : t.tangent_rtol);
       peak[i] = select(binds & (noisy >= NOISY) & (raised < INFINITE), at_least(peak[i], raised), peak[i]);
       rough |= binds;
     }

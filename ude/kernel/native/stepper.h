@@ -126,27 +126,29 @@ struct Stepper : Progress {
     active &= no(done);
     // After a stop, every later save holds the last state.
     if (EVENTS && !BACKWARD) for (M due; any(due = done & (status == STOPPED) & (next_save < INFINITE));) emit(launch, w, due, y);
-    if (leader()) EACH(l, done) {
-      const int why = LANE(status, l), tier = next_tier(launch, why);
-      if (tier || !DERIVATIVE) hand_over(launch, group, member[l], tier ? tier : launch.tier);
-      if (BACKWARD) continue;
+    if (leader()) EACH(l, done) report(launch, l);
+  }
+
+  FN void report(const Launch& launch, int l) {
+    const int why = LANE(status, l), tier = next_tier(launch, why);
+    if (tier || !DERIVATIVE) hand_over(launch, group, member[l], tier ? tier : launch.tier);
+    if (BACKWARD) return;
 #if FOLDED
-      STATES(i, FOLDED) saved[l][i] = LANE(summary[i], l);
+    STATES(i, FOLDED) saved[l][i] = LANE(summary[i], l);
 #else
-      // A tangent is zero where the solve has failed, and NaN where it alone has.
-      const i64 reached = LANE(save, l), wanted = TANGENT ? LANE(saves_wanted, l) : launch.saves;
-      NO_UNROLL for (i64 i = (reached < wanted ? reached : wanted) * DC; i < launch.saves * DC; ++i) {
-        saved[l][i] = i < wanted * DC ? NOT_A_NUMBER : 0;
-      }
-#endif
-      if (TANGENT && EVENTS) NO_UNROLL for (i64 i = LANE(fired, l) * (DC + 2); i < LANE(events_wanted, l) * (DC + 2); ++i) {
-        mine(launch, LOG, l)[i] = NOT_A_NUMBER;
-      }
-      if (TANGENT) continue;
-      *mine<int>(launch, STATUS, l) = why == SLIDES ? STEP_TOO_SMALL : why;
-      *mine<int>(launch, STEPS, l) = LANE(steps, l), *mine<int>(launch, ATTEMPTS, l) = LANE(attempts, l);
-      *mine<int>(launch, SAVED, l) = LANE(save, l), *mine<int>(launch, FIRED, l) = LANE(fired, l);
+    // A tangent is zero where the solve has failed, and NaN where it alone has.
+    const i64 reached = LANE(save, l), wanted = TANGENT ? LANE(saves_wanted, l) : launch.saves;
+    NO_UNROLL for (i64 i = (reached < wanted ? reached : wanted) * DC; i < launch.saves * DC; ++i) {
+      saved[l][i] = i < wanted * DC ? NOT_A_NUMBER : 0;
     }
+#endif
+    if (TANGENT && EVENTS) NO_UNROLL for (i64 i = LANE(fired, l) * (DC + 2); i < LANE(events_wanted, l) * (DC + 2); ++i) {
+      mine(launch, LOG, l)[i] = NOT_A_NUMBER;
+    }
+    if (TANGENT) return;
+    *mine<int>(launch, STATUS, l) = why == SLIDES ? STEP_TOO_SMALL : why;
+    *mine<int>(launch, STEPS, l) = LANE(steps, l), *mine<int>(launch, ATTEMPTS, l) = LANE(attempts, l);
+    *mine<int>(launch, SAVED, l) = LANE(save, l), *mine<int>(launch, FIRED, l) = LANE(fired, l);
   }
 
   // How much of a solve its derivative needs.
@@ -328,7 +330,8 @@ struct Stepper : Progress {
     attempts += ones(trying);
 
     const V full = to;
-    Arc arc = {s, to, size, sign, y};
+    Arc arc;
+    arc.s = s, arc.to = to, arc.size = size, arc.sign = sign, arc.y = y;
 #if SWITCHED
     V share;
     if (any(accepted)) {

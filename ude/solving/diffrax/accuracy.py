@@ -44,8 +44,8 @@ def _scale(given: Tolerances, peak: Array, trial: Trial) -> Float[Array, "r d"]:
         return scale[None]
     # A tangent that is small beside the largest needs no finer test than its state gets.
     reach = jnp.max(peak[1] / jnp.maximum(scale, given.atol))
-    least = jnp.maximum(control.PEAK_SHARE * peak[1], reach * floor)
-    return jnp.stack([scale, given.tangent_rtol * (size[1] + least) + tiny])
+    least = jnp.maximum(peak[1], reach * floor)
+    return jnp.stack([scale, given.tangent_rtol * jnp.maximum(size[1], least) + tiny])
 
 
 def _norm(error: Array, scale: Array, trial: Trial) -> Array:
@@ -72,7 +72,7 @@ def judge(
     change, miss = jnp.abs(trial.end - trial.start), jnp.abs(trial.error)
     most = jnp.where(is_state, given.atol, jnp.inf)
     rtol = given.tangent_rtol if len(peak) > 1 else given.rtol
-    ahead = jnp.minimum(control.AHEAD, control.PEAK_SHARE * rtol) * horizon / trial.size
+    ahead = jnp.minimum(control.AHEAD, 0.01 * rtol) * horizon / trial.size
     quickens = jnp.abs(trial.middle - trial.start) <= 0.5001 * change
     extra = jnp.where(quickens, ahead * jnp.maximum(jnp.abs(trial.end) - peak, 0), 0)
     extra = jnp.where(trial.size <= brief, most, jnp.minimum(extra, most))
@@ -83,7 +83,7 @@ def judge(
     binds &= (miss > 0.01 * scale) | (trial.size <= brief)
     unit = control.default_tolerances(peak.dtype)[1]
     raised = jnp.minimum(miss * span / trial.size, most)
-    raised /= jnp.where(is_state, unit, control.PEAK_SHARE * given.tangent_rtol)
+    raised /= jnp.where(is_state, unit, given.tangent_rtol)
     proven = binds & (sizes.noisy >= control.NOISY)
     peak = jnp.where(proven & jnp.isfinite(raised), jnp.maximum(peak, raised), peak)
     noisy = jnp.where(proven.any(), 0, sizes.noisy + binds.any())
