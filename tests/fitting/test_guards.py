@@ -26,7 +26,7 @@ class Squared(Decay):
 
 class Root(Decay):
     def __call__(self, t, y, args):
-        return jnp.stack([-y[0], jnp.sqrt(self.k * y[1])])
+        return jnp.stack([-y[0], jnp.where(y[0] > 2, self.k * jnp.sqrt(y[0] - 2), 0)])
 
 
 def slope_of_sse(problem):

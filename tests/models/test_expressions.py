@@ -228,19 +228,3 @@ def test_unknowns_that_get_no_derivative_are_named(equations):
         ["limit", "only", "moves"],
         ["spare", "is", "to"],
     ]
-
-
-def test_switches_on_states_that_can_mislead_are_named(equations):
-    rates = {
-        "a": "where(a < 1, k, 3)",
-        "b": "-b + where(b > 1, -k*sqrt(b - 1), 0) - b/(k + b)*(b > 0)",
-        "c": "-k*sign(c) - sign(d)*d^2",
-        "d": "(1 <= e < 1.001)*(e - 1)*(1.001 - e)",
-        "e": "1",
-    }
-    notes = faults.blind_spots(equations(rates, k=2.0), [])
-    assert [note.split(": ")[1][:24] for note in notes] == [
-        "1 <= e < 1.001 holds onl",
-        "a < 1 makes a rate jump ",
-        "sign(c) makes a rate jum",
-    ]

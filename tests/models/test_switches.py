@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import ude
-from ude.fitting.planning import make_system
 from ude.models.switches import plan_breaks
 
 pytestmark = pytest.mark.usefixtures("x64")
@@ -102,17 +101,3 @@ def test_a_model_passed_straight_to_a_solve_brings_its_own_breaks(equations):
     (value, _), slopes = traced({"P": 24.0, "w": 0.02})
     assert [value, slopes["w"]] == pytest.approx([0.06, 3])
     assert traced({"P": 0.07, "w": 0.02})[0][1] == ude.Status.BAD_TIMES
-
-
-def test_a_fit_that_is_not_told_of_a_model_s_switches_says_so(equations):
-    model = equations({"x": "k*(t > 1)"}, k=ude.Parameter(1.0))
-    with pytest.warns(ude.UdeWarning, match="switches in time"):
-        make_system(
-            model,
-            ude.Dataset([0, 2], [0, 1]),
-            None,
-            y0=None,
-            observe=None,
-            states=None,
-            breaks=None,
-        )

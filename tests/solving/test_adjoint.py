@@ -25,7 +25,9 @@ def test_a_solve_longer_than_the_tape_for_groups_of_weights(monkeypatch):
             "doses": ude.Doses([0, 2, 2], amounts),
             "inputs": ude.Input([0, 2, 9], levels, "linear"),
         }
-        return ude.solve_ensemble(model, y0s, ts, t0=0, engine="diffrax", method="tsit5", **forcing)
+        return ude.solve_ensemble(
+            model, y0s, ts, t0=0, engine="diffrax", method="tsit5", rtol=1e-8, **forcing
+        )
 
     def run(*point):
         return jax.vmap(lambda *x: states(*x).ys, (0, None, None, None))(*point)

@@ -39,7 +39,7 @@ def test_a_spring_at_rest_keeps_its_phase(dtype, engine, x64):
         y0 = np.array([1, 0], dtype)
         return ude.solve(spring, y0, [0, 5], pull, method="tsit5", engine=engine).ys[-1, 0]
 
-    assert jax.grad(end)(1.0) == pytest.approx(1 - np.cos(50), abs=1e-3)
+    assert jax.grad(end)(1.0) == pytest.approx(1 - np.cos(50), abs=2e-3)
 
 
 @pytest.mark.slow

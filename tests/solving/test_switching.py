@@ -453,3 +453,51 @@ def test_random_piecewise_models_match_finite_differences_of_scipy(engine):
     np.testing.assert_allclose(values, ends.mean(axis=1), atol=1e-6)
     for found in (slopes, np.sum(gradients * ways, axis=1)):
         np.testing.assert_allclose(found, (ends[:, 0] - ends[:, 1]) / 2e-5, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:Using the slower")
+def test_a_switch_inside_a_while_loop():
+    check(valve(in_a_while_loop), "auto", [jax.jacfwd], method="tsit5")
+
+
+@pytest.mark.parametrize("clips", [False, True])
+def test_a_rule_for_reverse_mode_alone_is_honoured_beside_a_switch(clips, engine):
+    @jax.custom_vjp
+    def same(x):
+        return x
+
+    same.defvjp(lambda x: (x, None), lambda _, ct: (jnp.clip(3 * ct, -9, 9) if clips else 3 * ct,))
+
+    def end(k):
+        def model(t, y, k):
+            return jnp.where(y > 1, -same(k), -0.1)
+
+        return ude.solve(model, 3.0, [0, 4], k, engine=engine, method="tsit5").ys[-1]
+
+    assert jax.jit(jax.grad(end))(1.0) == pytest.approx(-0.6)
+
+
+@pytest.mark.filterwarnings("ignore:Using the slower")
+def test_a_switch_on_what_a_callback_gives():
+    def model(t, y, _):
+        level = jax.pure_callback(np.log, y, y, vmap_method="expand_dims")
+        return jnp.where(level > 0, -1, -0.1)
+
+    assert ude.solve(model, 3.0, [0, 4], method="tsit5").ys[-1] == pytest.approx(0.8)
+
+
+def test_a_large_state_has_the_gradient_of_its_modes():
+    """Its stages lie in scratch memory, and so do the stiff method's matrices."""
+    for size, method in ((80, "tsit5"), (16, "rodas5p")):
+        wave = np.cos(2 * np.pi * np.arange(size) / size)
+        rate = 2 * np.cos(2 * np.pi / size) - 2
+
+        def ring(t, y, k):
+            return k * (jnp.roll(y, 1) + jnp.roll(y, -1) - 2 * y)
+
+        def first(ks, wave=wave, method=method):
+            y0s = np.tile(wave, (len(ks), 1))
+            return ude.solve_ensemble(ring, y0s, [0, 0.5, 1], ks, method=method).ys[:, 1, 0].sum()
+
+        ks = np.linspace(1, 5, 70)
+        np.testing.assert_allclose(jax.grad(first)(ks), rate / 2 * np.exp(ks * rate / 2), rtol=1e-3)

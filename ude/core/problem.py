@@ -115,7 +115,6 @@ class Trigger(NamedTuple):
     direction: int
     """The side of zero to which the condition must go, or 0 for either."""
     stop: bool
-    has_breaks: bool
 
 
 @dataclass(frozen=True)
@@ -134,6 +133,7 @@ class Plan:
     max_events: int = 0
     verified: bool = False
     """Whether the tolerances are tightened until two solves agree."""
+    has_breaks: bool = False
     follows: bool = False
     """Whether each state's `atol` follows its size. The problem's `atol` is then a first guess."""
     differentiated: bool = False

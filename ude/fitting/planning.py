@@ -58,12 +58,10 @@ def make_system(
 ) -> System:
     if not callable(model):
         raise InputError("The model must be callable as model(t, y, args).")
-    if isinstance(model, Equations) and (
-        (model.system.switches and breaks is None) or (model.system.triggers and events is None)
-    ):
+    if isinstance(model, Equations) and model.system.triggers and events is None:
         message = (
-            "This model switches in time or has events, and `fit` follows only the breaks= and "
-            "events= that it is given. Give those, or fit its config with ude.train."
+            "This model has events, and `fit` follows only the events= that it is given. Give "
+            "those, or fit its config with ude.train."
         )
         warnings.warn(message, UdeWarning, stacklevel=2)
     y0 = default_y0(y0)

@@ -6,6 +6,7 @@ Only numbers reach the text: no name from a user's model does.
 import math
 from typing import Any, NamedTuple
 
+from ude.kernel.geometry import MOST_STATES_ON_STACK
 from ude.kernel.graph import Node
 from ude.kernel.operations import OPERATIONS
 from ude.kernel.program import Function, Program, Slot
@@ -118,7 +119,9 @@ class Emitter:
         lines = writer.lines(self.memo if name == "rhs" else {})
         # A copy of the model in each stage is slow to compile, which only a long sweep repays.
         sweeps = name == "rhs" and self.target.paired and self.program.variant.fold
-        small = self.target.cuda or sum(map(cost, writer.nodes)) < (300 if sweeps else 100)
+        small = sum(map(cost, writer.nodes)) < (300 if sweeps else 100)
+        if self.target.cuda:  # Only arrays that are in memory anyway can be passed to a call.
+            small = self.program.hybrid.field.size <= MOST_STATES_ON_STACK["explicit"]
         array = "Matrix" if name.startswith("linear") else "V*"
         signature = _SIGNATURES["_vjp" * backward].format(array=array)
         head = f"{'FN' if small else 'CALLED'} void {name}{signature} {{"

@@ -12,7 +12,8 @@ RADIX = 8
 """The base in which reverse.h counts chunks when it places checkpoints."""
 SHORTEST_TAPE = 8
 _FEWEST_PAIRED, _FEWEST_PAIRED_IF_LONG = 4096, 128
-_MOST_STATES_ON_STACK = 12  # A Rosenbrock method's matrices then take about 4 kB in float64.
+MOST_STATES_ON_STACK = {"rosenbrock": 12, "explicit": 64}
+"""In float64, the matrices then take about 4 kB of a thread's stack, and the stages 11 kB."""
 _MOST_WARPS = 4096
 _GPU_SCRATCH = 2**29  # bytes
 
@@ -57,13 +58,15 @@ def needs(hybrid: Hybrid, method: str, guards: int, lanes: int, derivative: bool
     (family, _, tables, _), states = tableau(method), hybrid.field.size
     held = guards * (3 if hybrid.slots else 1) + hybrid.slots
     switches = 7 + held * lanes + 3 * states if guards else 0
-    large = family == "rosenbrock" and states > _MOST_STATES_ON_STACK
+    matrices = states * (states + (1 + derivative) * (states + 2))
+    if family == "explicit":
+        matrices = states * (1 + derivative) * (len(tables["A"]) + len(tables["DENSE"]))
     checkpoint = 6 * states + 3 * guards + held + 32
     return Needs(
         3 + switches + states * (1 + len(tables["A"])),
         checkpoint + checkpoint % 2,
         32 if guards else 32 // lanes,
-        states * (states + (1 + derivative) * (states + 2)) if large else 0,
+        matrices if states > MOST_STATES_ON_STACK[family] else 0,
     )
 
 

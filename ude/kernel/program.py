@@ -263,6 +263,8 @@ def _trace(
 ) -> tuple[Any, Any]:
     """The jaxpr of `(point, modes, extra, *tangents or cotangent)`, and its results' structure."""
     dtype, point = hybrid.dtype, hybrid.point_spec
+    if role == "tangent" or function is _linearised:
+        hybrid = hybrid.forward
     specs = (point, hybrid.modes_spec(), extra.unflatten(_arrays(shapes, dtype)))
 
     def traced(at: Point, modes: Modes, extra: PyTree, *linear: Array) -> Any:

@@ -51,6 +51,7 @@ def kernel_source(variant: Variant, method: str, target: Target) -> str:
         "MOVES": hybrid.moves,
         "WATCHES": method == "tsit5" and not variant.fixed,
         "MATRIX_SCRATCH": scratch.matrices,
+        "STAGE_SCRATCH": family == "explicit" and scratch.matrices > 0,
         "UNROLL_STATES": few,
         "UNROLL_STAGES": small and few and not hybrid.slots,
         "UNROLL_MATRIX": field.size <= 6,

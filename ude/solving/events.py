@@ -70,7 +70,7 @@ def _trace(event: Any, name: str, trace: Tracing) -> Trigger:
     direction = _DIRECTIONS[options.choose("direction", event.direction, tuple(_DIRECTIONS))]
     reset = None if event.reset is None else trace(event.reset, state)
     condition = trace(event.condition, one_number)
-    return Trigger(condition, reset, direction, bool(event.stop), trace.has_breaks)
+    return Trigger(condition, reset, direction, bool(event.stop))
 
 
 def read_log(

@@ -169,6 +169,7 @@ def _solve(
         if dt is not None or has_events:
             raise InputError("verify=True cannot go with dt, noise or events. Leave one out.")
         plan = dataclasses.replace(plan, verified=True)
+    plan = dataclasses.replace(plan, has_breaks=trace.has_breaks, follows=atol is None)
     operands = (jax.tree.leaves(y0), line, control, atol, trace.params)
     if devices := free_devices(operands):
         plan = dataclasses.replace(plan, devices=devices)
@@ -180,7 +181,7 @@ def _solve(
         param_axes=tuple(trace.axes) if ensemble else None,
         unchecked=is_traced(line),
     )
-    ys, trail, log = _launched(launch, dataclasses.replace(plan, follows=atol is None), operands)
+    ys, trail, log = _launched(launch, plan, operands)
     return Solution(
         as_array(ts, "ts"),
         ys,

@@ -3,7 +3,7 @@
 Every comparison, `sign`, `floor`, `max` or root whose argument moves with the time or the state is
 a *site*. At each, the caller is asked for the mode to use. Loops of known length are unrolled and
 branches are opened, so that the sites inside them count too. A function with a derivative rule of
-its own is taken as smooth, and so is the inside of a `while_loop`.
+its own is taken as smooth, and so is a `while_loop` after its first turns.
 """
 
 import dataclasses
@@ -29,7 +29,9 @@ Choose = Callable[[Kind, Array], Array]
 MANY = 8
 """From this many entries, a kink is taken for a layer's activation, or a limiter on a grid."""
 
-_LONGEST_LOOP = 1024
+REVERSE_ONLY = "custom_vjp_call"
+
+_LONGEST_LOOP, _WHILE_TURNS = 1024, 16
 _CALLS = {"checkpoint": "jaxpr", "remat2": "jaxpr", "jit": "jaxpr", "closed_call": "call_jaxpr"}
 _ORDERS = {"gt": 1, "ge": 1, "lt": -1, "le": -1, "lt_to": -1, "le_to": -1}
 _DOMAINS = {
@@ -51,6 +53,11 @@ class Policy(NamedTuple):
     """The edge of a root's domain, where a state can run dry."""
     all_edges: bool = False
     """Of every domain. A piece that is held past its switch may run into one."""
+    has_breaks: bool = False
+    forward: bool = False
+    """Whether a function with only a reverse-mode rule gets a forward-mode one in its place."""
+    blind: bool = False
+    """Whether a callback, which has no derivative, counts as constant."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -74,7 +81,7 @@ def evaluate(closed: Any, inputs: Sequence[Array], choose: Choose, policy: Polic
 
 
 def may_have_sites(closed: Any) -> bool:
-    return any(_name(eqn) in _RULES for eqn in all_equations(closed))
+    return any(_name(eqn) in (*_RULES, REVERSE_ONLY) for eqn in all_equations(closed))
 
 
 def _name(eqn: Any) -> str:
@@ -117,12 +124,19 @@ class _Walk:
     def apply(self, eqn: Any, args: list[_Value]) -> list[_Value]:
         name, moving = _name(eqn), any(x.moving for x in args)
         watched = moving and marks.SMOOTH not in marks.of(eqn)
-        opens = watched and name in _STRUCTURE and any(map(may_have_sites, _bodies(eqn)))
+        opens = (
+            (watched or self.policy.forward)
+            and name in _STRUCTURE
+            and any(map(may_have_sites, _bodies(eqn)))
+        )
         if opens and (results := _STRUCTURE[name](self, eqn, args)) is not None:
             return results
+        if self.policy.blind and "callback" in name:
+            args = [_Value(jax.lax.stop_gradient(x.array), x.moving, x.of_state) for x in args]
         rule = _RULES.get(name) if watched else None
         held = rule(self, eqn, *args) if rule else None
-        arrays = apply_equation(eqn, [x.array for x in args]) if held is None else [held]
+        apply = _by_transposing if self.policy.forward and name == REVERSE_ONLY else apply_equation
+        arrays = apply(eqn, [x.array for x in args]) if held is None else [held]
         stepped = held is not None and name in ("sign", "floor", "ceil", "round")
         of_state, square = any(x.of_state for x in args), _is_square(name, eqn, args)
         results = []
@@ -214,6 +228,53 @@ def _scan(walk: _Walk, eqn: Any, args: list[_Value]) -> list[_Value] | None:
         carry, rows[i] = results[:carried], results[carried:]
     columns = zip(*(rows[i] for i in range(length)), strict=True)
     return [*carry, *(_joined(jnp.stack, column) for column in columns)]
+
+
+def _while(walk: _Walk, eqn: Any, args: list[_Value]) -> list[_Value] | None:
+    """The first turns are unrolled, and held where they jump. The loop itself does any others."""
+    test, body = eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"]
+    if eqn.effects or not any(_name(each) in _JUMPING for each in all_equations(body)):
+        return None
+    tests, fixed = (
+        eqn.params["cond_nconsts"],
+        eqn.params["cond_nconsts"] + eqn.params["body_nconsts"],
+    )
+    inner, carry = _Walk(walk.choose, walk.policy._replace(kinks=False)), args[fixed:]
+    for _ in range(_WHILE_TURNS):
+        (goes,) = core.jaxpr_as_fun(test)(*(x.array for x in (*args[:tests], *carry)))
+        pairs = zip(inner.run(body, [*args[tests:fixed], *carry]), carry, strict=True)
+        carry = [_joined(lambda xs, goes=goes: jnp.where(goes, *xs), pair) for pair in pairs]
+    ends = apply_equation(eqn, [x.array for x in (*args[:fixed], *carry)])
+    return [_Value(end, x.moving, x.of_state) for end, x in zip(ends, carry, strict=True)]
+
+
+def _by_transposing(eqn: Any, operands: Sequence[Any]) -> list[Any]:
+    """A `custom_vjp` function, whose forward derivative is the transpose of its own rule.
+
+    A rule that is not linear, such as one that clips, has none. The plain derivative stands in.
+    """
+    moving = [i for i, x in enumerate(operands) if i >= eqn.params["num_consts"] and _is_real(x)]
+
+    def of_moving(apply: Callable[..., list], *new: Array) -> list[Array]:
+        given = dict(zip(moving, new, strict=True))
+        return list(apply(*(given.get(i, x) for i, x in enumerate(operands))))
+
+    plain = functools.partial(of_moving, core.jaxpr_as_fun(eqn.params["call_jaxpr"]))
+    ruled = functools.partial(of_moving, lambda *x: apply_equation(eqn, x))
+    primals = [operands[i] for i in moving]
+
+    def slope(primals: Sequence[Array], tangents: Sequence[Array]) -> list[Array]:
+        results, back = jax.vjp(ruled, *primals)
+        return jax.linear_transpose(back, results)(tuple(tangents))[0]
+
+    try:
+        jax.eval_shape(slope, primals, primals)
+    except (NotImplementedError, AssertionError, TypeError, ValueError):
+        return plain(*primals)
+    # The values come from the plain function, whose own derivative is never asked for.
+    still = jax.lax.stop_gradient(primals)
+    changes = slope(still, [x - fixed for x, fixed in zip(primals, still, strict=True)])
+    return [x + dx if _is_real(x) else x for x, dx in zip(plain(*still), changes, strict=True)]
 
 
 def _joined(join: Callable[[list[Any]], Array], parts: Sequence[_Value]) -> _Value:
@@ -351,7 +412,11 @@ def _in_domain(walk: _Walk, eqn: Any, x: _Value, *exponent: _Value) -> Array | N
 
 def _brief(walk: _Walk, eqn: Any, x: _Value) -> None:
     narrow = not x.of_state and np.size(x.array) < MANY and not jnp.iscomplexobj(x.array)
-    if narrow and walk.policy.kinks and marks.TIMED not in marks.of(eqn):
+    if (
+        narrow
+        and walk.policy.kinks
+        and not (walk.policy.has_breaks and marks.TIMED in marks.of(eqn))
+    ):
         walk.choose(kinds.GUIDE, x.array)
 
 
@@ -396,7 +461,8 @@ def _quotient(walk: _Walk, eqn: Any, above: _Value, below: _Value) -> Array | No
     return None
 
 
-_STRUCTURE = {**dict.fromkeys(_CALLS, _call), "cond": _cond, "scan": _scan}
+_JUMPING = {*_ORDERS, "sign", "floor", "ceil", "round", "rem", "argmax", "argmin"}
+_STRUCTURE = {**dict.fromkeys(_CALLS, _call), "cond": _cond, "scan": _scan, "while": _while}
 _RULES: dict[str, Callable[..., Array | None]] = {
     **dict.fromkeys(_ORDERS, _compare),
     **dict.fromkeys(_DOMAINS, _in_domain),

@@ -20,6 +20,7 @@ import numpy as np
 from jax.extend import core
 from jaxtyping import Array, Float
 
+from ude.core.jaxprs import all_equations, live_equations
 from ude.core.problem import Field, Plan, Trigger
 from ude.switching import holding, kinds
 from ude.switching.holding import Choose, Policy
@@ -64,7 +65,7 @@ def _hybrid(field: Field, events: tuple[Trigger, ...], policy: Policy, slots: in
 def hybrid_of(plan: Plan, slots: int = 0) -> "Hybrid":
     # A fixed step asks for no accuracy, and a kink spoils only the order.
     policy = Policy(kinks=not plan.fixed, layers=plan.differentiated and not plan.fixed)
-    return _hybrid(plan.field, plan.events, policy, slots)
+    return _hybrid(plan.field, plan.events, policy._replace(has_breaks=plan.has_breaks), slots)
 
 
 class Hybrid:
@@ -72,6 +73,7 @@ class Hybrid:
         self, field: Field, events: tuple[Trigger, ...], policy: Policy, slots: int
     ) -> None:
         self.field, self.events, self.slots, self.dtype = field, events, slots, field.dtype
+        self._asked = policy
         self.plain = _hybrid(field, events, policy, 0) if slots else self
         """The same system, with no room for sliding."""
         self.sites = self._find_sites(policy._replace(edges=False))
@@ -93,6 +95,14 @@ class Hybrid:
     def rooms(self) -> list[int]:
         """The numbers of slots to try, from none up to the most that a path may need."""
         return sorted({0, *(min(n, int(self.is_jump.sum())) for n in _SLOTS)})
+
+    @property
+    def forward(self) -> "Hybrid":
+        """The same system, for forward derivatives."""
+        eqns = (eqn for field in self._fields for eqn in all_equations(field.jaxpr))
+        if not any(eqn.primitive.name == holding.REVERSE_ONLY for eqn in eqns):
+            return self
+        return _hybrid(self.field, self.events, self._asked._replace(forward=True), self.slots)
 
     @property
     def rules(self) -> list[str]:
@@ -136,8 +146,12 @@ class Hybrid:
             inputs = (at.time, at.y, row, *field.own(at.params))
             return holding.evaluate(field.jaxpr, inputs, choose, policy)[0]
 
-        rates, jumps_only = run(self.field, at.row, policy), Policy(False, False, False)
-        return rates, [run(e.condition, _row_for(e, at), jumps_only) for e in self.events]
+        rates, row = run(self.field, at.row, policy), at.row
+        if policy.has_breaks:  # Two cells keep the time off them, so t > 0 would hold at the start.
+            free = jnp.concatenate([np.array([-np.inf, np.inf], row.dtype), row[2:]])
+            row = jnp.where(at.time == 0, free, row)
+        jumps_only = policy._replace(kinks=False, edges=False, all_edges=False)
+        return rates, [run(event.condition, row, jumps_only) for event in self.events]
 
     def settle(self, at: Point, decide: Callable[[Kind, Array, Callable], Array]) -> Array:
         """The switches' new modes. Each is decided in turn, given the new ones before it.
@@ -156,7 +170,7 @@ class Hybrid:
         self._walk(at, choose, self._policy)
         return _joined(chosen, self.dtype)
 
-    def _trace_held(self, at: Point, mode: Array) -> tuple[Array, Array]:
+    def _trace_held(self, policy: Policy, at: Point, mode: Array) -> tuple[Array, Array]:
         margins: list[Array] = []
 
         def choose(kind: Kind, x: Array) -> Array:
@@ -169,7 +183,7 @@ class Hybrid:
             margins.append(margin)
             return own
 
-        rates, conditions = self._walk(at, choose, self._policy)
+        rates, conditions = self._walk(at, choose, policy)
         # An event fires on reaching zero, so zero itself lies outside.
         sides, tiny = mode[self.switches :], jnp.finfo(self.dtype).tiny
         margins += [sides[i] * value - tiny for i, value in enumerate(conditions)]
@@ -177,7 +191,22 @@ class Hybrid:
 
     @functools.cached_property
     def held_jaxpr(self) -> core.ClosedJaxpr:
-        return jax.make_jaxpr(self._trace_held)(self.point_spec, self.modes_spec().mode)
+        function = functools.partial(self._trace_held, self._policy)
+        return jax.make_jaxpr(function)(self.point_spec, self.modes_spec().mode)
+
+    @functools.cached_property
+    def _surfaces_jaxpr(self) -> core.ClosedJaxpr:
+        policy, specs = (
+            self._policy._replace(forward=True, blind=True),
+            (self.point_spec, self.modes_spec().mode),
+        )
+        closed = jax.make_jaxpr(lambda *x: self._trace_held(policy, *x)[1])(*specs)
+        live = live_equations(closed.jaxpr.eqns, closed.jaxpr.outvars)
+        return core.ClosedJaxpr(closed.jaxpr.replace(eqns=live), closed.consts)
+
+    def surfaces(self, at: Point, mode: Array) -> Array:
+        """The margins in one mode. They have forward derivatives, even if the rates have none."""
+        return core.jaxpr_as_fun(self._surfaces_jaxpr)(*at[:3], *at.params, mode)[0]
 
     def held(self, at: Point, mode: Array) -> tuple[Array, Array]:
         """The rates and the margins in one mode, with no sliding."""
@@ -202,7 +231,7 @@ class Hybrid:
 
     def _blend(self, at: Point, modes: Modes, rates: Array) -> tuple[Array, Array]:
         def margins(time: Array, y: Array) -> Array:
-            return self.held(at._replace(time=time, y=y), modes.mode)[1]
+            return self.surfaces(at._replace(time=time, y=y), modes.mode)
 
         def across(slot: Array) -> Array:
             mode = jnp.where(modes.slot == slot, modes.other, modes.mode)
@@ -223,7 +252,7 @@ class Hybrid:
 
     def margins(self, at: Point, modes: Modes, *, lazy: bool = False) -> Array:
         """What an engine watches."""
-        margins = self.held(at, modes.mode)[1]
+        margins = self.surfaces(at, modes.mode)
         return self.with_shares(margins, modes, self.flow(at, modes, lazy=lazy)[1])
 
     def with_shares(self, margins: Array, modes: Modes, shares: Array) -> Array:
@@ -237,14 +266,6 @@ class Hybrid:
     def pick(self, values: Array, guard: Array) -> Array:
         """One guard's entry, or 0 for the guard -1."""
         return jnp.sum(jnp.where(self.index == guard, values, 0))
-
-
-def _row_for(event: Trigger, at: Point) -> Array:
-    """A row's first two cells keep the time off the breaks, so t > 0 would hold from the start."""
-    if not event.has_breaks:
-        return at.row
-    free = jnp.concatenate([np.array([-np.inf, np.inf], at.row.dtype), at.row[2:]])
-    return jnp.where(at.time == 0, free, at.row)
 
 
 def _joined(parts: Sequence[Array], dtype: np.dtype) -> Array:

@@ -96,7 +96,7 @@ def _read(
     def margins(time: Array, y: Array, params: list[Array]) -> Array:
         new = dict(zip(chosen, params, strict=True))
         point = Point(time, y, at.row, tuple(new.get(i, x) for i, x in enumerate(at.params)))
-        return hybrid.held(point, modes.mode)[1]
+        return hybrid.surfaces(point, modes.mode)
 
     params = [at.params[i] for i in chosen]
     values, slope = jax.linearize(margins, at.time, at.y, params)
@@ -353,7 +353,7 @@ def carry(
     Only the derivatives mean anything. `delay` is zero, and its derivative is that of the time of
     the last act or of the stop. `at` and `mode` are as the act found them.
     """
-    margin, rooted = hybrid.pick(hybrid.held(at, mode)[1], facts.guard), facts.guard >= 0
+    margin, rooted = hybrid.pick(hybrid.surfaces(at, mode), facts.guard), facts.guard >= 0
     # By the implicit function theorem, the root moves by -d(margin) / its rate.
     root = (jax.lax.stop_gradient(margin) - margin) / jnp.where(rooted, facts.rate, 1)
     delay = jnp.where(rooted, root, delay)

@@ -6,40 +6,44 @@ constexpr bool REUSES_SLOPE = true;
 constexpr real PRESENT = 0.7 / ERROR_ORDER, PAST = 0.4 / ERROR_ORDER;
 
 struct Step {
-  V k[S][D], y1[D], error[D];
+  Rows<S, D> k;
+  V y1[D], error[D];
 
   // `start + h * (weights . k)`, over the first `count` stages.
-  template <int N> FN void combine(V* out, const real* weights, int count, V h, const V* start) const {
-    STATES(d, N) {
+  template <class Out> FN void combine(Out out, const real* weights, int count, V h, const V* start) const {
+    STATES(d, D) {
       V sum = weights[0] * k[0][d];
       STAGES (int j = 1; j < count; ++j) if (weights[j] != 0) gather(sum, all(weights[j]), k[j][d]);
       out[d] = start ? m_fma(h, sum, start[d]) : h * sum;
     }
   }
 
-  FN void take(const Weights& w, Span span, const V* y, const V* slope, Record record, Matrix) {
+  FN void take(const Weights& w, Span span, const V* y, const V* slope, Record record, Matrix scratch) {
+    k.place(scratch);
     const bool restart = (HAS_STOPS || BACKWARD || SWITCHED) && any(span.restart);
     STAGES (int i = 0; i < S; ++i) {
       if (i > 0 || restart) {
-        if (i > 0) combine<D>(y1, A[i], i, span.h, y);
+        if (i > 0) combine(y1, A[i], i, span.h, y);
         else STATES(d, D) y1[d] = y[d];
         const Record stage = record + i * STAGE_RECORD;
         if (BACKWARD) STATES(d, DC) stage[d] = y1[d];
-        rhs(w, m_fma(all(NODES[i]), span.h, span.t), y1, k[i], MEMO ? &stage[DC] : nullptr);
+        V rates[D];
+        rhs(w, m_fma(all(NODES[i]), span.h, span.t), y1, rates, MEMO ? &stage[DC] : nullptr);
+        STATES(d, D) k[i][d] = rates[d];
       }
       if (i == 0) STATES(d, D) k[0][d] = restart ? select(span.restart, k[0][d], slope[d]) : slope[d];
     }
-    combine<D>(error, ERROR, S, span.h, nullptr);
+    combine(error, ERROR, S, span.h, nullptr);
   }
 
-  FN const V* last_slope() const { return k[S - 1]; }
+  FN V last_slope(int d) const { return k[S - 1][d]; }
 
   // How far an entry would move in a whole step at its final pace.
   FN V last_change(int d, V h) const { return h * k[S - 1][d]; }
 
-  // y(theta) = y + sum of terms[p] * theta^(p + 1), for the first N entries.
-  template <int N> FN void interpolant(V h, V (*terms)[D]) const {
-    UNROLL for (int p = 0; p < DENSE_ORDER; ++p) combine<N>(terms[p], DENSE[p], S, h, nullptr);
+  // y(theta) = y + sum of terms[p] * theta^(p + 1).
+  FN void interpolant(V h, Rows<DENSE_ORDER, D>& terms) const {
+    UNROLL for (int p = 0; p < DENSE_ORDER; ++p) combine(terms[p], DENSE[p], S, h, nullptr);
   }
 
 #if WATCHES
@@ -60,8 +64,10 @@ struct Step {
 
 #if BACKWARD
 // The exact transpose of `Step::take` and of the interpolant.
-FN void undo_step(const Weights& w, Span span, M live, Record record, Pull& pull, Sums& sums, Matrix) {
-  V k[S][DC], start[DC];  // cotangents
+FN void undo_step(const Weights& w, Span span, M live, Record record, Pull& pull, Sums& sums, Matrix scratch) {
+  Rows<S, DC> k;  // cotangents
+  V start[DC];
+  k.place(scratch);
   STAGES (int i = 0; i < S; ++i) STATES(d, DC) {
     V sum = all(real(0));
     if (LOOKS_INSIDE) UNROLL for (int p = 0; p < DENSE_ORDER; ++p) {
@@ -75,9 +81,9 @@ FN void undo_step(const Weights& w, Span span, M live, Record record, Pull& pull
     if (i == 0 && !restart) continue;
     const Record stage = record + i * STAGE_RECORD;
     const M used = i > 0 ? live : span.restart;
-    V y[DC], g[DC];
-    STATES(d, DC) y[d] = stage[d];
-    rhs_vjp(w, m_fma(all(NODES[i]), span.h, span.t), y, MEMO ? &stage[DC] : nullptr, k[i], used, g, sums);
+    V y[DC], ct[DC], g[DC];
+    STATES(d, DC) y[d] = stage[d], ct[d] = k[i][d];
+    rhs_vjp(w, m_fma(all(NODES[i]), span.h, span.t), y, MEMO ? &stage[DC] : nullptr, ct, used, g, sums);
     STATES(d, DC) {
       if (i == S - 1) g[d] += pull.end[d];
       start[d] += i > 0 ? g[d] : keep(used, g[d]);

@@ -14,6 +14,7 @@ typedef bool M;
 typedef V Register;
 
 #define FN __device__ __forceinline__
+#define CALLED static __device__ __noinline__
 #define TABLE static __device__ constexpr
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")

@@ -5,7 +5,7 @@
 #define MATRIX_FN FN
 #else
 #define MATRIX NO_UNROLL for
-#ifdef CALLED
+#ifndef __CUDACC__
 #define MATRIX_FN __attribute__((noinline))
 #else
 #define MATRIX_FN __device__ __noinline__

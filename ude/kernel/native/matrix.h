@@ -1,5 +1,6 @@
-// A Rosenbrock method's matrices. Large ones lie in scratch memory, since a thread's stack is
-// reserved for every thread that a GPU could hold. A warp's threads interleave theirs.
+// A method's large arrays: a Rosenbrock method's matrices, or the stages of a large state. They lie
+// in scratch memory, since a thread's stack is reserved for every thread that a GPU could hold. A
+// warp's threads interleave theirs.
 
 struct Matrix {
   V* first;
@@ -12,3 +13,17 @@ struct Matrix {
 #else
 #define LOCAL_MATRIX(name, size, offset) V name##_cells[size]; const Matrix name = {name##_cells}
 #endif
+
+// COUNT vectors of N entries.
+template <int COUNT, int N> struct Rows {
+#if STAGE_SCRATCH
+  Matrix cells;
+  FN void place(Matrix at) { cells = at; }
+  FN Matrix operator[](int i) const { return cells + i * N; }
+#else
+  V cells[COUNT][N];
+  FN void place(Matrix) {}
+  FN V* operator[](int i) { return cells[i]; }
+  FN const V* operator[](int i) const { return cells[i]; }
+#endif
+};

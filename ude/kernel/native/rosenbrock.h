@@ -64,7 +64,7 @@ struct Step {
     if (BACKWARD) STATES(d, DC) record[d] = y[d];
   }
 
-  FN const V* last_slope() const { return nullptr; }
+  FN V last_slope(int) const { return V{}; }
 
   FN V term(int p, int d) const {
     V sum = all(real(0));
@@ -78,8 +78,8 @@ struct Step {
     return sum;
   }
 
-  template <int N> FN void interpolant(V, V (*terms)[D]) const {
-    UNROLL for (int p = 0; p < DENSE_ORDER; ++p) STATES(d, N) terms[p][d] = term(p, d);
+  FN void interpolant(V, Rows<DENSE_ORDER, D>& terms) const {
+    UNROLL for (int p = 0; p < DENSE_ORDER; ++p) STATES(d, D) terms[p][d] = term(p, d);
   }
 };
 

@@ -332,10 +332,11 @@ struct Stepper : Progress {
     const V full = to;
     Arc arc;
     arc.s = s, arc.to = to, arc.size = size, arc.sign = sign, arc.y = y;
+    if (STAGE_SCRATCH) arc.terms.place(scratch + S * D);
 #if SWITCHED
     V share;
     if (any(accepted)) {
-      step.template interpolant<D>(sign * size, arc.terms);
+      step.interpolant(sign * size, arc.terms);
       accepted &= no(land(launch, w, step, arc, scale, accepted, limit, to, share));
       lands |= pending;
     }
@@ -366,7 +367,7 @@ struct Stepper : Progress {
       if (FIXED) base = select(accepted & lands, to, base), count = select(accepted, keep(no(lands), count + 1), count);
       s = select(accepted, to, s), steps += ones(accepted);
       STATES(d, D) y[d] = select(accepted, step.y1[d], y[d]);
-      if (REUSES_SLOPE) STATES(d, D) slope[d] = select(accepted, step.last_slope()[d], slope[d]);
+      if (REUSES_SLOPE) STATES(d, D) slope[d] = select(accepted, step.last_slope(d), slope[d]);
       restart &= no(accepted);
       if (HAS_STOPS && !SWITCHED) cross_stops(launch, w, accepted);
     }
@@ -397,7 +398,7 @@ struct Stepper : Progress {
     M due = accepted & (next_save <= to);
     if (!any(due)) return;
     const bool inside = !BACKWARD && INTERPOLATES && any(due & (next_save < to));
-    if (inside && !SWITCHED) step.template interpolant<D>(sign * arc.size, arc.terms);
+    if (inside && !SWITCHED) step.interpolant(sign * arc.size, arc.terms);
     do {
       V values[D];
       const V theta = (next_save - s) / arc.size;

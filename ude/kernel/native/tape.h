@@ -32,7 +32,7 @@ struct Span {
 struct Arc {
   V s, to, size, sign;
   const V* y;
-  V terms[DENSE_ORDER][D];
+  Rows<DENSE_ORDER, D> terms;
 
   FN V at(int d, V theta) const {
     V sum = terms[DENSE_ORDER - 1][d];

@@ -226,9 +226,8 @@ class Adjoint:
 
         def take(before: Carried, step: Stepped, problem: Problem, row: Array) -> tuple:
             method = method_of(problem)
-            rates = rates_of(
-                self.hybrid, jnp.sign(problem.saves[-1]), row, problem.params, step.modes
-            )
+            hybrid = self.hybrid.forward if method.is_implicit else self.hybrid
+            rates = rates_of(hybrid, jnp.sign(problem.saves[-1]), row, problem.params, step.modes)
             (end, _, dense), _ = method.step(
                 rates, step.start, step.end, before, step.flags, step.restart
             )

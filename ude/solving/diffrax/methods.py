@@ -56,7 +56,8 @@ class Method:
         solver = SOLVERS[method]() if isinstance(method, str) else method
         solver = jax.tree.map(looped, solver, is_leaf=_is_runge_kutta)
         self.solver = _with_tolerances(solver, rtol, atol)
-        self.interpolates = not isinstance(solver, diffrax.AbstractImplicitSolver | diffrax.Dopri8)
+        self.is_implicit = isinstance(solver, diffrax.AbstractImplicitSolver)
+        self.interpolates = not (self.is_implicit or isinstance(solver, diffrax.Dopri8))
         """False if the interpolant is of a far lower order than the steps."""
 
     @property

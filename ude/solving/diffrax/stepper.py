@@ -120,7 +120,7 @@ class Stepper:
         If it `watches`, a trajectory that proves stiff ends early with the status `STIFF`.
         """
         self.plan, self.problem, self.tangents, self.wanted = plan, problem, tangents, wanted
-        self.hybrid, self.watches = sliding_hybrid(plan), watches
+        self.hybrid, self.watches = sliding_hybrid(plan).forward, watches
         self.saves, self.end = jnp.abs(problem.saves), jnp.abs(problem.saves[-1])
         self.way = jnp.where(problem.saves[-1] < 0, -1, 1).astype(self.end.dtype)
         self.eps, self.last = jnp.finfo(self.end.dtype).eps, last_of_each(plan, problem.stops)
