@@ -12,7 +12,7 @@ from pathlib import Path
 
 import diffrax
 import jax
-from benchmarks import cases, compare, neuron, plots, precision, scaling
+from benchmarks import cases, compare, neuron, plots, precision, scaling, switching
 
 from ude.kernel.runtime import thread_limit
 
@@ -24,6 +24,7 @@ PARTS = {
     "D100": "the same, with 100 steps in each call",
     "E": "stiff Robertson UDE, loss and gradient",
     "F": "both engines over network widths",
+    "switches": "bouncing balls and a ReLU network, beside their smooth twins",
     "sizes": "A and B over ensemble sizes",
     "start": "the first gradient, from a cold and a warm cache",
     "growth": "time and memory over N and steps",
@@ -41,6 +42,8 @@ def run(part: str, options: argparse.Namespace) -> Iterator[compare.Row]:
     elif part == "sizes":
         yield from compare.over_sizes(cases.case("A"), 10_000 if gpu else 100)
         yield from compare.over_sizes(cases.case("B"), 1_000_000 if gpu else 100_000)
+    elif part == "switches":
+        yield from switching.costs()
     elif part == "neuron":
         yield from neuron.sweep((0 if gpu else 1024) if options.n is None else options.n)
     elif part == "precision":
@@ -67,6 +70,8 @@ def describe(row: compare.Row) -> str:
     formats = {
         "ratio": "{:.2f}x",
         "error": "error {:.1e}",
+        "gradient_error": "gradient {:.1e}",
+        "first_seconds": "first call {:.1f} s",
         "rtol": "rtol {:.1e}",
         "share_of_peak": "{:.0%} of peak",
         "peak_megabytes": "{} MB",

@@ -15,24 +15,31 @@ forgetting.MOST_FITS = 1000  # tests share their compiled programs
 
 
 def pytest_addoption(parser):
-    parser.addoption("--slow", action="store_true", help="also run the full-size checks")
+    parser.addoption("--promises", action="store_true", help="run only the tests marked promise")
+    parser.addoption("--slow", action="store_true", help="run every test")
 
 
 def pytest_configure(config):
-    # The quick tests spend their time tracing and compiling. XLA's own rewrites still run.
+    # These tests spend their time tracing and compiling. XLA's own rewrites still run.
     if not config.getoption("--slow"):
         os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
     gc.set_threshold(100_000, 50, 100)
 
 
+def is_marked(item, name):
+    """A mark with arguments holds for the cases whose id contains one of them."""
+    case = item.name.partition("[")[2]
+    return any(not m.args or any(a in case for a in m.args) for m in item.iter_markers(name))
+
+
 def pytest_collection_modifyitems(config, items):
     # The notebooks take longest. Left to the end, they would keep one worker waiting for another.
     items.sort(key=lambda item: "test_notebooks" not in item.nodeid)
-    listed = set(Path(__file__).with_name("slow.txt").read_text().splitlines())
+    if config.getoption("--promises"):
+        items[:] = [item for item in items if is_marked(item, "promise")]
+    quick = not (config.getoption("--slow") or config.getoption("--promises"))
     for item in items:
-        if item.nodeid.removeprefix("tests/") in listed:
-            item.add_marker(pytest.mark.slow)
-        if item.get_closest_marker("slow") and not config.getoption("--slow"):
+        if quick and (is_marked(item, "slow") or is_marked(item, "promise")):
             item.add_marker(pytest.mark.skip(reason="needs --slow"))
         if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
@@ -43,7 +50,7 @@ def few_memory_maps(request):
     """Compiled programs each take some, and XLA aborts at Linux's usual limit of 65,530."""
     yield
     maps = Path("/proc/self/maps")
-    slow = request.config.getoption("--slow")
+    slow = request.config.getoption("--slow") or request.config.getoption("--promises")
     if slow and maps.exists() and maps.read_bytes().count(b"\n") > 40_000:
         jax.clear_caches()
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from .cases import Case, wide_case
-from .measure import Route, error, matching_factor, reference, timed
+from .measure import Route, errors, matching_factor, reference, timed
 from .peers import PEERS
 from .routes import diffrax_routes, ude_route, ude_solution, without_a_solve
 
@@ -17,6 +17,7 @@ Row = dict[str, Any]
 
 # Floating-point operations in one accepted Tsit5 step of the Lorenz UDE. A hidden unit takes four
 # multiply-adds and a tanh of 19 operations; its transpose takes 19 in all. A gradient solves twice.
+# The probe, and the further steps that it asks for, are not counted.
 _FORWARD = 6 * (32 * 27 + 9) + 200
 _OPERATIONS = {"A": _FORWARD, "B": 2 * _FORWARD + 6 * (32 * 19 + 20) + 300}
 
@@ -33,15 +34,15 @@ def against_baseline(case: Case, peers: bool, every_setting: bool) -> Iterator[R
     """The fastest diffrax setting, then every other route at no more than its error."""
     exact, baselines = reference(case), []
     for route in diffrax_routes(case, every_setting):
-        baselines.append(_measure(case, route, 1.0) | {"error": error(route.states(1.0), exact)})
+        baselines.append(_measure(case, route, 1.0) | errors(route, 1.0, exact))
     best = min(baselines, key=lambda row: row["seconds"])
     for row in baselines:
         yield row | {"ratio": best["seconds"] / row["seconds"], "baseline": row is best}
 
     def matched(route: Route) -> Row:
-        factor, achieved = matching_factor(route, exact, best["error"])
+        factor, achieved = matching_factor(route, exact, best)
         row = _measure(case, route, factor)
-        return row | {"error": achieved, "ratio": best["seconds"] / row["seconds"]}
+        return row | achieved | {"ratio": best["seconds"] / row["seconds"]}
 
     ours = matched(ude_route(case))
     if case.name in _OPERATIONS and case.n >= 10_000:
@@ -66,7 +67,7 @@ def against_baseline(case: Case, peers: bool, every_setting: bool) -> Iterator[R
 def over_sizes(case: Case, largest_baseline: int) -> Iterator[Row]:
     """N from 1 to a million, at the tolerance that matches the baseline's error at the usual N."""
     exact, ours = reference(case), ude_route(case)
-    target = error(diffrax_routes(replace(case, task="solve"), False)[0].states(1.0), exact)
+    target = errors(diffrax_routes(case, False)[0], 1.0, exact)
     factor, _ = matching_factor(ours, exact, target)
     for n in (1, 100, 10_000, 100_000, 1_000_000):
         sized = replace(case, name=f"{case.name} by N", n=n)

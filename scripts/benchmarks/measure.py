@@ -6,12 +6,15 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import diffrax
+import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from .cases import Case
 
 SAMPLE = 512  # trajectories on which the error is judged
+GRADIENTS = 64  # those of them whose gradients are judged too
 
 
 class Route(NamedTuple):
@@ -26,6 +29,13 @@ class Route(NamedTuple):
     """Whether each tolerance compiles anew, so that only a few can be tried."""
     repeats: bool = False
     """Whether the task takes all of the case's training steps."""
+    gradients: Callable[[float], np.ndarray] | None = None
+    """Of each sampled trajectory's loss, with respect to the weights."""
+
+
+class Exact(NamedTuple):
+    states: np.ndarray
+    gradients: np.ndarray | None
 
 
 def timed(task: Callable[[], Any], seconds: float = 1.0) -> dict[str, float]:
@@ -51,13 +61,24 @@ def sample(case: Case) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return y0s, ps, case.ts[: case.judged]
 
 
-def reference(case: Case) -> np.ndarray:
+def gradients_of(case: Case, model: Any, solve: Callable[..., Any], dtype: Any) -> Any:
+    """A row for each trajectory. `solve(model, y0, p)` gives its states."""
+    y0s, ps = (x[:: max(1, len(x) // GRADIENTS)].astype(dtype) for x in sample(case)[:2])
+
+    def one(y0: Any, p: Any) -> Any:
+        slopes = eqx.filter_grad(lambda model: jnp.mean((solve(model, y0, p) - 1) ** 2))(model)
+        return jnp.concatenate([x.ravel() for x in jax.tree.leaves(slopes)])
+
+    return jax.vmap(one)(y0s, ps)
+
+
+def reference(case: Case) -> Exact:
     y0s, ps, ts = sample(case)
     with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
         model = jax.device_get(case.weights("float64"))
         tight = diffrax.PIDController(1e-10, 1e-14 if case.stiff else 1e-12)
 
-        def one(y0: Any, p: Any) -> Any:
+        def one(model: Any, y0: Any, p: Any) -> Any:
             return diffrax.diffeqsolve(
                 diffrax.ODETerm(model),
                 diffrax.Kvaerno5() if case.stiff else diffrax.Dopri8(),
@@ -71,7 +92,12 @@ def reference(case: Case) -> np.ndarray:
                 max_steps=10**5,
             ).ys
 
-        return np.asarray(jax.jit(jax.vmap(one))(y0s.astype(float), ps.astype(float)))
+        states = jax.jit(jax.vmap(functools.partial(one, model)))(
+            y0s.astype(float), ps.astype(float)
+        )
+        if case.task == "solve":
+            return Exact(np.asarray(states), None)
+        return Exact(np.asarray(states), np.asarray(gradients_of(case, model, one, float)))
 
 
 def error(states: np.ndarray, exact: np.ndarray) -> float:
@@ -81,13 +107,29 @@ def error(states: np.ndarray, exact: np.ndarray) -> float:
     return float(np.median(np.nan_to_num(errors, nan=np.inf)))
 
 
-def matching_factor(route: Route, exact: np.ndarray, target: float) -> tuple[float, float]:
-    """The loosest factor near 1 at which a route's error is within the target, and that error."""
+def errors(route: Route, factor: float, exact: Exact) -> dict[str, float]:
+    """Of the states, and of the gradient if the route gives one: its median relative error."""
+    found = {"error": error(route.states(factor), exact.states)}
+    if route.gradients and exact.gradients is not None:
+        misses = np.linalg.norm(route.gradients(factor) - exact.gradients, axis=1)
+        shares = misses / np.linalg.norm(exact.gradients, axis=1)
+        found["gradient_error"] = float(np.median(np.nan_to_num(shares, nan=np.inf)))
+    return found
+
+
+def matching_factor(
+    route: Route, exact: Exact, target: dict[str, Any]
+) -> tuple[float, dict[str, float]]:
+    """The loosest factor near 1 at which a route's errors are within the target's, and those."""
     step = 2.0 if route.coarse else 2**0.25
-    achieved = functools.cache(lambda rung: error(route.states(step**rung), exact))
+    achieved = functools.cache(lambda rung: errors(route, step**rung, exact))
+
+    def within(rung: int) -> bool:
+        return all(value <= target[name] for name, value in achieved(rung).items())
+
     rung = 0
-    while step**rung < 100 and achieved(rung) <= target and achieved(rung + 1) <= target:
+    while step**rung < 100 and within(rung) and within(rung + 1):
         rung += 1
-    while step**rung > 1e-4 and achieved(rung) > target:
+    while step**rung > 1e-4 and not within(rung):
         rung -= 1
     return step**rung, achieved(rung)

@@ -14,7 +14,7 @@ import optax
 import ude
 
 from .cases import Case
-from .measure import Route, sample
+from .measure import Route, gradients_of, sample
 
 Solver = Callable[[Any, Any, Any, np.ndarray, Any], Any]
 """`(model, y0s, ps, ts, factor on the tolerances) -> ys`."""
@@ -59,7 +59,19 @@ def jax_route(name: str, case: Case, solver: Solver) -> Route:
         with jax.default_matmul_precision("highest"):
             return np.asarray(solve(np.asarray(factor, case.dtype)))
 
-    return Route(name, functools.partial(compiled_task, case, solver), states, repeats=True)
+    @jax.jit
+    def slopes(factor: Any) -> Any:
+        def one(model: Any, y0: Any, p: Any) -> Any:
+            return solver(model, y0[None], p[None], ts, factor)[0]
+
+        return gradients_of(case, case.weights(), one, case.dtype)
+
+    def gradients(factor: float) -> np.ndarray:
+        with jax.default_matmul_precision("highest"):
+            return np.asarray(slopes(np.asarray(factor, case.dtype)))
+
+    task = functools.partial(compiled_task, case, solver)
+    return Route(name, task, states, repeats=True, gradients=gradients)
 
 
 def ude_solution(

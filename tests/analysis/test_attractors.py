@@ -43,6 +43,7 @@ def test_two_wells_are_parted_by_their_parabola():
     assert table["fraction"][1] == pytest.approx(np.mean(side > 0), abs=0.02)
 
 
+@pytest.mark.slow("fused-breaks1")
 @pytest.mark.parametrize(
     ("engine", "breaks"),
     [("fused", None), ("fused", [40.01]), pytest.param("diffrax", None, marks=pytest.mark.slow)],
@@ -78,6 +79,7 @@ def roessler(t, u, c):
     }
 
 
+@pytest.mark.slow
 def test_a_doubled_cycle_counts_once_and_chaos_has_no_period():
     rng = np.random.default_rng(0)
     starts = {name: rng.uniform(0, 2, 200) for name in "xyz"}

@@ -120,6 +120,7 @@ def test_the_worst_of_an_ensemble_and_its_parameters():
     assert abs(np.corrcoef(u.T)[0, 1]) < 0.06
 
 
+@pytest.mark.slow
 def test_the_number_of_devices_changes_nothing():
     code = (
         "import jax, ude; assert len(jax.devices()) == 2; "

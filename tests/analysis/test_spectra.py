@@ -16,6 +16,7 @@ def matrix(points, bandwidth):
     return np.exp(-distance.cdist(points, points, "sqeuclidean") / (2 * bandwidth**2))
 
 
+@pytest.mark.slow
 def test_the_reference_case_in_little_memory():
     points = np.random.default_rng(0).random((10_000, 15)).astype(np.float32)
     run = ude.kernel_spectrum
@@ -33,6 +34,7 @@ def test_the_reference_case_in_little_memory():
     assert host + program.memory_analysis().temp_size_in_bytes + 3 * block.nbytes < 200e6
 
 
+@pytest.mark.slow("None")
 @pytest.mark.parametrize("k", [5, None])
 def test_eigenpairs_match_scipy(k):
     found = ude.kernel_spectrum(CLOUD, k, bandwidth=0.1)
@@ -58,6 +60,7 @@ def test_a_kernel_of_low_rank():
     np.testing.assert_allclose(found.vectors.T @ found.vectors, np.eye(5), atol=1e-10)
 
 
+@pytest.mark.slow
 def test_the_whole_map_gives_diffusion_distances():
     found = ude.diffusion_map(CLOUD, 599, bandwidth=0.2, alpha=0.5, time=2)
     weights = matrix(CLOUD, 0.2)

@@ -52,6 +52,7 @@ def numbers(result):
     return weights.tobytes(), result.summary | {"seconds": None}, history
 
 
+@pytest.mark.promise("marquardt", "adam")
 @pytest.mark.parametrize("case", CASES)
 def test_a_fit_goes_on_from_any_moment(case, tmp_path, monkeypatch):
     config, overrides, stages = CASES[case]

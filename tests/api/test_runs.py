@@ -25,6 +25,7 @@ class Decay(eqx.Module):
         return -self.k * y
 
 
+@pytest.mark.promise
 def test_a_python_fit_reopens_only_with_its_model(tmp_path):
     model = Decay(ude.Parameter(1.0, min=0))
     result = ude.fit(model, ude.Dataset(TS, 2 * np.exp(-0.4 * TS)))
@@ -45,6 +46,7 @@ def test_a_python_fit_reopens_only_with_its_model(tmp_path):
     assert ude.compare(ude.load(tmp_path / "run", model=model)).best is None
 
 
+@pytest.mark.slow
 def test_a_config_can_point_to_python(tmp_path):
     source = "import equinox as eqx, ude\nclass Decay(eqx.Module):\n    k: ude.Parameter\n"
     source += "    def __call__(self, t, y, args): return -self.k * y\n"
@@ -62,6 +64,7 @@ def test_a_config_can_point_to_python(tmp_path):
         ude.train(tmp_path / "c.yaml", ["model.python=m.py:bad"])
 
 
+@pytest.mark.slow
 def test_a_learned_term_is_recovered_saved_and_shown(tmp_path):
     (tmp_path / "c.yaml").write_text(
         "model:\n  states: {x: 0.1}\n  networks: {U: {hidden: [4]}}\n  equations: {x: x - U(2*x)}\n"

@@ -58,6 +58,7 @@ def assert_resumes_to_the_whole(folder, fit, name):
         assert (run / file).read_bytes() == (whole / file).read_bytes()
 
 
+@pytest.mark.promise("marquardt")
 def test_ten_kills_change_nothing(whole):
     (folder, fit), rng = whole, random.Random(0)
     home = folder / "killed" / "checkpoint"
@@ -93,6 +94,7 @@ def test_a_spent_budget_can_be_raised(whole):
     assert_resumes_to_the_whole(folder, fit, "short")
 
 
+@pytest.mark.promise("train-fused")
 @pytest.mark.parametrize("engine", ["fused", "diffrax"])
 @pytest.mark.parametrize("verb", ["train", "simulate"])
 def test_a_signal_ends_a_solve_that_would_take_hours(verb, engine, tmp_path):

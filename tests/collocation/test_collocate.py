@@ -64,6 +64,7 @@ def test_the_heat_equation_in_awkward_units():
         found("T", x=0, t=101)
 
 
+@pytest.mark.slow
 def test_coupled_periodic_fields_by_conjugate_gradients(monkeypatch):
     monkeypatch.setattr(programs, "MOST_DENSE", 0)
     phases = np.arange(3.0)
@@ -88,6 +89,7 @@ def test_coupled_periodic_fields_by_conjugate_gradients(monkeypatch):
     )
 
 
+@pytest.mark.slow
 def test_parameters_from_noisy_data_match_least_squares():
     def logistic(t, rate, start, most=85):
         return most / (1 + (most / start - 1) * np.exp(-rate * t))

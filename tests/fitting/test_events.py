@@ -35,6 +35,7 @@ def flight(gravity, bounce):
     return heights
 
 
+@pytest.mark.slow("False")
 @pytest.mark.parametrize("slope", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_the_loss_and_its_gradient_pass_through_the_impacts(x64, slope):
     def events(ball):

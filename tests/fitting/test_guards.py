@@ -58,6 +58,7 @@ def test_an_integer_guess_is_trained_and_an_integer_field_is_warned_of():
         ude.fit(Decay(1), DATA)
 
 
+@pytest.mark.promise
 def test_failing_cannot_lower_the_loss_and_failures_are_counted():
     # Any k above 1/2 blows the second trajectory up; the first is best fitted by k = 1.
     ts = np.linspace(0, 1, 5)

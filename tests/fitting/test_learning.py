@@ -82,6 +82,7 @@ def test_a_stored_fit_predicts_the_same_and_refuses_another_model(fitted):
         restore(arrays, facts, Growth(ude.Parameter(0.5), ude.Network(1, hidden=[5])))
 
 
+@pytest.mark.slow
 def test_minibatch_adam_learns_it_too_and_in_any_units():
     train, test = logistic()
     options = Options(batch=4, steps=1500, finish="none", starts=1)

@@ -22,6 +22,7 @@ class Drift(eqx.Module):
         return self.net(y)
 
 
+@pytest.mark.slow
 def test_an_ornstein_uhlenbeck_rate_is_that_of_its_closed_form_transitions():
     rng = np.random.default_rng(0)
     ts, level, ys = np.cumsum(rng.uniform(0.02, 0.1, 400)), rng.normal(size=400), np.zeros(400)

@@ -64,6 +64,7 @@ def test_an_oscillator_is_found_from_guesses_wrong_tenfold():
     np.testing.assert_allclose(result.model.p, truth, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_chaotic_record_is_fitted_in_segments():
     truth, ts = np.array([10, 28, 8 / 3]), np.linspace(0, 20, 401)
     ys = exact(lorenz, truth, [-8, 7, 27], ts)

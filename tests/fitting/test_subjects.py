@@ -44,6 +44,7 @@ def fit(data, **marks):
     return ude.fit(model, data, y0=[0], observe=model.observe, loss="log")
 
 
+@pytest.mark.slow
 def test_each_subject_gets_its_own_value():
     data, rates = study(0.4, 0.0)
     result = fit(data, per="id")
@@ -52,6 +53,7 @@ def test_each_subject_gets_its_own_value():
     assert result.model.volume == pytest.approx(1.5, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_pooling_agrees_with_the_marginal_likelihood_by_quadrature():
     data, _ = study(0.3, 0.15)
     nodes = np.linspace(-5, 5, 201)

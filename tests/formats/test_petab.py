@@ -156,6 +156,7 @@ def v2_truth(k2, bolus):
     return y, -stats.lognorm.logpdf(1, 0.5, scale=y).sum() - prior
 
 
+@pytest.mark.promise
 def test_version_2_matches_the_closed_form(conversion, petab, x64):
     conversion()
     problem, at = ude.read_petab(petab(2, **V2)), {"k2": 0.5, "bolus": 3.0}
@@ -307,6 +308,7 @@ def test_events_come_after_a_change_and_before_a_measurement(sbml, petab):
     assert problem.gradient()["limit"] == pytest.approx(-2 * (8.5 + 110), rel=1e-6)
 
 
+@pytest.mark.promise
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_events_at_the_start_and_together_and_without_end(sbml, petab):

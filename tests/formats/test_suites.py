@@ -33,6 +33,7 @@ def assert_weights(found, path, network, tolerance, sign=1):
                     assert name not in found.get(layer, {})
 
 
+@pytest.mark.promise
 @pytest.mark.parametrize("case", [f"{n:04}" for n in range(1, 20, 2)])
 def test_petab_case(shared_data, case):
     folder = shared_data / "petab_test_suite" / case
@@ -43,6 +44,7 @@ def test_petab_case(shared_data, case):
     assert_simulates(problem, folder / solution["simulation_files"][0], solution["tol_simulations"])
 
 
+@pytest.mark.promise("001", "021")
 @pytest.mark.parametrize("case", [f"{n:03}" for n in range(1, 40, 2)])
 def test_sciml_problem(shared_data, case):
     folder = shared_data / SCIML / "sciml_problem_import" / case
@@ -95,6 +97,7 @@ BENCHMARKS = {
 }
 
 
+@pytest.mark.promise
 @pytest.mark.parametrize(("name", "nll"), BENCHMARKS.items())
 def test_benchmark_likelihood(shared_data, name, nll):
     problem = ude.read_petab(shared_data / "petab_benchmarks" / name / f"{name}.yaml")

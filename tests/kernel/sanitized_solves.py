@@ -68,6 +68,27 @@ forced = {
 for n in (1, 19):
     check(n, dt=1e-4, **forced)  # more steps than the tape holds
 
+
+def rough(t, y, rate):
+    """It has a layer of kinks, and a surface on which its first state slides."""
+    return 0.1 * BENT(y) - rate * jnp.sign(y[0] - 0.5) * np.array([1, 0, 0]) - 0.1 * y
+
+
+BENT = eqx.nn.MLP(3, 3, 13, 1, key=jax.random.key(1))
+KICK = ude.Event(lambda t, y, _: jnp.sin(5 * t + y[1]), lambda t, y, _: y.at[2].multiply(0.9))
+for n in (1, 19):
+
+    def total(rates, y0s):
+        options = {"events": KICK, "doses": forced["doses"], "method": "tsit5", "engine": "fused"}
+        sol = ude.solve_ensemble(rough, y0s, TS, rates, **options)
+        return sol.ys.sum() + jnp.nansum(sol.events.ts)
+
+    point = (jnp.linspace(2, 3, n), ensemble(n)[0])
+    gradient = jax.grad(total, (0, 1))(*point)
+    squares = sum(jnp.sum(x**2) for x in gradient)
+    np.testing.assert_allclose(jax.jvp(total, point, gradient)[1], squares, rtol=1e-2)
+    print(n, "switches", flush=True)
+
 for n in (1, 19, 131):
     y0s, _ = ensemble(n)
     reduce = Reducer(lambda t, y, _: -y, y0s, None)

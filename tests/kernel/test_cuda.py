@@ -29,6 +29,7 @@ def everything(model, y0s, ps, **options):
     return jax.jit(run), (weights, y0s, ps)
 
 
+@pytest.mark.slow("12-2-rodas5p-75")
 @pytest.mark.parametrize(
     ("width", "depth", "method", "architecture"),
     [(32, 1, "tsit5", 90), (12, 2, "rodas5p", 75)],

@@ -130,6 +130,7 @@ def test_operations(function, x64, assert_close):
     check(lambda _, x: function(x), (), np.float64, assert_close)
 
 
+@pytest.mark.slow
 def test_elementary_functions_in_float32(assert_close):
     check(lambda _, x: elementary(x), (), np.float32, assert_close)
 
@@ -143,6 +144,7 @@ def test_networks_with_the_usual_activations(assert_close):
     check(lambda w, x: [net(x) for net in eqx.combine(w, rest)], weights, np.float32, assert_close)
 
 
+@pytest.mark.slow
 def test_one_network_called_twice(x64, assert_close):
     weights, rest = eqx.partition(
         eqx.nn.MLP(4, 4, 20, 3, jnp.tanh, key=jax.random.key(0)), eqx.is_array

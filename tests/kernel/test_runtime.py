@@ -1,8 +1,11 @@
 """Compilers, the cache and threads. Most of these need a process of their own."""
 
+import errno
 import os
+import signal
 import subprocess
 import sys
+import time
 
 import equinox as eqx
 import jax
@@ -54,6 +57,7 @@ def test_threads_a_shared_cache_and_damaged_files_change_no_bit(tmp_path):
     assert finish(start(PROGRAM, UDE_CACHE_DIR=tmp_path, UDE_THREADS=2))[0] == first
 
 
+@pytest.mark.promise
 def test_without_a_compiler_the_diffrax_engine_runs():
     program = "import ude; s = ude.solve(lambda t, y, _: -y, 1.0, [0, 1]); print(s.engine, s.ys[1])"
     out, err = finish(start(program, CXX="no-such-compiler"))
@@ -67,6 +71,78 @@ def test_a_cache_that_others_can_write_to_is_not_used(tmp_path, monkeypatch):
     monkeypatch.setenv("UDE_CACHE_DIR", str(tmp_path))
     with pytest.warns(ude.UdeWarning, match="other users can write"):
         assert tmp_path not in cache.directory.__wrapped__().parents
+
+
+def test_a_full_cache_disk_does_not_stop_a_solve(monkeypatch):
+    write = cache._write
+
+    def full(path, content):
+        if path.parent == cache.directory():
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return write(path, content)
+
+    monkeypatch.setattr(cache, "_write", full)
+    sol = ude.solve(lambda t, y, _: -(y**7) * y**6, 1.0, [0, 1], engine="fused", method="dopri8")
+    assert sol.ys[-1] == pytest.approx(13 ** (-1 / 12), rel=1e-4)
+    assert list(cache.spare().glob("*.so"))
+
+
+SAVED = """
+import pickle, sys, jax, ude
+from jax.experimental import serialize_executable as saving
+
+def end(power):
+    model = lambda t, y, _: -y**power
+    return jax.jit(lambda y0: ude.solve(model, y0, [0, 1], method="tsit5").ys[-1])
+
+if STEP == "save":
+    pickle.dump(saving.serialize(end(1).lower(1.0).compile()), open(FILE, "wb"))
+else:
+    end(2)(1.0)
+    loaded = saving.deserialize_and_load(*pickle.load(open(FILE, "rb")))
+    try:
+        print(loaded(1.0))
+    except Exception as error:
+        print(error)
+    end(1)(1.0)
+    print(loaded(1.0))
+"""
+
+
+@pytest.mark.promise
+def test_a_saved_program_never_runs_another_model_s_kernel(tmp_path):
+    for step in ("save", "load"):
+        out, _ = finish(start(f"STEP, FILE = {step!r}, {str(tmp_path / 'saved')!r}{SAVED}"))
+    assert "compiled by another process" in out
+    assert float(out.split()[-1]) == pytest.approx(np.exp(-1), rel=1e-4)
+
+
+ENDLESS = """
+import jax.numpy as jnp, ude
+
+def swing(end):
+    spring, y0s = lambda t, y, _: jnp.stack([y[1], -y[0]]), jnp.ones((40_000, 2))
+    return float(ude.solve_ensemble(spring, y0s, [0, end], max_steps=10**9).ys[0, -1, 0])
+
+swing(1.0)
+try:
+    print("ready", flush=True)
+    swing(1e6)
+except KeyboardInterrupt:
+    print("interrupted", swing(1.0))
+"""
+
+
+@pytest.mark.promise
+def test_the_first_ctrl_c_ends_a_long_ensemble():
+    process = start(f"import signal; signal.signal(2, signal.default_int_handler){ENDLESS}")
+    try:
+        assert process.stdout.readline() == "ready\n"
+        time.sleep(1)
+        process.send_signal(signal.SIGINT)
+        assert process.communicate(timeout=60)[0].startswith("interrupted 1.38")
+    finally:
+        process.kill()
 
 
 def test_new_numbers_never_run_the_compiler(monkeypatch):
@@ -130,6 +206,7 @@ def test_numbers_that_round_or_wrap_otherwise_are_not_fused(dtype):
         ude.solve(narrow, np.ones(2), [0, 1], engine="fused")
 
 
+@pytest.mark.slow
 def test_a_table_lookup_runs_and_differentiates():
     def area(heights):
         return ude.solve(lambda t, y, _: jnp.interp(t, jnp.arange(3.0), heights), 0.0, [0, 2], dt=1)

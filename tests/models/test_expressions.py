@@ -180,6 +180,7 @@ SINGULAR = {
 }
 
 
+@pytest.mark.slow
 def test_singular_points_keep_their_values_and_have_zero_derivatives(equations):
     rates = {"x": "0", **{f"s{i}": text for i, text in enumerate(SINGULAR)}}
     model, y = equations(rates, K=jnp.array(0.5), n=jnp.array(0.5)), jnp.zeros(len(rates))
@@ -221,10 +222,7 @@ def test_a_domain_has_slack_but_a_real_violation_shows(equations, text):
     assert "takes sqrt of -1" in cause or "takes a power of -1e+03" in cause
 
 
-def test_unknowns_that_get_no_derivative_are_named(equations):
+def test_an_unknown_that_nothing_uses_is_named(equations):
     unknown = {name: Parameter(1.0) for name in ("limit", "spare", "k", "T")}
     model = equations({"x": "where(x > limit, k, 0) + (t > T)"}, **unknown)
-    assert [note.split()[:3] for note in faults.blind_spots(model, [])[1:]] == [
-        ["limit", "only", "moves"],
-        ["spare", "is", "to"],
-    ]
+    assert [note.split()[0] for note in faults.blind_spots(model, [])] == ["spare"]

@@ -48,6 +48,7 @@ def test_switch_times_are_found(equations, text, expected):
     assert (breaks and found[np.isfinite(found)].tolist()) == (expected and pytest.approx(expected))
 
 
+@pytest.mark.slow
 def test_each_trajectory_has_its_own_switches(equations):
     model, periods = equations({"x": "mod(t, P) < 0.01"}, P=1.0), np.array([30.0, 0.07])
     breaks = plan_breaks(model, {"P": periods}, 0.0, 100.0)

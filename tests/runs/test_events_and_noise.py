@@ -84,6 +84,7 @@ COUNTED = {
 }
 
 
+@pytest.mark.promise("0-float64")
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("start", "precision", "method"),

@@ -53,7 +53,7 @@ def test_a_checkpoint_gives_its_estimates():
     assert summary["stopped"] and summary["train"]["sse"] == pytest.approx(1.502297, rel=1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.promise
 def test_a_run_that_is_saved_today_holds_all_that_it_did(tmp_path):
     new = ude.load(ENDED).save(tmp_path / "run")
     for old in ENDED.iterdir():
@@ -68,7 +68,7 @@ def test_a_run_that_is_saved_today_holds_all_that_it_did(tmp_path):
             assert file.read_text().splitlines()[0] == old.read_text().splitlines()[0]
 
 
-@pytest.mark.slow
+@pytest.mark.promise
 def test_other_code_does_not_resume_it(tmp_path):
     run = shutil.copytree(UNFINISHED, tmp_path / "run")
     with pytest.raises(ude.InputError, match=r"written by other code(.|\n)*ude's source was"):

@@ -9,7 +9,9 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import stats
 from scipy.integrate import quad
+from scipy.optimize import curve_fit
 from scipy.special import erf
 
 import ude
@@ -127,6 +129,37 @@ KINDRED = {
     "thin tank": Case(
         {"y": "-k*y^(2/3)"}, 1, {"k": 1}, [0, 1, 4], lambda t, k: max(1 - k * t / 3, 0) ** 3
     ),
+    "valve": Case(
+        {"y": "where(y > c, -k, -0.1)"},
+        3,
+        {"k": 1, "c": 1},
+        [0, 4],
+        lambda t, k, c: c - 0.1 * (t - (3 - c) / k),
+    ),
+    "valve by quotient": Case(
+        {"y": "-0.1 - k*(1 + (y - 1)/abs(y - 1))"},
+        3,
+        {"k": 0.45},
+        [0, 4],
+        lambda t, k: 1 - 0.1 * (t - 2 / (0.1 + 2 * k)),
+    ),
+    "friction": Case(
+        {"x": "1 - k*sign(x - y)", "y": "k*sign(x - y)"},
+        1,
+        {"k": 1},
+        [0, 3],
+        lambda t, k: (1 + t) / 2,
+    ),
+    "wave of no height": Case(
+        {"y": "a*cos(20*t)"}, 1, {"a": 0}, [0, 10], lambda t, a: 1 + a * np.sin(20 * t) / 20
+    ),
+    "sheer tank": Case(
+        {"y": "-k*y^0.1"},
+        1,
+        {"k": 1},
+        [0, 1, 2, 4],
+        lambda t, k: max(1 - 0.9 * k * t, 0) ** (1 / 0.9),
+    ),
     "huge": Case({"y": "-k*y^2"}, 1e30, {"k": 1e-30}, [0, 2], lambda t, k: 1 / (1e-30 + k * t)),
 }
 
@@ -155,6 +188,7 @@ def expected(case):
     return [total(), *((a - b) / (2 * h) for (a, b), h in zip(ends, steps.values(), strict=True))]
 
 
+@pytest.mark.promise(*(f"fused-{name}" for name in (*CASES, "valve", "friction", "wave", "sheer")))
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CASES | KINDRED)
 def test_values_and_derivatives(name, engine, config, tmp_path, x64):
@@ -189,6 +223,27 @@ def test_a_fit_finds_the_parameters(name, engine, config, tmp_path):
     config(f"{text}data: {{path: d.csv}}", d="\n".join(["t,y", *rows[::-1]]))
     found = ude.train(tmp_path / "c.yaml", [f"solver.engine={engine}"]).summary["parameters"]
     assert found == pytest.approx(case.parameters, rel=1e-3)
+
+
+@pytest.mark.promise("fused")
+@pytest.mark.slow
+def test_a_threshold_is_fitted_with_scipys_intervals(engine, config, tmp_path):
+    def exact(t, k, c, m):
+        return np.maximum(3 - k * t, c - m * (t - (3 - c) / k))
+
+    ts = np.linspace(0, 8, 41)
+    ys = exact(ts, 1, 1, 0.1) + np.random.default_rng(0).normal(0, 0.01, 41)
+    model = "parameters: {k: {guess: 0.7}, c: {guess: 1.4}, m: {guess: 0.2}}, states: {y: 3}"
+    config(
+        f"model: {{{model}, equations: {{y: 'where(y > c, -k, -m)'}}}}\ndata: {{path: d.csv}}",
+        d=pd.DataFrame({"t": ts, "y": ys}).to_csv(index=False),
+    )
+    summary = ude.train(tmp_path / "c.yaml", [f"solver.engine={engine}"]).summary
+    best, covariance = curve_fit(exact, ts, ys, [1, 1, 0.1])
+    reach = stats.t.ppf(0.975, 38) * np.sqrt(np.diag(covariance))
+    assert [summary["parameters"][name] for name in "kcm"] == pytest.approx(best, rel=1e-5)
+    widths = [np.ptp(summary["intervals"][name]) / 2 for name in "kcm"]
+    assert widths == pytest.approx(reach, rel=0.02)
 
 
 @pytest.mark.slow

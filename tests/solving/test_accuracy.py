@@ -67,6 +67,7 @@ def odebench(shared_data):
         yield rates, states, constants, entry["init"], np.array(entry["consts"][0], float)
 
 
+@pytest.mark.slow("diffrax", "fused")
 def test_odebench_as_one_system(engine, shared_data, assert_close):
     systems = list(odebench(shared_data))
     assert len(systems) == 32
@@ -107,6 +108,7 @@ def random_system(seed):
     return rates, states, constants, rng.normal(size=(2, len(states))), rng.uniform(0.3, 2, 3)
 
 
+@pytest.mark.slow("diffrax-0", "fused-0")
 @pytest.mark.parametrize(
     "first", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (6, 12, 18))]
 )

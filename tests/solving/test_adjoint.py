@@ -11,6 +11,7 @@ from ude.solving.diffrax import adjoint
 pytestmark = pytest.mark.usefixtures("x64")
 
 
+@pytest.mark.promise
 def test_a_solve_longer_than_the_tape_for_groups_of_weights(monkeypatch):
     for name, value in {"_LONGEST_TAPE": 4, "CHECKPOINTS": 3}.items():
         monkeypatch.setattr(adjoint, name, value)

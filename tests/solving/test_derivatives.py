@@ -26,6 +26,9 @@ def flat_loss(model, y0s, ps, **options):
     return jax.jit(loss), flat
 
 
+@pytest.mark.promise(
+    "diffrax-11-2-options5", "fused-10-2-options3", "fused-11-2-options2", "fused-4-1-options4"
+)
 @pytest.mark.parametrize(
     ("engine", "width", "depth", "options"),
     [
@@ -49,6 +52,7 @@ def test_both_modes_match_finite_differences(engine, width, depth, options, lore
         assert gradient @ direction == pytest.approx(float(slope), rel=close)
 
 
+@pytest.mark.slow
 def test_the_engines_agree_on_a_network(lorenz_ude, assert_close):
     results = []
     for engine in ("fused", "diffrax"):
@@ -71,6 +75,7 @@ def test_one_trajectory_alone_agrees_with_its_ensemble(width, depth, lorenz_ude,
     assert_close(first((model, y0s, ps), 1), first((model, y0s, ps), 2), 1e-11)
 
 
+@pytest.mark.slow("diffrax")
 def test_a_blow_up_leaves_the_others_unchanged(engine):
     def loss(k, y0s):
         sol = ude.solve_ensemble(
@@ -95,6 +100,7 @@ def test_a_blow_up_leaves_the_others_unchanged(engine):
         assert np.isnan(sol.ys[5, 2])
 
 
+@pytest.mark.promise("diffrax")
 def test_a_rejected_step_does_not_spoil_the_gradient(engine):
     # The state rests, so the steps grow; then they overshoot zero, where the power is NaN.
     def end(k):
@@ -153,6 +159,7 @@ def test_a_long_solve_is_undone_from_checkpoints():
     assert jax.grad(loss)(1.0) == pytest.approx(-33 * np.sin(33) - 100 * np.sin(100), rel=1e-9)
 
 
+@pytest.mark.slow("2")
 @pytest.mark.parametrize("members", [2, 9])
 def test_mapped_weights_are_one_launch(members, lorenz_ude, assert_close):
     models = [lorenz_ude(1, 8, 2, seed)[0] for seed in range(3)]
@@ -174,6 +181,7 @@ def test_mapped_weights_are_one_launch(members, lorenz_ude, assert_close):
         assert_close(jax.tree.map(lambda x, i=i: x[i], results), alone, 1e-9)
 
 
+@pytest.mark.slow("fused")
 @pytest.mark.parametrize("engine", ["fused", pytest.param("diffrax", marks=pytest.mark.slow)])
 def test_jacobians_agree_in_every_order_of_mapping(engine, assert_close):
     matrix = np.random.default_rng(0).normal(size=(4, 4)) / 2
@@ -191,6 +199,7 @@ def test_jacobians_agree_in_every_order_of_mapping(engine, assert_close):
     assert_close(jax.vmap(jax.jacrev(one), (None, 0))(matrix, y0s), expected, 1e-9)
 
 
+@pytest.mark.slow("diffrax")
 def test_a_custom_derivative_rule_is_honoured(engine):
     @jax.custom_jvp
     def rounded(x):
@@ -209,6 +218,7 @@ def test_a_second_derivative_is_refused():
         jax.hessian(lambda k: ude.solve(lambda t, y, k: -k * y, 1.0, [0, 1], k).ys[-1])(1.0)
 
 
+@pytest.mark.slow
 def test_the_diffrax_engine_works_in_chunks(monkeypatch, assert_close):
     from ude.solving.diffrax.engine import DiffraxEngine
 

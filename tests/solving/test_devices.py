@@ -24,6 +24,7 @@ def test_training_on_four_devices_matches_one(engine):
     run(["devices", engine])
 
 
+@pytest.mark.slow("fused")
 @pytest.mark.parametrize("engine", ENGINES)
 def test_training_on_two_hosts_matches_one_device(engine):
     with socket.create_server(("127.0.0.1", 0)) as server:

@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,8 +9,18 @@ from scipy.integrate import solve_ivp
 import ude
 from ude import Event
 
-pytestmark = pytest.mark.usefixtures("x64")
+pytestmark = [
+    pytest.mark.usefixtures("x64"),
+    pytest.mark.promise("fused", "diffrax-jacrev"),
+    pytest.mark.slow("diffrax"),
+]
 TS = np.array([0, 1, 2.5, 2.5, 5.0])
+
+
+@pytest.fixture(autouse=True)
+def on_each_engine(engine, monkeypatch):
+    for name in ("solve", "solve_ensemble"):
+        monkeypatch.setattr(ude, name, functools.partial(getattr(ude, name), engine=engine))
 
 
 def fall(t, y, p):
@@ -39,7 +51,7 @@ def exact_ball(point):
 POINTS = np.array([[9.81, 0.8, 4.0], [9.81, 0.9, 2.5], [20.0, 0.95, 1.0]])
 
 
-@pytest.mark.parametrize("jacobian", [jax.jacfwd, pytest.param(jax.jacrev, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("jacobian", [jax.jacfwd, jax.jacrev])
 def test_a_bouncing_ball_and_its_derivatives_match_the_closed_form(jacobian):
     def outputs(points):
         sol = balls(points)
@@ -52,7 +64,6 @@ def test_a_bouncing_ball_and_its_derivatives_match_the_closed_form(jacobian):
         np.testing.assert_allclose(found, exact, rtol=0, atol=1e-8)
 
 
-@pytest.mark.slow
 def test_a_ball_that_comes_to_rest_gets_a_status_and_never_falls_through():
     sol = balls(np.array([[9.81, 0.5, 1.0], [9.81, 0.0, 1.0], [9.81, 1.0, 1.0]]))
     assert list(sol.status) == [ude.Status.EVENT_LIMIT, ude.Status.EVENT_LIMIT, ude.Status.OK]
@@ -64,7 +75,6 @@ def test_a_ball_that_comes_to_rest_gets_a_status_and_never_falls_through():
     assert np.isnan(sol.events.ts[2, 6:]).all()
 
 
-@pytest.mark.slow
 def test_a_stop_holds_the_state_and_has_derivatives():
     def run(p):
         k, level, t0 = p
@@ -108,7 +118,6 @@ def test_crossings_that_error_control_cannot_see_are_found():
     np.testing.assert_allclose(sol.ys, [0, 10.5, 11.5 / 2 - 10.5])
 
 
-@pytest.mark.slow
 def test_a_dose_can_fire_an_event_which_can_fire_another():
     def run(p):
         when, amount, k = p
@@ -144,7 +153,6 @@ def test_a_dose_can_fire_an_event_which_can_fire_another():
     np.testing.assert_allclose(slopes, jax.jacrev(exact)(p), atol=1e-7)
 
 
-@pytest.mark.slow
 def test_a_stiff_system_hands_over_and_matches_scipy():
     def model(t, y, _):
         return jnp.stack([-1e5 * (y[0] - jnp.cos(t) * y[1]), -0.1 * y[0]])
@@ -161,7 +169,6 @@ def test_a_stiff_system_hands_over_and_matches_scipy():
     np.testing.assert_allclose(sol.events.ts[: sol.events.count], expected, rtol=1e-5)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"dt": 0.05}, {"method": "dopri8"}])
 def test_float32_falling_times_and_either_direction(options):
     # A particle at unit speed between walls at -1 and 1, which one condition stands for.
@@ -175,7 +182,6 @@ def test_float32_falling_times_and_either_direction(options):
     np.testing.assert_allclose(sol.ys[:, -1, 0], [0.5, -0.5, 0], atol=1e-2)
 
 
-@pytest.mark.slow
 def test_a_network_gets_its_gradient_through_a_thermostat_and_a_stop():
     def total(weights):
         def model(t, y, _):

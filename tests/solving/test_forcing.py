@@ -11,6 +11,7 @@ import ude
 pytestmark = pytest.mark.usefixtures("x64")
 
 
+@pytest.mark.slow("diffrax")
 def test_a_short_pulse_and_the_gradient_of_its_times(engine):
     def end(p):
         def model(t, y, p):
@@ -65,6 +66,7 @@ def test_a_sample_at_a_dose_is_taken_before_it_and_one_just_after_is_not():
     np.testing.assert_array_equal(sol.ys, [0, 0, 1, 1])
 
 
+@pytest.mark.slow("diffrax")
 def test_gradients_of_doses_and_inputs(engine, assert_close):
     knots = np.array([0.0, 1, 2, 3])
 

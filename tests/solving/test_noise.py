@@ -55,6 +55,7 @@ def test_a_path_depends_on_its_key_alone():
     np.testing.assert_allclose(np.cov(gaps.T), np.eye(4), atol=0.04)
 
 
+@pytest.mark.slow
 def test_shared_noise_is_ito_and_meets_doses_and_inputs():
     def run(sigma):
         sol = ude.solve(

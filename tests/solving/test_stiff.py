@@ -67,6 +67,7 @@ def relaxation(t, y, rate):
     return -rate * (y - jnp.cos(t)) - jnp.sin(t)  # y = cos t + (y0 - 1) exp(-rate t)
 
 
+@pytest.mark.promise("diffrax")
 def test_only_the_stiff_trajectories_change_method(engine):
     rates, ts = np.array([0.5, 1e6, 2.0, 1e4]), np.linspace(0, 5, 6)
     sol = ude.solve_ensemble(relaxation, np.full(4, 2.0), ts, rates, engine=engine)
@@ -93,6 +94,7 @@ def test_gradients_of_a_partly_stiff_ensemble(engine):
     assert jax.jacfwd(total)(1.0) == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_rosenbrock_pivots_and_differentiates_a_larger_system(assert_close):
     rng = np.random.default_rng(0)
     matrix = np.triu(rng.normal(size=(9, 9)) * 300, 1).T - np.diag(np.logspace(2, 0, 9))

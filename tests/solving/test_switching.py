@@ -12,7 +12,7 @@ from scipy.integrate import solve_ivp
 
 import ude
 
-pytestmark = pytest.mark.usefixtures("x64")
+pytestmark = [pytest.mark.usefixtures("x64"), pytest.mark.slow("diffrax")]
 
 
 class Case(NamedTuple):
@@ -217,21 +217,39 @@ def check(case, engine, jacobians=(jax.jacfwd, jax.jacrev), **options):
         )
 
 
-@pytest.mark.parametrize("name", CASES | KINDRED | OTHERS)
+@pytest.mark.promise("diffrax-where", "diffrax-parameter", "diffrax-dry")
+@pytest.mark.parametrize("name", CASES)
 def test_values_and_both_derivatives(name, engine):
-    check((CASES | KINDRED | OTHERS)[name], engine, method="tsit5")
+    check(CASES[name], engine, method="tsit5")
 
 
+@pytest.mark.promise("fused")
+@pytest.mark.parametrize("name", KINDRED)
+def test_a_switch_however_it_is_written(name, engine):
+    check(KINDRED[name], engine, method="tsit5")
+
+
+@pytest.mark.promise(*(f"fused-{name}" for name in ("wave", "gaussian", "breaking", "stacked")))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", OTHERS)
+def test_other_switches_and_slides(name, engine):
+    check(OTHERS[name], engine, method="tsit5")
+
+
+@pytest.mark.promise("fused-where")
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["rodas5p", "dopri8", None])
 @pytest.mark.parametrize("name", ["where", "pulse", "dry friction", "parameter at zero"])
 def test_every_method_lands_on_a_switch(name, method, engine):
     check(CASES[name], engine, method=method)
 
 
+@pytest.mark.promise("fused")
 def test_a_fixed_step_lands_on_a_switch(engine):
     check(CASES["where"]._replace(tolerance=1e-9), engine, dt=0.3)
 
 
+@pytest.mark.promise("fused")
 def test_an_ensemble_slides_and_stops_as_each_of_its_members_does(engine):
     frictions = np.array([0.15, 0.0, 2.0, 0.3])
 
@@ -246,6 +264,7 @@ def test_an_ensemble_slides_and_stops_as_each_of_its_members_does(engine):
     np.testing.assert_allclose(slopes, [6, 1 - 13 * np.cos(20), 0, -4], atol=1e-4)
 
 
+@pytest.mark.promise("fused")
 def test_a_dose_frees_a_block_and_times_have_derivatives(engine):
     """It stops at t = 1, is kicked at `when`, and stops again. The last save finds it at rest."""
 
@@ -272,6 +291,7 @@ def test_a_dose_frees_a_block_and_times_have_derivatives(engine):
         np.testing.assert_allclose(jax.jit(jacobian(travel))(p), jacobian(exact)(p), atol=1e-8)
 
 
+@pytest.mark.promise("fused")
 @pytest.mark.parametrize(
     ("n", "dtype", "power"),
     [
@@ -296,6 +316,7 @@ def test_a_tank_that_runs_dry_forgets_its_past(n, dtype, power, engine):
         assert found == pytest.approx(np.sum(-ts * left ** (n / (1 - n))), rel=1e-3)
 
 
+@pytest.mark.promise("fused")
 def test_a_root_at_zero_has_its_true_derivative(engine):
     """A fall from rest, against a drag of c |v| v. Its speed is tanh(sqrt(c) t) / sqrt(c)."""
     case = Case(
@@ -309,6 +330,7 @@ def test_a_root_at_zero_has_its_true_derivative(engine):
     check(case, engine, [jax.jacrev], method="rodas5p")
 
 
+@pytest.mark.promise("fused")
 def test_a_stiff_method_sees_a_spring_at_rest_swing(engine):
     def swing(a):
         return a * jnp.stack([(1 - np.cos(50)) / 25, np.sin(50) / 5])
@@ -319,6 +341,7 @@ def test_a_stiff_method_sees_a_spring_at_rest_swing(engine):
     check(Case(spring, np.zeros(2), [0, 10], 0.0, swing), engine, method="rodas5p")
 
 
+@pytest.mark.promise("diffrax-24")
 @pytest.mark.parametrize("others", [1, 24])
 def test_a_tiny_state_is_held_to_its_own_size(others, engine):
     def model(t, y, _):
@@ -332,6 +355,7 @@ def test_a_tiny_state_is_held_to_its_own_size(others, engine):
     assert found[0] == pytest.approx(exact, rel=1e-4, abs=0)
 
 
+@pytest.mark.promise("fused")
 def test_a_state_of_mere_rounding_errors_does_not_stall_a_solve(engine):
     def model(t, y, k):
         return jnp.stack([k * jnp.cos(t), (y[0] + 0.1) * 3 - 3 * y[0] - 0.3])
@@ -345,6 +369,7 @@ def test_a_state_of_mere_rounding_errors_does_not_stall_a_solve(engine):
     assert slope == pytest.approx(np.sin(10), rel=1e-5)
 
 
+@pytest.mark.promise("diffrax")
 def test_the_saves_before_a_blow_up_keep_their_derivatives(engine):
     def ys(k):
         options = {"engine": engine, "method": "tsit5"}
@@ -354,6 +379,8 @@ def test_the_saves_before_a_blow_up_keep_their_derivatives(engine):
         np.testing.assert_allclose(jax.jit(jacobian(ys))(1.0), [0, 2, 0], rtol=1e-5)
 
 
+@pytest.mark.promise("fused-relu")
+@pytest.mark.slow
 @pytest.mark.parametrize("activation", [jax.nn.relu, jax.nn.leaky_relu])
 def test_the_gradient_through_kinks_converges_as_a_smooth_one_does(activation, engine):
     net = eqx.nn.MLP(2, 2, 16, 1, activation=activation, key=jax.random.key(0))
@@ -427,6 +454,7 @@ def piecewise(xp, t, y, p):
     return xp.stack([3 * y[1], -3 * y[0]]) - 0.1 * y + 0.2 * xp.stack(terms) @ heights
 
 
+@pytest.mark.promise("fused")
 def test_random_piecewise_models_match_finite_differences_of_scipy(engine):
     rng, y0, ts = np.random.default_rng(0), np.array([2.0, 0]), np.array([0, 2.2, 6])
     ps = rng.uniform(-1, 1, (12, 23)) * np.where((np.arange(23) - 6) // 3 == 0, 0.3, 1)
@@ -455,11 +483,13 @@ def test_random_piecewise_models_match_finite_differences_of_scipy(engine):
         np.testing.assert_allclose(found, (ends[:, 0] - ends[:, 1]) / 2e-5, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Using the slower")
 def test_a_switch_inside_a_while_loop():
     check(valve(in_a_while_loop), "auto", [jax.jacfwd], method="tsit5")
 
 
+@pytest.mark.promise("fused")
 @pytest.mark.parametrize("clips", [False, True])
 def test_a_rule_for_reverse_mode_alone_is_honoured_beside_a_switch(clips, engine):
     @jax.custom_vjp
@@ -477,6 +507,7 @@ def test_a_rule_for_reverse_mode_alone_is_honoured_beside_a_switch(clips, engine
     assert jax.jit(jax.grad(end))(1.0) == pytest.approx(-0.6)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Using the slower")
 def test_a_switch_on_what_a_callback_gives():
     def model(t, y, _):
@@ -486,6 +517,7 @@ def test_a_switch_on_what_a_callback_gives():
     assert ude.solve(model, 3.0, [0, 4], method="tsit5").ys[-1] == pytest.approx(0.8)
 
 
+@pytest.mark.promise
 def test_a_large_state_has_the_gradient_of_its_modes():
     """Its stages lie in scratch memory, and so do the stiff method's matrices."""
     for size, method in ((80, "tsit5"), (16, "rodas5p")):

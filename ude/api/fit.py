@@ -64,7 +64,7 @@ def fit(
         observe: `observe(t, y, args)` gives the data's columns; by default they are the states.
             A method of the model sees the model's current estimates.
         states: Names for the states.
-        breaks: Times at which the right-hand side jumps, or a function of `(model, args)`.
+        breaks: Further times on which steps land, or a function of `(model, args)`.
         events: An `Event`, a list of them, or a function of the model that returns them. As with
             `observe`, a condition or reset that is a method of the model sees its estimates.
         test, test_args: Data that is only scored, beside the physics alone and a naive forecast.

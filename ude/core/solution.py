@@ -48,8 +48,8 @@ class EventLog(eqx.Module):
 class Solution(eqx.Module):
     """The states at the save times, and how each trajectory's solve went.
 
-    A failed trajectory holds NaN from its failure on, and all its derivatives are zero. One that
-    an event stopped holds its last state from then on.
+    A failed trajectory holds NaN from its failure on, with derivatives of zero. One that an
+    event stopped holds its last state from then on.
     """
 
     ts: Float[ArrayLike, "*#n t"]

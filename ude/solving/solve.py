@@ -62,7 +62,7 @@ def solve(
         inputs: An `Input` or a pytree of them. The model's third argument is then
             `(args, the inputs at t)`.
         doses: Amounts to add to the state along the way.
-        breaks: Times at which the right-hand side jumps. Steps land on them.
+        breaks: Times on which steps land, beside the switches that the trace shows.
         events: An `Event` or a list of them, which reset the state or stop the solve.
         noise: Makes it the Ito equation `dy = model dt + noise(t, y, args) dW`, which needs `key`
             and `dt`. Its result has the state's shapes, for independent noise on each entry, or
