@@ -22,6 +22,10 @@ AHEAD = 1e-8
 """The most, as a share of the size ahead, that the error of a growing entry may be. With a tight
 `rtol`, it is a hundredth of that."""
 
+STEEP = 4.0
+"""A state that grows as a steady power of the time, above this one, is judged against the size that
+the excess would give it by the end. The far tail of a field does, and forgets its early errors."""
+
 BRIEF = 32
 """In roundings of the time, a step that is too short to be worth cutting for a small entry."""
 

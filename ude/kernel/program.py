@@ -94,7 +94,7 @@ class Program:
         packed = [a.buffer(p.buffer, p.offset, p.shape) for p in variant.layout.places]
         n = len(variant.moving) - 1
         time = a.cells(self.graph.node("name", data="t"))
-        self._point = Point(time, y[:size], rows[:row], tuple(packed[:n]))
+        self._point = Point._make([time, y[:size], rows[:row], tuple(packed[:n])])
         self._tangents = [*[rows[row:]] * variant.moving[0], *packed[n:]]
         self.guards = GuardLayout(a, *_guard_parts(variant))
         self._modes = self._read_modes()
@@ -133,9 +133,9 @@ class Program:
     def _read_modes(self) -> Modes:
         read, none = self.guards.read, self.arrays.constant(np.zeros(0))
         if not self.hybrid.slots:
-            return Modes(read("w.held"), none, none, none)
+            return Modes._make([read("w.held"), none, none, none])
         leaders = self.arrays.names("(w.held + 3 * GUARDS)", self.hybrid.slots)
-        return Modes(*(read(f"w.held + {i} * GUARDS") for i in range(3)), leaders)
+        return Modes._make([*(read(f"w.held + {i} * GUARDS") for i in range(3)), leaders])
 
     def _add(self, name: str, function: Callable, extra: PyTree) -> None:
         run, size = functools.partial(self._run, function), self.hybrid.field.size
@@ -156,9 +156,11 @@ class Program:
         self.functions["margins"] = Function([], guards.write("out", margins))
 
         given = a.names("y", 2 * size + 3 + len(self._point.row))[size:]
-        setting = instants.Setting(*map(np.asarray, given[:3]), *np.split(given[3:], [size]))
+        setting = instants.Setting._make(
+            [*map(np.asarray, given[:3]), *np.split(given[3:], [size])]
+        )
         start = size + len(given)
-        watch = instants.Watch(*(guards.read(f"y + {start} + {i} * GUARDS") for i in range(3)))
+        watch = instants.Watch._make(guards.read(f"y + {start} + {i} * GUARDS") for i in range(3))
         done = self._run(_act, "solve", self._modes, (watch, setting))
         scalars = np.hstack([done.y, done.outcome, *done.facts])
         arrays = [*done.watch, *(x for x in done.modes[:3] if len(x))]
@@ -179,7 +181,7 @@ class Program:
         a, size = self.arrays, self.hybrid.field.size
         given = a.names("y", 4 * size + 4)[size:]
         rates, single, linear = np.split(given, [2 * size, 2 * size + 3])
-        facts = instants.Facts(*np.split(rates, 2), *map(np.asarray, single))
+        facts = instants.Facts._make([*np.split(rates, 2), *map(np.asarray, single)])
         run = functools.partial(self._run, _carry)
         if self.variant.has_tangent:
             slopes = run("tangent", self._modes, facts, linear, *self._tangents)[1]
@@ -317,7 +319,8 @@ def _margins(hybrid: Hybrid, at: Point, modes: Modes, *_: Any) -> Array:
 
 
 def _act(hybrid: Hybrid, at: Point, modes: Modes, extra: tuple, moving: tuple) -> instants.Act:
-    return instants.act(hybrid, at, modes, *extra, moving[1:])
+    watch, setting = extra
+    return instants.act(hybrid, at, modes, watch, setting, moving[1:])
 
 
 def _carry(hybrid: Hybrid, at: Point, modes: Modes, facts: instants.Facts, _: Any) -> Array:

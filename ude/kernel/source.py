@@ -91,7 +91,7 @@ def kernel_source(variant: Variant, method: str, target: Target) -> str:
     reals = {
         "PINNED": stiffness.PINNED,
         "UNIT_ATOL": control.default_tolerances(field.dtype)[1],
-        **_constants(control, "AHEAD CRAWL"),
+        **_constants(control, "AHEAD STEEP CRAWL"),
     }
     stepping = ["tape.h", *["lu.h"] * (family == "rosenbrock"), f"{family}.h", "accuracy.h"]
     stepping += ["roots.h", "stepper.h", "switches.h"] if switched else ["stepper.h"]

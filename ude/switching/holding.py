@@ -87,14 +87,14 @@ def may_have_sites(closed: Any) -> bool:
 def _name(eqn: Any) -> str:
     """Of the operation. JAX's and ude's own functions with derivative rules go by theirs."""
     known = {"relu": "relu", "relu6": "relu6", "divide": "div", "multiply": "mul"}
-    return known.get(library_function(eqn) or "", eqn.primitive.name)
+    return known.get(library_function(eqn) or "") or eqn.primitive.name
 
 
 def _is_real(array: Any) -> bool:
-    return jnp.issubdtype(jax.typeof(array).dtype, jnp.inexact)
+    return jnp.issubdtype(jax.typeof(array).dtype, jnp.inexact)  # pyright: ignore[reportAttributeAccessIssue]
 
 
-def _gate(passes: Array, x: Array) -> Array:
+def _gate(passes: Array, x: Any) -> Any:
     """`x`, with a derivative of zero where `passes` is false, whatever NaN that one holds."""
     return jnp.where(passes, x, jax.lax.stop_gradient(x)) if _is_real(x) else x
 
@@ -404,9 +404,7 @@ def _in_domain(walk: _Walk, eqn: Any, x: _Value, *exponent: _Value) -> Array | N
     if steep or walk.holds_edge(x, steep):
         inside = (value > low) & (value < high)
         inside = inside if fixed else inside | (power % 1 == 0)
-    operands = [_gate(inside, operand) for operand in (value, *[power] * len(exponent))]
-    if exponent and fixed:
-        operands[1] = power
+    operands = [_gate(inside, value), *[power if fixed else _gate(inside, power)] * len(exponent)]
     return _gate(inside, apply_equation(eqn, operands)[0])
 
 

@@ -11,7 +11,7 @@ Each such surface takes a *slot*, and the rates are the blend of both sides that
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox.internal as eqxi
 import jax
@@ -81,8 +81,8 @@ class Hybrid:
         self.sites = self._find_sites(self._policy)
         sizes = [math.prod(site.shape) for site in self.sites]
         self.switches, self.count = sum(sizes), sum(sizes) + len(events)
-        self.index = np.arange(self.count, dtype=self.dtype)
-        self.is_event = self.index >= self.switches
+        self.index: Any = np.arange(self.count, dtype=self.dtype)
+        self.is_event: Any = self.index >= self.switches
         flags = np.array([site.kind.jumps for site in self.sites] + [False], bool)
         self.is_jump = np.repeat(flags, [*sizes, len(events)])
         self.moves = bool(self.is_jump.any() or events)
@@ -263,7 +263,7 @@ class Hybrid:
             margins = jnp.where(self.index == leader, share * (1 - share), margins)
         return margins
 
-    def pick(self, values: Array, guard: Array) -> Array:
+    def pick(self, values: Any, guard: Array) -> Array:
         """One guard's entry, or 0 for the guard -1."""
         return jnp.sum(jnp.where(self.index == guard, values, 0))
 
@@ -277,7 +277,7 @@ def _solve(matrix: Float[Array, "k k"], right: Float[Array, " k"]) -> Float[Arra
 
     A side that has no effect gets the share 0 if none is needed, and otherwise one outside [0, 1].
     """
-    units = np.eye(len(right), len(right) + 1, dtype=bool)
+    units = jnp.asarray(np.eye(len(right), len(right) + 1, dtype=bool))
 
     def eliminate(table: Array, unit: Array) -> tuple[Array, None]:
         here = unit[:-1, None]

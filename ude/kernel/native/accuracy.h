@@ -63,6 +63,13 @@ struct Sizes {
       const V most = d < DC ? t.atol[d % DC] : all(INFINITE);
       const M quickens = m_abs(step.last_change(d, h)) >= real(0.999) * change;
       V extra = keep(quickens, ahead * at_least(m_abs(step.y1[d]) - peak[i], all(real(0))));
+      if (d < DC) {
+        const V share = rough_ratio(size, s), power = rough_ratio(step.first_change(d, h), share * y[d]);
+        const V later = rough_ratio(step.last_change(d, h) * (1 + share), share * step.y1[d]);
+        const M steady = (power > STEEP) & (m_abs(later - power) < real(0.5) * share * power);
+        const V gain = at_most((power - STEEP) * rough_log2(rough_ratio(span, s + size)), all(real(100)));
+        extra += keep(steady, t.rtol * m_abs(step.y1[d]) * rough_exp2(gain));
+      }
       extra = select(size <= brief, most, at_most(extra, most));
       scale[d] += keep(hard & (extra == extra), extra);
       const M noise = crawls & (miss > real(0.01) * change);

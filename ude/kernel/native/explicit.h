@@ -38,7 +38,8 @@ struct Step {
 
   FN V last_slope(int d) const { return k[S - 1][d]; }
 
-  // How far an entry would move in a whole step at its final pace.
+  // How far an entry would move in a whole step at its first pace, and at its last.
+  FN V first_change(int d, V h) const { return h * k[0][d]; }
   FN V last_change(int d, V h) const { return h * k[S - 1][d]; }
 
   // y(theta) = y + sum of terms[p] * theta^(p + 1).

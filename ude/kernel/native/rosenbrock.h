@@ -72,6 +72,7 @@ struct Step {
     return sum;
   }
 
+  FN V first_change(int d, V) const { return term(0, d); }
   FN V last_change(int d, V) const {
     V sum = all(real(0));
     UNROLL for (int p = 0; p < DENSE_ORDER; ++p) gather(sum, all(real(p + 1)), term(p, d));

@@ -26,7 +26,9 @@ class Sizes(NamedTuple):
 
 class Trial(NamedTuple):
     start: Float[Array, "r d"]
-    middle: Float[Array, "r d"]
+    first: Float[Array, "r d"]
+    last: Float[Array, "r d"]
+    """How far an entry would move in the whole step at its first pace, and at its last."""
     end: Float[Array, "r d"]
     error: Float[Array, "r d"]
     time: Array
@@ -73,8 +75,13 @@ def judge(
     most = jnp.where(is_state, given.atol, jnp.inf)
     rtol = given.tangent_rtol if len(peak) > 1 else given.rtol
     ahead = jnp.minimum(control.AHEAD, 0.01 * rtol) * horizon / trial.size
-    quickens = jnp.abs(trial.middle - trial.start) <= 0.5001 * change
+    quickens = jnp.abs(trial.last) >= 0.999 * change
     extra = jnp.where(quickens, ahead * jnp.maximum(jnp.abs(trial.end) - peak, 0), 0)
+    share = trial.size / trial.time
+    power, later = trial.first / (share * trial.start), trial.last * (1 + 1 / share) / trial.end
+    steady = is_state & (power > control.STEEP) & (jnp.abs(later - power) < 0.5 * share * power)
+    gain = (span / (trial.time + trial.size)) ** (power - control.STEEP)
+    extra += jnp.where(steady, given.rtol * jnp.abs(trial.end) * gain, 0)
     extra = jnp.where(trial.size <= brief, most, jnp.minimum(extra, most))
     scale += jnp.where(sized & (error > 1) & ~jnp.isnan(extra), extra, 0)
 

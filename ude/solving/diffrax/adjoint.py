@@ -71,7 +71,7 @@ class Adjoint:
         plan: Plan,
         method: Any,
         given: tuple[Problem[Array], Problem[Array | None]],
-        own: tuple[Problem[bool], Problem[bool]],
+        own: tuple[Problem[bool], ...],
         cotangent: Path[Array],
         trail: Trail[Array],
     ) -> None:
@@ -113,7 +113,9 @@ class Adjoint:
         pull = _Pull(
             jax.tree.map(jnp.zeros_like, first.now),
             jnp.zeros_like(first.time),
-            *(zeros(name, axes) for name, axes in (("stops", 1), ("jumps", 2), ("rows", 2))),
+            zeros("stops", 1),
+            zeros("jumps", 2),
+            zeros("rows", 2),
             [jnp.zeros_like(x) for x in compress(problem.params, wanted.params)],
         )
         expected = eqxi.unvmap_max(jnp.max(self.trail.attempts * chosen))

@@ -92,6 +92,10 @@ class Method:
         zero = jnp.zeros_like(share)
         return self.solver.interpolation_cls(t0=zero, t1=zero + 1, **dense).evaluate(share)
 
+    def pace(self, dense: PyTree, share: Array) -> Array:
+        """The interpolant's slope."""
+        return jax.jvp(lambda share: self.inside(dense, share), (share,), (0 * share + 1,))[1]
+
 
 def _term(rates: Rates) -> diffrax.ODETerm:
     return diffrax.ODETerm(lambda time, y, _: rates(jnp.asarray(time, y.dtype), y))

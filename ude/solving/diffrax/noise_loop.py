@@ -114,14 +114,15 @@ def tangent(plan: Plan, method: Any, problem: Problem[Array], tangents: Problem)
         return solve_trajectory(plan, method, _with_moving(problem, tangents, moving))[0]
 
     moves = [x is not None for x in tangents.flat()]
-    return jax.jvp(solve, *([*compress(x.flat(), moves)] for x in (problem, tangents)))[1]
+    primals, slopes = ([*compress(x.flat(), moves)] for x in (problem, tangents))
+    return jax.jvp(solve, primals, slopes)[1]
 
 
 def gradients(
     plan: Plan,
     method: Any,
     given: tuple[Problem[Array], Problem[Array | None]],
-    own: tuple[Problem[bool], Problem[bool]],
+    own: tuple[Problem[bool], ...],
     cotangent: Path[Array],
     trail: Trail[Array],
     chosen: Array,

@@ -41,8 +41,8 @@ class _Bracket(NamedTuple):
 def search(margins: Margins, watch: Watch, wanted: Array, gap: Array) -> Search:
     """`gap` is the precision that is wanted of the share."""
     dtype, steps = gap.dtype, np.arange(SAMPLES + 1)[:, None]
-    shares = np.append(np.linspace(0, 1, SAMPLES + 1), 1).astype(dtype)
-    *_, moved = values = jax.vmap(margins)(shares, np.eye(SAMPLES + 2, dtype=dtype)[-1])
+    shares = jnp.asarray(np.append(np.linspace(0, 1, SAMPLES + 1), 1), dtype)
+    *_, moved = values = jax.vmap(margins)(shares, jnp.eye(SAMPLES + 2, dtype=dtype)[-1])
     values, slack = values[:-1], jnp.maximum(watch.slack, -values[0])
     # Once a margin has left zero it needs no slack, which would build up from root to root.
     left = jnp.where((values > slack) & (steps > 0), steps, SAMPLES + 1).min(axis=0)
@@ -54,8 +54,10 @@ def search(margins: Margins, watch: Watch, wanted: Array, gap: Array) -> Search:
     slack = jnp.where(left < first, 0, slack)
     idle = jnp.where(slack > 0, jnp.where(rests, RESTED, watch.idle), 0)
 
-    last, ends = values[jnp.minimum(first, SAMPLES)], jnp.stack([first - 1, first]).astype(dtype)
-    start = _Bracket(*ends / SAMPLES, values[first - 1] + slack, last + slack, last, slack, found)
+    last, high = values[jnp.minimum(first, SAMPLES)], first.astype(dtype) / SAMPLES
+    start = _Bracket(
+        high - 1 / SAMPLES, high, values[first - 1] + slack, last + slack, last, slack, found
+    )
     end = _narrow(margins, start, found, gap)
     due = jnp.where(found & ~(end.last + end.slack >= 0), DUE, 0).astype(dtype)
     return Search(jnp.where(found, end.high, 1), found, growth.min(), Watch(end.slack, due, idle))
@@ -83,7 +85,9 @@ def _narrow(margins: Margins, start: _Bracket, found: Array, gap: Array) -> _Bra
         behind = _Bracket(share, at.high, now + slack, above, at.last, slack, past)
         return count + 1, where(is_open(at), where(past, ahead, behind), at)
 
-    return jax.lax.while_loop(lambda c: eqxi.unvmap_any(is_open(c[1])), narrow, (0, start))[1]
+    return jax.lax.while_loop(
+        lambda c: eqxi.unvmap_any(is_open(c[1])), narrow, (jnp.int32(0), start)
+    )[1]
 
 
 def _resolution(values: Float[Array, "s g"], slack: Array, noise: Array, until: Array) -> Array:

@@ -288,10 +288,11 @@ class Stepper:
         self, at: Progress, steps: list[Taken], t1: Array, horizon: Array, lands: Array, fit: Array
     ) -> tuple[Array, Array, Progress]:
         """Whether the step passes, its tolerances, and the size of the next."""
-        size, half = t1 - at.time, 0 * t1 + 0.5
-        rows = [(self.method.inside(step.dense, half), step.end.y, step.error) for step in steps]
+        size, pace = t1 - at.time, self.method.pace
+        rows = [(pace(s.dense, 0 * t1), pace(s.dense, 0 * t1 + 1), s.end.y, s.error) for s in steps]
         start = jnp.stack([each.y for each in (at.now, at.tangent) if each])
-        trial = accuracy.Trial(start, *map(jnp.stack, zip(*rows, strict=True)), at.time, size)
+        first, last, end, error = map(jnp.stack, zip(*rows, strict=True))
+        trial = accuracy.Trial(start, first, last, end, error, at.time, size)
         error, scale, sizes = accuracy.judge(self.tolerances, at.sizes, trial, horizon, self.end)
         kept, error = fit & (error <= 1), jnp.where(fit, error, jnp.inf)
         factor = jnp.clip(
