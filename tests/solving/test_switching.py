@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy.integrate import solve_ivp
+from scipy.special import ive
 
 import ude
 
@@ -533,3 +534,14 @@ def test_a_large_state_has_the_gradient_of_its_modes():
 
         ks = np.linspace(1, 5, 70)
         np.testing.assert_allclose(jax.grad(first)(ks), rate / 2 * np.exp(ks * rate / 2), rtol=1e-3)
+
+
+def test_the_far_tail_of_a_field_takes_few_steps(engine):
+    """Heat spreads from one cell of a ring, as exp(-2t) times Bessel's functions."""
+
+    def ring(t, y, _):
+        return jnp.roll(y, 1) + jnp.roll(y, -1) - 2 * y
+
+    sol = ude.solve(ring, np.eye(64)[0], [0, 5], engine=engine, method="tsit5")
+    np.testing.assert_allclose(sol.ys[-1, :20], ive(np.arange(20), 10), rtol=1e-4)
+    assert sol.steps < 300

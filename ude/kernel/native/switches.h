@@ -17,7 +17,7 @@ FN M Stepper::land(const Launch& launch, const Weights& w, Step& step, Arc& arc,
   Search search;
   search.run(w, arc, scale, watch, accepted, gap);
   const M roomy = size > 1000 * ulp, coarse = FIXED ? M{} : search.coarse & roomy;
-  const M early = RETAKES ? search.found & roomy & no(coarse) & (search.share < 1 - NEAR) : M{};
+  const M early = RETAKES ? search.found & roomy & no(coarse) & (search.share < 1 - NEAR - 16 * ulp / size) : M{};
   const M again = coarse | early, kept = accepted & no(again), found = search.found & kept;
   const V beyond = select(search.share < real(0.99), all(real(1.003)), all(1 + real(0.3) * NEAR));
   cut = select(early, s + m_fma(beyond * search.share, size, 4 * ulp), select(accepted, all(INFINITE), cut));

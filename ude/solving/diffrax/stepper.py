@@ -341,7 +341,7 @@ class Stepper:
         coarse = kept & roomy & (growth < 1) & (not self.plan.fixed)
         # A rough interpolant only says where to end the step when it is taken again.
         retakes = self.hybrid.guides or not self.method.interpolates
-        early = found & roomy & ~coarse & (share < 1 - 1e-4) & retakes
+        early = found & roomy & ~coarse & (share < 1 - 1e-4 - 16 * ulp / size) & retakes
         cut = t0 + jnp.where(share < 0.99, 1.003, 1.00003) * share * size + 4 * ulp
         most = jnp.where(coarse, size, jnp.maximum(size, asked))
         most *= jnp.where(roomy, growth, jnp.maximum(growth, 2))
