@@ -111,3 +111,14 @@ def test_bad_noise_is_refused(options, message):
 def test_a_derivative_with_respect_to_a_time_is_refused():
     with pytest.raises(ude.UdeError, match="no derivative with respect to a time"):
         jax.grad(lambda ts: ornstein_uhlenbeck((1.0, 0.0, 1.0), 2, ts).ys.sum())(TS)
+
+
+@pytest.mark.promise
+def test_a_path_that_fails_spoils_no_gradient():
+    def total(k):
+        options = {"noise": lambda t, y, _: 0.0, "key": jax.random.key(0), "dt": 0.003}
+        y0s = np.array([0.2, np.nan, 1.0])
+        sol = ude.solve_ensemble(lambda t, y, _: k * y * y, y0s, [0, 0.5, 2], **options)
+        return jnp.nansum(sol.ys)
+
+    assert jax.grad(total)(1.0) == pytest.approx(0.02 / 0.81 + 0.08 / 0.36 + 2, rel=1e-3)

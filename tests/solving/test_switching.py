@@ -211,7 +211,7 @@ def check(case, engine, jacobians=(jax.jacfwd, jax.jacrev), **options):
     value, slopes = case.exact(p), jax.jacfwd(case.exact)(p)
     for jacobian in jacobians:
         found, (y, status, steps) = jax.jit(jacobian(end, has_aux=True))(p)
-        assert status == ude.Status.OK and steps < 5000
+        assert status == ude.Status.OK and ("dt" in options or steps < 5000)
         np.testing.assert_allclose(y, value, rtol=0, atol=case.tolerance * np.abs(value).max())
         np.testing.assert_allclose(
             found, slopes, rtol=0, atol=case.tolerance * np.abs(slopes).max()
@@ -248,6 +248,8 @@ def test_every_method_lands_on_a_switch(name, method, engine):
 @pytest.mark.promise("fused")
 def test_a_fixed_step_lands_on_a_switch(engine):
     check(CASES["where"]._replace(tolerance=1e-9), engine, dt=0.3)
+    # So many steps are undone from checkpoints, which hold the modes too.
+    check(CASES["dry friction"], engine, [jax.jacrev], dt=1e-3)
 
 
 @pytest.mark.promise("fused")

@@ -11,10 +11,10 @@ template <class T = real> FN T* cell(const Launch& launch, int name, i64 group, 
   return static_cast<T*>(table.data) + group * table.group + member * table.member;
 }
 
-// Leaves a trajectory to a later kernel.
+// Notes a trajectory's tier. A later one's kernel is then launched.
 FN void hand_over(const Launch& launch, i64 group, i64 member, int tier) {
   *cell<int>(launch, DERIVATIVE ? OWN_TIER : TIER, group, member) = tier;
-  if (launch.wanted) launch.wanted[tier] = 1;
+  if (tier > launch.tier && launch.wanted) launch.wanted[tier] = 1;
 }
 
 // Whether this tier's kernel has work to do on a trajectory.

@@ -134,11 +134,8 @@ def gradients(
     cotangent_ys = jnp.where(
         reached[..., None] & ~(failed & ~jnp.isfinite(cotangent.ys)), cotangent.ys, 0
     )
-    reached &= (cotangent_ys != 0).any(axis=(1, 2))[:, None]
-    axes = Problem.of([0 if o else None for o in own[0].flat()])
-    # Trajectories that share their times also share their loops' counters, if none has failed.
-    last = jnp.max(jnp.where(reached, problem.saves, 0), axis=1, keepdims=True)
-    cut = problem._replace(saves=jnp.minimum(problem.saves, last)), axes._replace(saves=0)
+    wanted, owned = [x is not None for x in probe.flat()], own[0].flat()
+    axes = Problem.of([0 if o else None for o in owned])
 
     def pull(problem: Problem[Array], axes: Problem) -> list[Array]:
         def solve(*moving: Array) -> Array:
@@ -147,8 +144,18 @@ def gradients(
 
             return jax.vmap(one, (axes,), axis_size=n)(_with_moving(problem, probe, moving))
 
-        moving = compress(problem.flat(), [x is not None for x in probe.flat()])
-        return list(jax.vjp(solve, *moving)[1](cotangent_ys))
+        return list(jax.vjp(solve, *compress(problem.flat(), wanted))[1](cotangent_ys))
 
-    any_failed = eqxi.unvmap_any(failed.any())
-    return jax.lax.cond(any_failed, lambda: pull(*cut), lambda: pull(problem, axes))
+    def cut_short() -> list[Array]:
+        counts = (cotangent_ys != 0).any(axis=2)
+        last = jnp.max(jnp.where(counts, problem.saves, 0), axis=1, keepdims=True)
+        # Zero times NaN is NaN, so a path that takes no step borrows another's values.
+        donors = jnp.where(last[:, 0] > 0, jnp.arange(n), jnp.argmax(last))
+        safe = Problem.of(
+            [x[donors] if o else x for x, o in zip(problem.flat(), owned, strict=True)]
+        )
+        found = pull(safe._replace(saves=jnp.minimum(problem.saves, last)), axes._replace(saves=0))
+        return [jnp.where((last > 0).any() | jnp.isfinite(x), x, 0) for x in found]
+
+    # Trajectories that share their times also share their loops' counters, if none has failed.
+    return jax.lax.cond(eqxi.unvmap_any(failed.any()), cut_short, lambda: pull(problem, axes))
