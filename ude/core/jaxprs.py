@@ -59,6 +59,17 @@ def library_function(eqn: Any) -> str | None:
     return name if place.startswith((_JAX, _LIBRARIES[-1])) else None
 
 
+def is_wrapper(eqn: Any) -> bool:
+    """Whether it stands for plain operations, as some functions do in later versions of JAX."""
+    return type(eqn.params.get("_prim")).__name__ in ("SearchSorted", "Einsum")
+
+
+def unwrapped(eqn: Any) -> Any:
+    """Those operations, as a closed jaxpr."""
+    specs = (jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in eqn.invars)
+    return jax.make_jaxpr(eqn.params["_prim"].expand)(*specs)
+
+
 def scan_layout(eqn: Any) -> tuple[int, int]:
     """How many of a scan's operands are not sliced, and how many of those are carried."""
     # What is sliced or stacked has one more axis outside the loop than inside it.

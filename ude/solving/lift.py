@@ -19,7 +19,14 @@ import numpy as np
 from jax.extend import core
 
 from ude.core import marks
-from ude.core.jaxprs import all_equations, apply_equation, library_function, live_equations
+from ude.core.jaxprs import (
+    all_equations,
+    apply_equation,
+    is_wrapper,
+    library_function,
+    live_equations,
+    unwrapped,
+)
 from ude.core.problem import Field
 
 
@@ -120,8 +127,9 @@ class _Lifter:
             atoms = [names[v] if isinstance(v, core.Var) else v for v in eqn.invars]
             # JAX caches the traces of its own functions, with the line that first called them.
             source = caller or eqn.source_info
-            if eqn.primitive.name == "jit":
-                inner, outputs = self.inline(eqn.params["jaxpr"], atoms, source)
+            if eqn.primitive.name == "jit" or is_wrapper(eqn):
+                body = unwrapped(eqn) if is_wrapper(eqn) else eqn.params["jaxpr"]
+                inner, outputs = self.inline(body, atoms, source)
                 eqns += inner
             elif eqn.primitive.name == "pvary":  # only a mark on a type, inside a `shard_map`
                 outputs = atoms

@@ -19,7 +19,14 @@ from jax.extend import core
 from jaxtyping import Array
 
 from ude.core import marks
-from ude.core.jaxprs import all_equations, apply_equation, library_function, scan_layout
+from ude.core.jaxprs import (
+    all_equations,
+    apply_equation,
+    is_wrapper,
+    library_function,
+    scan_layout,
+    unwrapped,
+)
 from ude.switching import kinds
 from ude.switching.kinds import Kind
 
@@ -81,7 +88,8 @@ def evaluate(closed: Any, inputs: Sequence[Array], choose: Choose, policy: Polic
 
 
 def may_have_sites(closed: Any) -> bool:
-    return any(_name(eqn) in (*_RULES, REVERSE_ONLY) for eqn in all_equations(closed))
+    names = (*_RULES, REVERSE_ONLY)
+    return any(_name(eqn) in names or is_wrapper(eqn) for eqn in all_equations(closed))
 
 
 def _name(eqn: Any) -> str:
@@ -124,6 +132,8 @@ class _Walk:
     def apply(self, eqn: Any, args: list[_Value]) -> list[_Value]:
         name, moving = _name(eqn), any(x.moving for x in args)
         watched = moving and marks.SMOOTH not in marks.of(eqn)
+        if watched and is_wrapper(eqn):
+            return self.run(unwrapped(eqn), args)
         opens = (
             (watched or self.policy.forward)
             and name in _STRUCTURE
