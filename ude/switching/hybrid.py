@@ -23,8 +23,8 @@ from jaxtyping import Array, Float
 from ude.core.jaxprs import all_equations, live_equations
 from ude.core.problem import Field, Plan, Trigger
 from ude.switching import holding, kinds
-from ude.switching.holding import Choose, Policy
 from ude.switching.kinds import Kind
+from ude.switching.sites import MANY, Choose, Policy
 
 _FAR = 1e30  # the margin of a test against infinity or NaN
 _SLOTS = (2, 8, 32)
@@ -87,7 +87,7 @@ class Hybrid:
         self.is_jump = np.repeat(flags, [*sizes, len(events)])
         self.moves = bool(self.is_jump.any() or events)
         """Whether the time of an instant matters to the derivatives."""
-        self.layered = not self.moves and min(sizes, default=0) >= holding.MANY
+        self.layered = not self.moves and min(sizes, default=0) >= MANY
         """Whether all are a layer's kinks, whose places are needed only to the tolerance."""
         self.guides = any(site.kind is kinds.GUIDE for site in self.sites)
 
@@ -177,7 +177,7 @@ class Hybrid:
             start, shape = sum(part.size for part in margins), self.sites[len(margins)].shape
             own = mode[start : start + math.prod(shape)].reshape(shape).astype(x.dtype)
             margin = kind.margin(x, own).astype(self.dtype)
-            if math.prod(shape) < holding.MANY or kind.jumps:
+            if math.prod(shape) < MANY or kind.jumps:
                 far = jnp.where(margin < 0, -_FAR, _FAR).astype(self.dtype)
                 margin = jnp.where(jnp.abs(margin) < _FAR, margin, far)
             margins.append(margin)
