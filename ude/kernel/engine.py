@@ -80,7 +80,7 @@ class FusedEngine:
             path = path._replace(ys=self._like(fold.size))
         trail = [jax.ShapeDtypeStruct(self.lead, jnp.int32)] * len(Trail._fields)
         results = self._call(dataclasses.replace(variant, fold=fold), operands, [*trail, *path], [])
-        return Path(*results[-2:]), Trail(*results[:-2])
+        return self._path(*results[-2:]), Trail(*results[:-2])
 
     def tangent(
         self, problem: Problem[Operand], trail: Trail[Operand], tangents: Problem[Operand | None]
@@ -88,7 +88,7 @@ class FusedEngine:
         moving = [t is not None for t in tangents.params]
         variant, operands = self._pack("tangent", problem, tangents, moving)
         operands += [x.value for x in trail]
-        return Path(*self._call(variant, operands, self._like_path(problem), []))
+        return self._path(*self._call(variant, operands, self._like_path(problem), []))
 
     def cotangent(
         self,
@@ -99,7 +99,11 @@ class FusedEngine:
     ) -> Problem[Operand | None]:
         wanted = Problem.of([x is not None for x in probe.flat()])
         variant, operands = self._pack("cotangent", problem, probe, wanted.params)
-        operands += [x.value for x in (*trail, *cotangent)]
+        log = jnp.broadcast_to(cotangent.log.value, (*self.lead, *cotangent.log.value.shape[2:]))
+        operands += [
+            *(x.value for x in (*trail, cotangent.ys)),
+            jnp.moveaxis(log, 2, 0)[None, None],
+        ]
         layout, size, stops = variant.gradients, self.plan.field.size, problem.stops.value.shape[2]
         gradients = [
             self._like(size * wanted.y0),
@@ -135,7 +139,13 @@ class FusedEngine:
         return jax.ShapeDtypeStruct((*self.lead, *shape), self.dtype)
 
     def _like_path(self, problem: Problem[Operand]) -> Path[jax.ShapeDtypeStruct]:
-        return Path(*(self._like(*s) for s in self.plan.path_shapes(problem.saves.value.shape[2])))
+        """In a kernel, the log's first axis is the event's."""
+        ys, (events, width) = self.plan.path_shapes(problem.saves.value.shape[2])
+        log = jax.ShapeDtypeStruct((1, 1, events, *self.lead, width), self.dtype)
+        return Path(self._like(*ys), log)
+
+    def _path(self, ys: Array, log: Array) -> Path[Array]:
+        return Path(ys, jnp.moveaxis(log[0, 0], 0, 2))
 
     def _pack(
         self,

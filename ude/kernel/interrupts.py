@@ -14,6 +14,17 @@ class Interrupted(KeyboardInterrupt):
 
 
 @contextlib.contextmanager
+def as_interrupt() -> Iterator[None]:
+    """XLA reports a solve that a signal ended as an error of its own."""
+    try:
+        yield
+    except Exception as error:  # its type depends on how the call was dispatched
+        if _MESSAGE not in str(error):
+            raise
+        raise Interrupted from None
+
+
+@contextlib.contextmanager
 def interruptible() -> Iterator[None]:
     """Inside, a signal that Python handles also ends fused solves, with `Interrupted`.
 
@@ -26,10 +37,7 @@ def interruptible() -> Iterator[None]:
     library = runtime.handler()
     library.ude_enter_block()
     try:
-        yield
-    except Exception as error:  # its type depends on how the call was dispatched
-        if _MESSAGE not in str(error):
-            raise
-        raise Interrupted from None
+        with as_interrupt():
+            yield
     finally:
         library.ude_leave_block()

@@ -14,8 +14,9 @@ from ude.core.errors import InputError
 from ude.core.forcing import Doses, Event, Input, SelfTimed
 from ude.core.problem import STIFF, Plan
 from ude.core.solution import Solution
+from ude.kernel.interrupts import as_interrupt
 from ude.solving import options
-from ude.solving.choice import make_plan, method_name
+from ude.solving.choice import make_plan, method_name, platform_of
 from ude.solving.devices import free_devices
 from ude.solving.events import plan_events
 from ude.solving.noise import plan_noise
@@ -201,6 +202,11 @@ def _launched(launch: Callable[..., tuple], plan: Plan, operands: Any) -> tuple:
         result = launch(plan=dataclasses.replace(plan, probing=True))
         if not is_traced(result[1]) and not (result[1].status == STIFF).any():
             return result
+    if plan.engine == "fused" and not is_traced(operands) and platform_of(operands[0]) == "cpu":
+        # Waiting here lets Ctrl-C come out as a `KeyboardInterrupt`.
+        with as_interrupt():
+            result = launch(plan=plan)
+            return result if is_traced(result) else jax.block_until_ready(result)
     return launch(plan=plan)
 
 

@@ -97,7 +97,7 @@ struct Reverse {
     events -= ones(logged);
     if (EVENTS && launch.table[LOG].data) {
       EACH(l, logged & (events < lanes.events_wanted)) {
-        STATES(i, DC + 1) LANE(ct[DC + 1 + i], l) = lanes.mine(launch, LOG, l)[i64(LANE(events, l)) * (DC + 2) + i];
+        STATES(i, DC + 1) LANE(ct[DC + 1 + i], l) = lanes.log_row(launch, l, LANE(events, l))[i];
       }
       STATES(i, DC + 1) ct[DC + 1 + i] = counted(logged, ct[DC + 1 + i]);
     }

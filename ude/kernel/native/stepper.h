@@ -66,6 +66,12 @@ struct Stepper : Progress {
     return cell<T>(launch, name, group, member[l]);
   }
 
+  // The log's first axis is the event's, so that the rows that are never used cost no page.
+  FN real* log_row(const Launch& launch, int l, i64 event) const {
+    const i64 place = (event * launch.groups + group) * launch.members + member[l];
+    return static_cast<real*>(launch.table[LOG].data) + place * (DC + 2);
+  }
+
   FN void load_row(const Launch& launch, Weights& w, int l, i64 row) const {
     const real* from = mine(launch, ROWS, l) + row * ROW;
     UNROLL for (int i = 0; i < ROW; ++i) LANE(w.row[i], l) = from[i];
@@ -142,8 +148,8 @@ struct Stepper : Progress {
       saved[l][i] = i < wanted * DC ? NOT_A_NUMBER : 0;
     }
 #endif
-    if (TANGENT && EVENTS) NO_UNROLL for (i64 i = LANE(fired, l) * (DC + 2); i < LANE(events_wanted, l) * (DC + 2); ++i) {
-      mine(launch, LOG, l)[i] = NOT_A_NUMBER;
+    if (TANGENT && EVENTS) NO_UNROLL for (i64 i = LANE(fired, l); i < LANE(events_wanted, l); ++i) {
+      STATES(d, DC + 2) log_row(launch, l, i)[d] = NOT_A_NUMBER;
     }
     if (TANGENT) return;
     *mine<int>(launch, STATUS, l) = why == SLIDES ? STEP_TOO_SMALL : why;
@@ -162,7 +168,7 @@ struct Stepper : Progress {
         return size > 0;
       };
       while (saves && !counts(saved[l] + i64(saves - 1) * DC, DC)) --saves;
-      while (events && !counts(mine(launch, LOG, l) + i64(events - 1) * (DC + 2), DC + 1)) --events;
+      while (events && !counts(log_row(launch, l, events - 1), DC + 1)) --events;
     }
     LANE(saves_wanted, l) = saves, LANE(events_wanted, l) = events;
   }

@@ -87,7 +87,7 @@ FN void Stepper::act_on(const Launch& launch, Weights& w, M due, Record record) 
   delay = select(due, moved[DC], delay);
 #endif
   if (EVENTS && !BACKWARD && launch.table[LOG].data && leader()) EACH(l, logs) {
-    real* row = mine(launch, LOG, l) + i64(LANE(fired, l)) * (DC + 2);
+    real* row = log_row(launch, l, LANE(fired, l));
     STATES(i, DC + 1) row[i] = LANE(entry[i], l);
     row[DC + 1] = TANGENT ? 0 : LANE(out[EVENT], l) - SWITCHES;
   }
