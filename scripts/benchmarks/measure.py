@@ -61,15 +61,15 @@ def sample(case: Case) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return y0s, ps, case.ts[: case.judged]
 
 
-def gradients_of(case: Case, model: Any, solve: Callable[..., Any], dtype: Any) -> Any:
+def gradients_of(model: Any, solve: Callable[..., Any], y0s: Any, ps: Any) -> Any:
     """A row for each trajectory. `solve(model, y0, p)` gives its states."""
-    y0s, ps = (x[:: max(1, len(x) // GRADIENTS)].astype(dtype) for x in sample(case)[:2])
+    every = max(1, len(y0s) // GRADIENTS)
 
     def one(y0: Any, p: Any) -> Any:
         slopes = eqx.filter_grad(lambda model: jnp.mean((solve(model, y0, p) - 1) ** 2))(model)
         return jnp.concatenate([x.ravel() for x in jax.tree.leaves(slopes)])
 
-    return jax.vmap(one)(y0s, ps)
+    return jax.vmap(one)(y0s[::every], ps[::every])
 
 
 def reference(case: Case) -> Exact:
@@ -97,7 +97,10 @@ def reference(case: Case) -> Exact:
         )
         if case.task == "solve":
             return Exact(np.asarray(states), None)
-        return Exact(np.asarray(states), np.asarray(gradients_of(case, model, one, float)))
+        return Exact(
+            np.asarray(states),
+            np.asarray(gradients_of(model, one, y0s.astype(float), ps.astype(float))),
+        )
 
 
 def error(states: np.ndarray, exact: np.ndarray) -> float:

@@ -64,7 +64,7 @@ def jax_route(name: str, case: Case, solver: Solver) -> Route:
         def one(model: Any, y0: Any, p: Any) -> Any:
             return solver(model, y0[None], p[None], ts, factor)[0]
 
-        return gradients_of(case, case.weights(), one, case.dtype)
+        return gradients_of(case.weights(), one, y0s, ps)
 
     def gradients(factor: float) -> np.ndarray:
         with jax.default_matmul_precision("highest"):
