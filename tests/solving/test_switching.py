@@ -218,7 +218,7 @@ def check(case, engine, jacobians=(jax.jacfwd, jax.jacrev), **options):
         )
 
 
-@pytest.mark.promise("diffrax-where", "diffrax-parameter", "diffrax-dry")
+@pytest.mark.promise("diffrax")
 @pytest.mark.parametrize("name", CASES)
 def test_values_and_both_derivatives(name, engine):
     check(CASES[name], engine, method="tsit5")
@@ -294,7 +294,7 @@ def test_a_dose_frees_a_block_and_times_have_derivatives(engine):
         np.testing.assert_allclose(jax.jit(jacobian(travel))(p), jacobian(exact)(p), atol=1e-8)
 
 
-@pytest.mark.promise("fused")
+@pytest.mark.promise("fused", "diffrax-0.1")
 @pytest.mark.parametrize(
     ("n", "dtype", "power"),
     [
@@ -319,7 +319,7 @@ def test_a_tank_that_runs_dry_forgets_its_past(n, dtype, power, engine):
         assert found == pytest.approx(np.sum(-ts * left ** (n / (1 - n))), rel=1e-3)
 
 
-@pytest.mark.promise("fused")
+@pytest.mark.promise
 def test_a_root_at_zero_has_its_true_derivative(engine):
     """A fall from rest, against a drag of c |v| v. Its speed is tanh(sqrt(c) t) / sqrt(c)."""
     case = Case(
@@ -333,7 +333,7 @@ def test_a_root_at_zero_has_its_true_derivative(engine):
     check(case, engine, [jax.jacrev], method="rodas5p")
 
 
-@pytest.mark.promise("fused")
+@pytest.mark.promise
 def test_a_stiff_method_sees_a_spring_at_rest_swing(engine):
     def swing(a):
         return a * jnp.stack([(1 - np.cos(50)) / 25, np.sin(50) / 5])
@@ -457,7 +457,7 @@ def piecewise(xp, t, y, p):
     return xp.stack([3 * y[1], -3 * y[0]]) - 0.1 * y + 0.2 * xp.stack(terms) @ heights
 
 
-@pytest.mark.promise("fused")
+@pytest.mark.promise
 def test_random_piecewise_models_match_finite_differences_of_scipy(engine):
     rng, y0, ts = np.random.default_rng(0), np.array([2.0, 0]), np.array([0, 2.2, 6])
     ps = rng.uniform(-1, 1, (12, 23)) * np.where((np.arange(23) - 6) // 3 == 0, 0.3, 1)
