@@ -54,6 +54,35 @@ def test_the_generated_cuda_compiles(width, depth, method, architecture, lorenz_
         assert depth > 1 or re.search(r"\b0 bytes spill stores", log), log
 
 
+@pytest.mark.promise
+def test_the_cuda_for_switches_events_and_sliding_compiles(monkeypatch):
+    try:
+        compiler = nvrtc(13)
+    except Unsupported as error:
+        pytest.skip(str(error))
+    sources, net = [], eqx.nn.MLP(2, 2, 16, 1, key=jax.random.key(0))
+    monkeypatch.setattr(runtime, "obstacle", lambda platform: None)
+    monkeypatch.setattr(
+        engine,
+        "_kernels",
+        lambda tiers, target: sources.append(engine.kernel_source(*tiers[-1], target)) or [1] * 2,
+    )
+
+    def total(k):
+        def model(t, y, k):
+            return net(y) - jnp.where(y[0] > 0, k, -k)
+
+        kick = ude.Event(lambda t, y, k: y[1] - k, lambda t, y, k: y / 2)
+        options = {"events": kick, "doses": ude.Doses([0.2], np.ones((1, 2))), "method": "tsit5"}
+        return ude.solve(model, np.ones(2), TS, k, **options).ys.sum()
+
+    both = jax.jit(lambda k: (jax.value_and_grad(total)(k), jax.jacfwd(total)(k)))
+    both.trace(1.0).lower(lowering_platforms=("cuda",))
+    jax.clear_caches()
+    assert len(set(sources)) == 3
+    assert all(compiler.compile(source, 90)[0].startswith(b"\x7fELF") for source in set(sources))
+
+
 @pytest.mark.gpu
 def test_the_gpus_own_float64_functions(x64):
     rng, big = np.random.default_rng(0), np.finfo(float).max
