@@ -66,9 +66,9 @@ class _Walk(Sites):
         self.unfelt |= _unfelt(jaxpr)
 
         def read(atom: Any) -> Value:
-            if isinstance(atom, core.Literal):
-                return Value(np.asarray(atom.val, atom.aval.dtype))
-            return known[atom]
+            if isinstance(atom, core.Var):
+                return known[atom]
+            return Value(np.asarray(atom.val, atom.aval.dtype))
 
         for eqn in jaxpr.eqns:
             known |= zip(eqn.outvars, self.apply(eqn, [*map(read, eqn.invars)]), strict=True)
