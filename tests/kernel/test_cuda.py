@@ -51,7 +51,9 @@ def test_the_generated_cuda_compiles(width, depth, method, architecture, lorenz_
     for source in sources:
         image, log = compiler.compile(source, architecture, "--ptxas-options=-v", "--no-cache")
         assert image.startswith(b"\x7fELF")
-        assert depth > 1 or re.search(r"\b0 bytes spill stores", log), log
+        # With its probe, the backward kernel fills a thread's registers. Only a few values spill.
+        spilt = int(re.search(r"(\d+) bytes spill stores", log)[1])
+        assert depth > 1 or spilt <= (64 if "#define BACKWARD 1" in source else 0), log
 
 
 @pytest.mark.promise
