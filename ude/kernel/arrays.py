@@ -176,6 +176,9 @@ class Arrays:
                 return one
         return self.op("add", a, b)
 
+    def outer(self, u: Cells, v: Cells) -> Cells:
+        return self._outer(self.vector(u), self.vector(v))
+
     def _outer(self, *factors: Node) -> Cells:
         shape = (factors[0].width, factors[1].width)
         node = self.graph.node("outer", *factors, width=math.prod(shape))
@@ -209,6 +212,27 @@ class Arrays:
         )
 
     def matmul(self, a: Cells, b: Cells) -> Cells:
+        for matrix, other, flip in ((a, b, False), (b.T, a.T, True)):
+            if matrix.size and other.size and (factors := self._factors(matrix)):
+                result = self.op("mul", factors[0][:, None], self._product(factors[1][None], other))
+                return result.T if flip else result
+        return self._product(a, b)
+
+    def _factors(self, matrix: Cells) -> tuple[Cells, Cells] | None:
+        """`u` and `v`, if the matrix is a block of the outer product of two packed vectors."""
+        node, (owners, elements) = self.owner(matrix[0, 0]), parts_of(matrix)
+        if node.op != "outer" or np.any(owners != node.index):
+            return None
+        if [(x.op, x.data[2] if x.op == "load" else 0) for x in node.args] != [("load", 1)] * 2:
+            return None
+        u, v = (self.buffer(x.data[0], x.data[1], (x.width,)) for x in node.args)
+        i, j = np.divmod(elements, len(v))
+        for rows, columns in ((u[i], v[j]), (v[j], u[i])):
+            if np.all(rows == rows[:, :1]) and np.all(columns == columns[:1]):
+                return rows[:, 0], columns[0]
+        return None
+
+    def _product(self, a: Cells, b: Cells) -> Cells:
         (n, k), m = a.shape, b.shape[1]
         if k == 1 and min(n, m) >= WIDE:
             u, v = self.vector(a[:, 0]), self.vector(b[0])

@@ -3,35 +3,33 @@
 Only numbers reach the text: no name from a user's model does.
 """
 
+import functools
 import math
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
-from ude.kernel.geometry import MOST_STATES_ON_STACK
+import numpy as np
+
+from ude.kernel.exchange import Exchange
+from ude.kernel.fields import Run
+from ude.kernel.geometry import MOST_STATES_ON_STACK, exchange_scratch, states_in_thread
 from ude.kernel.graph import Node
+from ude.kernel.layout import padded
 from ude.kernel.operations import OPERATIONS
 from ude.kernel.program import Accumulator, Function, Program
 from ude.kernel.schedule import GIVEN, Block, blocks, cost, is_costly, needed, rough_quotients
+from ude.kernel.target import Target
 
 _FEWEST_DEFERRED = 512  # Sums, which fill a first-level cache of 32 kB.
 _FEW_RUNS = 4  # More of them go into a table.
+_MOST_UNROLLED = 600  # Instructions in all turns of a GPU thread's loop over a grid.
+_MOST_HELD_WEIGHTS = 100  # Scalars that such a loop may keep in registers.
+_SUMS_SHARE = 0.35  # Of a GPU thread's registers, for a block's sums of outer products.
 _SIGNATURES = {
     "": "(const Weights& w, V t, const V* y, {array} out, V* memo)",
     "_vjp": "(const Weights& w, V t, const V* y, const V* memo, const {array} ct, M live, V* out, "
     "Sums& a)",
 }
-
-
-class Target(NamedTuple):
-    cuda: bool
-    lanes: int = 1
-    """GPU threads for each trajectory."""
-    spread: bool = False
-    """Whether the CPU's lanes hold one trajectory's vectors, not many trajectories."""
-    paired: bool = False
-    """Whether the CPU's lanes fill two registers."""
-    on_grid: bool = False
-    """Whether the state is one of the vectors that are spread."""
 
 
 def literal(value: float) -> str:
@@ -90,6 +88,7 @@ class Emitter:
         return [
             "struct Weights {",
             "  const real* matrices;",
+            "  real* scratch;",
             "  V row[ROW + 1], held[HELD + 1];",
             *members,
             "  FN void load_shared(const real* from) {",
@@ -103,7 +102,13 @@ class Emitter:
 
     def _sums(self) -> list[str]:
         members, resets, flush = [], [], {"shared": [], "own": []}
-        for slot, name in self.slots.items():
+        for slot, place in self._outer_sums().items():
+            name = self.slots[slot]
+            members.append(f"  OuterSum<{slot.rows}, {slot.columns}, {place}> {name};")
+            resets.append(f"    {name}.clear(w.scratch);")
+            flush["shared"].append(f"    {name}.flush(w.scratch, to + {slot.offset});")
+        for slot, name in (item for item in self.slots.items() if not self.is_tiled(item[0])):
+            resets.append(f"    zero<sizeof {name} / sizeof *{name}>({name});")
             kind = "Register" if slot.buffer == "shared" else "V"
             members.append(f"  {kind} {name}[PER({slot.rows}) * {slot.columns}];")
             shape = f"{slot.rows}, {slot.down}, {slot.columns}, {slot.across}"
@@ -113,7 +118,7 @@ class Emitter:
                 resets.append(f"    {name}_pending.count = 0;")
                 flush[slot.buffer].append(f"    {name}_pending.drain({name});")
             if slot.by_lanes:
-                line = f"to[{slot.offset}] += total({name}[0])[0], {name}[0] = V{{}};"
+                line = f"flush_parts({name}{lane}, to + {slot.offset});"
             else:
                 line = f"flush<{shape}>({name}{lane}, to + {slot.offset});"
             flush[slot.buffer].append(f"    {line}")
@@ -121,12 +126,11 @@ class Emitter:
             "struct Sums {",
             "  V row[ROW + 1];",
             *members,
-            "  FN void clear() {",
+            "  FN void clear(const Weights& w) {",
             "    zero<ROW + 1>(row);",
             *resets,
-            *(f"    zero<sizeof {s} / sizeof *{s}>({s});" for s in self.slots.values()),
             "  }",
-            "  FN void flush_shared(real* to) {",
+            "  FN void flush_shared(const Weights& w, real* to) {",
             *flush["shared"],
             "  }",
             "  FN void flush_own(int l, real* to) {",
@@ -135,16 +139,34 @@ class Emitter:
             "};",
         ]
 
+    def _outer_sums(self) -> dict[Accumulator, int]:
+        """Each one's place in the scratch, or -1. The smallest go into registers."""
+        target, itemsize = self.target, self.program.hybrid.field.dtype.itemsize
+        registers = min(2**16 // (target.team * target.resident), 255)
+        room = _SUMS_SHARE * registers * 4 / itemsize
+        end, places = exchange_scratch(target, itemsize), {}
+        for slot in sorted(filter(self.is_tiled, self.slots), key=lambda s: s.rows * s.columns):
+            size = padded(slot.rows) * padded(slot.columns)
+            room -= max(size / target.team, 8)
+            places[slot] = -1 if room >= 0 else end
+            end += size * (room < 0)
+        return places
+
+    def is_tiled(self, slot: Accumulator) -> bool:
+        fits = padded(slot.rows) + padded(slot.columns) <= self.target.exchange
+        return self.target.tiled and slot.buffer == "shared" and slot.columns > 1 and fits
+
     def _function(self, name: str, function: Function) -> str:
         backward = name.endswith("_vjp")
-        writer = _Writer(self, function, self.memo if name == "rhs_vjp" else {})
+        writer = _Writer(self, function, self.memo if name == "rhs_vjp" else {}, backward)
         lines = writer.lines(self.memo if name == "rhs" else {})
         self.stack += sum(node.width for node in writer.arrays)
         # A copy of the model in each stage is slow to compile, which only a long sweep repays.
         sweeps = name == "rhs" and self.target.paired and self.program.variant.fold
         small = sum(map(cost, writer.nodes)) < (300 if sweeps else 100)
         if self.target.cuda:  # Only arrays that are in memory anyway can be passed to a call.
-            small = self.program.hybrid.field.size <= MOST_STATES_ON_STACK["explicit"]
+            states = states_in_thread(self.program.hybrid.field.size, self.target)
+            small = states <= MOST_STATES_ON_STACK["explicit"]
         array = "Matrix" if name.startswith("linear") else "V*"
         signature = _SIGNATURES["_vjp" * backward].format(array=array)
         head = f"{'FN' if small else 'CALLED'} void {name}{signature} {{"
@@ -182,7 +204,9 @@ def _roots(function: Function) -> list[Node]:
 class _Writer:
     """Writes the body of one function."""
 
-    def __init__(self, emitter: Emitter, function: Function, given: dict[Node, int]) -> None:
+    def __init__(
+        self, emitter: Emitter, function: Function, given: dict[Node, int], backward: bool
+    ) -> None:
         self.emitter, self.function, self.given, target = emitter, function, given, emitter.target
         self.nodes = [
             node
@@ -198,14 +222,20 @@ class _Writer:
             for arg in node.args
             if arg.width > 1 and home.get(arg, home[node]) != home[node]
         }
+        self.written: list[str] = []
+        self.exchange = Exchange(target, self.written, self._array, self._matrix, backward)
 
     def lines(self, memo: dict[Node, int]) -> list[str]:
-        lines = []
+        lines, exchange = self.written, self.exchange
         for block in self.blocks:
             if block.width > 1:
                 lines += self._loop(block, memo)
-            else:
-                lines += [line for node in block.nodes for line in self._statement(node, memo)]
+                continue
+            for node in block.nodes:
+                if exchange.awaited.intersection(node.args):
+                    exchange.finish()
+                lines += self._statement(node, memo)
+            exchange.finish()
         outputs = enumerate(self.function.outputs)
         return lines + [f"out[{i}] = {self._value(node)};" for i, node in outputs]
 
@@ -216,10 +246,25 @@ class _Writer:
             return f"all({literal(node.value)})"
         if node.op == "name":
             return str(node.data) + "[r]" * (node.width > 1)
+        if pointer := self._in_memory(node):
+            return f"entry<{node.width}, {node.data[2]}>({pointer}, {index})"
         if node.op == "load":
             return f"all({self._array(node)}[{index}])"
         stored = node in self.given or node in self.arrays
         return f"{self._array(node)}[{index}]" if stored else self.names[node]
+
+    def _in_memory(self, node: Node) -> str | None:
+        """Where a weight lies that is read at each use, since a team's registers are scarce."""
+        if node.op == "load" and node.data[0] == "shared" and self.emitter.target.exchange:
+            return f"aligned(w.matrices) + {node.data[1]}"
+        return None
+
+    def _matrix(self, node: Node) -> str:
+        """A `matvec`'s matrix, as tiles_cuda.h reads it."""
+        (offset, down, across), shape = node.data, (node.width, node.args[0].width)
+        if copy := self.emitter.program.variant.layout.copy_of(shape, node.data):
+            return f"Packed<{shape[0]}, {shape[1]}>{{w.matrices + {copy.place.offset}}}"
+        return f"Strided<{shape[0]}, {down}, {shape[1]}, {across}>{{w.matrices + {offset}}}"
 
     def _array(self, node: Node) -> str:
         if node in self.given:
@@ -234,25 +279,34 @@ class _Writer:
         return self.names[node]
 
     def _statement(self, node: Node, memo: dict[Node, int]) -> list[str]:
-        name, data, args = self.names[node], node.data, node.args
+        name, data, args, target = self.names[node], node.data, node.args, self.emitter.target
         if node.op == "pack":
             puts = (f"put_element<{i}>({name}, {self._value(x)});" for i, x in enumerate(args))
             return [f"V {name}[PER({node.width})] = {{}};", *puts]
         if node.op == "gather":
-            return self._gather(node)
+            return self._gather_by_threads(node) if target.cuda else self._gather(node)
+        if node.op == "matvec" and target.tiled and self.exchange.holds(node.width, args[0].width):
+            self.exchange.multiply(node)
+            return [f"V {name}[PER({node.width})];"]
         if node.op == "matvec":
-            offset, down, across = self.emitter.program.variant.layout.by_columns(*data)
+            offset, down, across = data
+            copy = self.emitter.program.variant.layout.copy_of((node.width, args[0].width), data)
+            if copy and copy.order == "columns":
+                offset, down, across = copy.place.offset, 1, node.width
             shape = f"{node.width}, {down}, {args[0].width}, {across}"
             return [
                 f"V {name}[PER({node.width})];",
                 f"matvec<{shape}>(w.matrices + {offset}, {self._array(args[0])}, {name});",
                 *[f"copy<{node.width}>(memo + {memo.get(node)}, {name});"] * (node in memo),
             ]
+        if node.op == "outer_to" and self.emitter.is_tiled(data):
+            self.exchange.add_outer(node, self.emitter.slot(data))
+            return []
         if node.op == "outer_to":
-            target, vectors = self.emitter.slot(data), ", ".join(map(self._array, args))
+            sums, vectors = self.emitter.slot(data), ", ".join(map(self._array, args))
             if self.emitter.defers(data):
-                return [f"{target}_pending.add({target}, {vectors});"]
-            return [f"add_outer<{args[0].width}, {args[1].width}>({target}, {vectors});"]
+                return [f"{sums}_pending.add({sums}, {vectors});"]
+            return [f"add_outer<{args[0].width}, {args[1].width}>({sums}, {vectors});"]
         if node.op == "pick":
             return [f"const V {name} = element<{data}>({self._array(args[0])});"]
         return self._elementwise(node, memo)
@@ -270,6 +324,35 @@ class _Writer:
                 text = f"copy_runs({given}, {self.emitter.table('Run', texts)}, {len(runs)});"
             lines.append(text if whole else f"{{ const V x = {self._value(source)}; {text} }}")
         return lines
+
+    def _gather_by_threads(self, node: Node) -> list[str]:
+        (into, parts), size = node.data, f"PER({node.width})"
+        name = into or self.names[node]
+        self.written += [f"V {name}[{size}];"] * (into is None) + [f"zero<{size}>({name});"]
+
+        def take(runs: tuple[Run, ...], source: str) -> str:
+            if len(runs) <= _FEW_RUNS:
+                shapes = (", ".join(map(str, run)) for run in runs)
+                return " ".join(f"take_run<{shape}>({name}, {source});" for shape in shapes)
+            elements = np.full(node.width, -1)
+            for place, first, length, stride in runs:
+                elements[place : place + length] = first + stride * np.arange(length)
+            table = self.emitter.table("int", map(str, elements))
+            return f"take_listed<{node.width}>({name}, {source}, {table});"
+
+        for source, runs in zip(node.args, parts, strict=True):
+            if source.width == 1:
+                self.written.append(take(runs, self._value(source)))
+            elif source.op == "table":
+                self.written.append(take(runs, self._array(source)))
+            elif (pointer := self._in_memory(source)) and source.data[2] == 1:
+                self.written.append(take(runs, pointer))
+            elif len(runs) <= _FEW_RUNS and all(r[0] == r[1] and r[3] == 1 for r in runs):
+                array = self._array(source)
+                self.written += [f"keep_run<{r[0]}, {r[2]}>({name}, {array});" for r in runs]
+            else:
+                self.exchange.read(node, source, functools.partial(take, runs))
+        return []
 
     def _elementwise(self, node: Node, memo: dict[Node, int]) -> list[str]:
         operands = [self._value(arg) for arg in node.args]
@@ -303,8 +386,13 @@ class _Writer:
             for node in block.nodes
             if node in self.arrays
         ]
-        short = sum(map(cost, block.nodes)) <= 12 * block.width
-        lines.append(f"{'OVER_SHORT' if short else 'OVER'}(r, {block.width}) {{")
+        each, target = sum(map(cost, block.nodes)) / block.width, self.emitter.target
+        long = (
+            target.cuda and target.on_grid and each * target.entries(block.width) > _MOST_UNROLLED
+        )
+        lines.append(f"OVER{'_LONG' if long else '_SHORT' * (each <= 12)}(r, {block.width}) {{")
+        weights = {x for node in block.nodes for x in node.args if x.op == "load"}
+        lines += ["  read_again();"] * (long and len(weights) > _MOST_HELD_WEIGHTS)
         lines += [f"  {line}" for node in block.nodes for line in self._elementwise(node, memo)]
         lines.append("}")
         for node in sums:

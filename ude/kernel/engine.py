@@ -14,29 +14,37 @@ from ude.core.errors import UdeError
 from ude.core.problem import Operand, Operands, Path, Plan, SolveStats
 from ude.core.tableaus import METHODS, tableau
 from ude.kernel import geometry, runtime
-from ude.kernel.emit import Target
-from ude.kernel.layout import BufferLayout, join
+from ude.kernel.layout import BufferLayout, is_wide_matrix, join
 from ude.kernel.program import Fold, Role, Variant
-from ude.kernel.source import kernel_source, needs
-from ude.kernel.survey import is_on_grid, survey
+from ude.kernel.source import kernel_source
+from ude.kernel.survey import survey
+from ude.kernel.target import Target, gpu_target, is_on_grid, is_paired
 from ude.switching.hybrid import hybrid_of
 
-Tiers = tuple[tuple[Variant, str], ...]
-"""The kernel of each tier, as a variant and a method. See `Tier` in launch.h."""
+Tiers = tuple[tuple[Variant, str, Target], ...]
+"""The kernel of each tier, as a variant, a method and a target. See `Tier` in launch.h."""
 
 
 @functools.lru_cache(maxsize=1024)
-def _kernels(tiers: Tiers, target: Target) -> list[int]:
+def _kernels(tiers: Tiers) -> list[int]:
     """Their names. The first one's source, and the user's own rules, decide all the others."""
-    first = runtime.register(kernel_source(*tiers[0], target), target.cuda)
+    first = runtime.register(kernel_source(*tiers[0]), tiers[0][2].cuda)
     names = [first]
-    for variant, method in tiers[1:]:
+    for variant, method, target in tiers[1:]:
         hybrid = variant.hybrid
         names.append(runtime.name_of(first, hybrid.rules, hybrid.slots, method))
-        # A Rosenbrock method's matrices have an entry for each pair of states.
-        write = functools.partial(kernel_source, variant, method, target._replace(on_grid=False))
+        write = functools.partial(kernel_source, variant, method, target)
         runtime.register_lazily(names[-1], write, target.cuda)
     return names
+
+
+def _rank_one(probe: Operand) -> Operand:
+    """A wide matrix's probe as the factors of an outer product, which is far cheaper to apply."""
+    matrix = probe.value
+    if not is_wide_matrix(matrix.shape[2:]):
+        return probe
+    factors = matrix[..., 0], matrix[:, :, 0] * matrix.shape[3] ** 0.5
+    return probe._replace(value=jnp.concatenate(factors, axis=-1))
 
 
 def _values(problem: Operands[Operand]) -> Operands[Array]:
@@ -70,19 +78,19 @@ class FusedEngine:
         self.plan, self.lead, self.dtype = plan, (groups, members), plan.field.dtype
         self._methods = [method for method in plan.methods if method in METHODS]
         self.hybrid, explicit = hybrid_of(plan), tableau(plan.methods[0]).family == "explicit"
-        on_grid = platform == "cpu" and explicit and not (self.hybrid.count or folds)
-        if on_grid and is_on_grid(plan.field, members == 1):
-            self.target = Target(cuda=False, spread=True, on_grid=True)
-        elif cause := (model := survey(plan.field)).obstacle:
+        field, cuda = plan.field, platform == "cuda"
+        smooth = explicit and not (self.hybrid.count or folds)
+        on_grid = smooth and is_on_grid(field, cuda, members == 1)
+        if cause := (model := survey(field, on_grid)).obstacle:
             raise UdeError(f'This solve cannot be fused here: {cause}. Pass engine="diffrax".')
-        elif platform == "cuda":
-            self.target = Target(cuda=True, lanes=geometry.gpu_lanes(model))
+        if cuda:
+            self.target = gpu_target(field, on_grid, runtime.gpu(), max(groups, 1), max(members, 1))
+        elif on_grid:
+            self.target = Target(spread=True, on_grid=True)
         else:
             # Lanes at switches wait for one another, so a second register would only add to that.
-            paired = geometry.is_paired(members, long) and not self.hybrid.count
-            self.target = Target(
-                cuda=False, spread=members == 1 and model.widest > 1, paired=paired
-            )
+            paired = is_paired(members, long) and not self.hybrid.count
+            self.target = Target(spread=members == 1 and model.widest > 1, paired=paired)
 
     def solve(
         self, problem: Operands[Operand], fold: Fold | None = None
@@ -180,7 +188,7 @@ class FusedEngine:
             self.hybrid,
             role,
             (tangents.rows is not None, *moving),
-            BufferLayout((), ()),
+            BufferLayout(()),
             BufferLayout.of([*compress(shapes, wanted)], [*compress(own, wanted)]),
             plan.fixed,
             values.stops.shape[2] > 0,
@@ -188,7 +196,8 @@ class FusedEngine:
             plan.slopes,
         )
         if variant.has_tangent:
-            params += [t for t in tangents.params if t is not None]
+            given = [t for t in tangents.params if t is not None]
+            params += map(_rank_one, given) if role == "cotangent" else given
             pairs = zip(values.tables(), tangents.tables(), strict=True)
             y0, _, stops, jumps, rows, *_ = (t.value if t else jnp.zeros_like(x) for x, t in pairs)
             values = values._replace(
@@ -197,23 +206,28 @@ class FusedEngine:
                 rows=_side_by_side(values.rows, *[rows] * variant.moving[0]),
             )
         shapes, own = [x.value.shape[2:] for x in params], [x.own for x in params]
-        layout = BufferLayout.of(shapes, own, mirror=self.target.cuda or self.target.spread)
+        shares_vectors = self.target.cuda or self.target.spread
+        order = "tiles" if self.target.tiled else "columns" if shares_vectors else None
+        layout = BufferLayout.of(shapes, own, order)
         packed = layout.pack([x.value for x in params], self.dtype)
         return dataclasses.replace(variant, layout=layout), [*_tables(values), *packed]
 
     def _tiers(self, variant: Variant) -> Tiers:
         hybrids = (hybrid_of(self.plan, slots) for slots in self.hybrid.rooms)
         variants = [dataclasses.replace(variant, hybrid=hybrid) for hybrid in hybrids]
-        return tuple((each, method) for each in variants for method in self._methods)
+        # A Rosenbrock method's matrices have an entry for each pair of states.
+        targets = [self.target, self.target._replace(on_grid=False)]
+        methods = list(zip(self._methods, targets, strict=False))
+        return tuple((each, *method) for each in variants for method in methods)
 
     def _geometry(self, variant: Variant) -> geometry.Geometry:
         groups, members = (max(n, 1) for n in self.lead)
         task = (groups, members, variant.role == "cotangent", self.plan.max_steps)
-        tiers, target = self._tiers(variant), self.target
-        if not target.cuda:
+        tiers = self._tiers(variant)
+        if not self.target.cuda:
             return geometry.cpu_geometry(*task, len(tiers))
-        wants = [needs(each, method, target) for each, method in tiers]
-        return geometry.gpu_geometry(*task, target.lanes, wants, self.dtype.itemsize)
+        wants = [(geometry.needs(*tier), tier[2]) for tier in tiers]
+        return geometry.gpu_geometry(*task, wants, self.dtype.itemsize)
 
     def _call(
         self,
@@ -236,11 +250,9 @@ class FusedEngine:
             len(plan.methods if variant.role == "solve" else self._methods),
             *shape[:3],
         ]
-        for name, tier in zip(
-            _kernels(self._tiers(variant), self.target), shape.tiers, strict=True
-        ):
+        for name, tier in zip(_kernels(self._tiers(variant)), shape.tiers, strict=True):
             settings += [name, *tier]
-        scratch = max(workers * size for workers, size in shape.tiers)
+        scratch = max(workers * size for workers, size, *_ in shape.tiers)
         private = [jax.ShapeDtypeStruct((1, 1, scratch), self.dtype)]
         private += [jax.ShapeDtypeStruct(self.lead, jnp.int32)] * (variant.role != "solve")
         call = jax.ffi.ffi_call(runtime.TARGET, [*before, *private, *after])

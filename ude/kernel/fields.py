@@ -108,7 +108,7 @@ class FieldArrays(Arrays):
             rows = np.concatenate([pairs, rows[2 * half :]])
         return np.asarray(rows[0])
 
-    def matmul(self, a: Cells, b: Cells) -> Cells:
+    def _product(self, a: Cells, b: Cells) -> Cells:
         """The loop is over the longest side that lies on the grid."""
         (n, k), m, left, right = a.shape, b.shape[1], self.grid_axes(a), self.grid_axes(b)
         rows, columns = n * (0 in left), m * (1 in right)
@@ -117,7 +117,7 @@ class FieldArrays(Arrays):
             terms = (self.op("mul", a[:, [i]], b[[i]]) for i in range(k))
             return functools.reduce(functools.partial(self.op, "add"), terms)
         if inner < WIDE or self.shared_matrix(a) or self.shared_matrix(b.T):
-            return super().matmul(a, b)
+            return super()._product(a, b)
         us, vs = ([self.vector(x, or_scalar=False) for x in side] for side in (a, b.T))
         sums = [self.graph.sum(self.graph.op("mul", u, v)) for u in us for v in vs]
         return self.from_nodes(sums, (n, m))

@@ -5,29 +5,31 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ude.core.tableaus import tableau
-from ude.kernel.survey import ModelSurvey
-from ude.switching.hybrid import Hybrid
+from ude.kernel.layout import padded
+from ude.kernel.program import Variant, guards_in_thread
+from ude.kernel.target import Target, is_paired
 
 RADIX = 8
 """The base in which reverse.h counts chunks when it places checkpoints."""
 SHORTEST_TAPE = 8
-_FEWEST_PAIRED, _FEWEST_PAIRED_IF_LONG = 4096, 128
 MOST_STATES_ON_STACK = {"rosenbrock": 12, "explicit": 64}
 """In float64, the matrices then take about 4 kB of a thread's stack, and the stages 11 kB."""
-_MOST_WARPS = 4096
-_GPU_SCRATCH = 2**29  # bytes
+_MOST_TEAMS = 4096
+_WARPS_SCRATCH, _BLOCKS_SCRATCH = 2**29, 2**31  # bytes
 
 
 class Needs(NamedTuple):
     """Upper bounds, in reals, on what one kernel keeps in scratch memory."""
 
     record: int
-    """For each trajectory and step."""
+    """For each step, and each trajectory or each thread of a field."""
     checkpoint: int
     copies: int
-    """Of each checkpoint, in a warp."""
+    """Of each checkpoint, in a team."""
     matrices: int
     """For each thread."""
+    model: int
+    """For each team: an exchange that is too large for shared memory, and a block's sums."""
 
 
 class Geometry(NamedTuple):
@@ -36,38 +38,36 @@ class Geometry(NamedTuple):
     slices: int
     tape: int
     checkpoints: int
-    tiers: list[tuple[int, int]]
-    """Each one's workers, and the scratch of one."""
+    tiers: list[tuple[int, int, int, int]]
 
 
-def gpu_lanes(model: ModelSurvey) -> int:
-    """Threads for each trajectory: enough that a thread's weights and sums stay in registers."""
-    share = 2 if model.matrix_work else 4
-    return (
-        min(32, 1 << max(0, math.ceil(math.log2(model.widest / share)))) if model.widest > 1 else 1
-    )
-
-
-def is_paired(members: int, long: bool = False) -> bool:
-    """Whether a CPU thread steps two registers of trajectories, which takes longer to compile."""
-    return members >= (_FEWEST_PAIRED_IF_LONG if long else _FEWEST_PAIRED)
-
-
-def needs(hybrid: Hybrid, method: str, guards: int, lanes: int, derivative: bool) -> Needs:
-    """`guards` is the length of an array over the guards in one of `lanes` threads."""
-    (family, _, tables, _), states = tableau(method), hybrid.field.size
+def needs(variant: Variant, method: str, target: Target) -> Needs:
+    (family, _, tables, _), hybrid = tableau(method), variant.hybrid
+    guards, derivative = guards_in_thread(variant, target.lanes), variant.role != "solve"
+    states = states_in_thread(hybrid.field.size, target)
     held = guards * (3 if hybrid.slots else 1) + hybrid.slots
-    switches = 7 + held * lanes + 3 * states if guards else 0
+    switches = 7 + held * target.lanes + 3 * states if guards else 0
     matrices = states * (states + (1 + derivative) * (states + 2))
     if family == "explicit":
         matrices = states * (1 + derivative) * (len(tables["A"]) + len(tables["DENSE"]))
     checkpoint = 6 * states + 3 * guards + held + 32
+    shared = [p for p in variant.gradients.places if p.buffer == "shared" and len(p.shape) == 2]
     return Needs(
         3 + switches + states * (1 + len(tables["A"])),
         checkpoint + checkpoint % 2,
-        32 if guards else 32 // lanes,
+        target.team if guards or target.on_grid else target.seats,
         matrices if states > MOST_STATES_ON_STACK[family] else 0,
+        exchange_scratch(target, hybrid.field.dtype.itemsize)
+        + sum(math.prod(map(padded, p.shape)) for p in shared if target.tiled),
     )
+
+
+def states_in_thread(states: int, target: Target) -> int:
+    return target.entries(states) if target.cuda and target.on_grid else states
+
+
+def exchange_scratch(target: Target, itemsize: int) -> int:
+    return 0 if target.shared_bytes(itemsize) else target.exchange * target.seats
 
 
 def _checkpoints(max_steps: int, tape: int) -> int:
@@ -80,12 +80,14 @@ def _pieces(count: int, size: int) -> int:
 
 def cpu_geometry(groups: int, members: int, backward: bool, max_steps: int, tiers: int) -> Geometry:
     if not backward:
-        return Geometry(_pieces(members, 4), 0, 0, [(groups * _pieces(members, 4), 0)] * tiers)
+        return Geometry(
+            _pieces(members, 4), 0, 0, [(groups * _pieces(members, 4), 0, 0, 0)] * tiers
+        )
     # Long slices sort better, and many slices keep many threads busy.
     many = 0 if is_paired(members) else _pieces(64, groups)
     slices = min(_pieces(members, 8), max(many, _pieces(members, 256)), 512)
     checkpoints = _checkpoints(max_steps, SHORTEST_TAPE)
-    return Geometry(slices, 4096, checkpoints, [(groups * slices, 0)] * tiers)
+    return Geometry(slices, 4096, checkpoints, [(groups * slices, 0, 0, 0)] * tiers)
 
 
 def gpu_geometry(
@@ -93,25 +95,39 @@ def gpu_geometry(
     members: int,
     backward: bool,
     max_steps: int,
-    lanes: int,
-    tiers: Sequence[Needs],
+    tiers: Sequence[tuple[Needs, Target]],
     itemsize: int,
 ) -> Geometry:
-    """The scratch is bounded: a kernel that needs much of it gets fewer warps."""
-    slices, room, tape, checkpoints = _pieces(members, 32 // lanes), _GPU_SCRATCH // itemsize, 0, 0
+    """The scratch is bounded: a kernel that needs much of it gets fewer teams."""
+    target, tape, checkpoints = tiers[0][1], 0, 0
+    assert target.gpu
+    slices = _pieces(members, target.seats)
+    room = (_BLOCKS_SCRATCH if target.exchange else _WARPS_SCRATCH) // itemsize
 
-    def scratch(tier: Needs, tape: int) -> int:
-        size = 32 * tier.matrices + checkpoints * tier.checkpoint * tier.copies
-        size += tape * tier.record * 32 // lanes
-        return size + size % 2
+    def scratch(tier: Needs, target: Target, tape: int) -> int:
+        size = (
+            tier.model + target.team * tier.matrices + checkpoints * tier.checkpoint * tier.copies
+        )
+        size += tape * tier.record * (target.team if target.on_grid else target.seats)
+        return _pieces(size, 4) * 4
 
     if backward:
         checkpoints, first = _checkpoints(max_steps, 32), tiers[0]
-        most = max(1, min(_MOST_WARPS, room // scratch(first, 32)))
+        most = max(1, min(_MOST_TEAMS, room // scratch(*first, 64 if target.exchange else 32)))
+        if target.exchange and most > target.gpu.multiprocessors:
+            most -= most % target.gpu.multiprocessors
         slices = min(slices, max(1, most // groups))
-        spare = room // min(groups * slices, most) - scratch(first, 0)
-        tape = min(max(spare // (first.record * 32 // lanes), 32), 1024)
-    sizes = [scratch(tier, tape) for tier in tiers]
-    limit = min(groups * slices, _MOST_WARPS) if backward else groups * slices
-    workers = [max(1, min(limit, room // size)) if size else limit for size in sizes]
-    return Geometry(slices, tape, checkpoints, list(zip(workers, sizes, strict=True)))
+        spare = room // min(groups * slices, most) - scratch(*first, 0)
+        step = scratch(*first, 4) // 4 - scratch(*first, 0) // 4
+        tape = min(max(spare // step, 32), 256 if target.exchange else 1024)
+    limit = min(groups * slices, _MOST_TEAMS) if backward else groups * slices
+    launches = [
+        (
+            max(1, min(limit, room // size)) if (size := scratch(tier, target, tape)) else limit,
+            size,
+            target.team if target.exchange else 0,
+            target.shared_bytes(itemsize),
+        )
+        for tier, target in tiers
+    ]
+    return Geometry(slices, tape, checkpoints, launches)

@@ -27,6 +27,7 @@ from ude.kernel.cxx import CompileError, compiler
 from ude.kernel.graph import Unsupported
 from ude.kernel.nvrtc import Nvrtc, nvrtc
 from ude.kernel.source import header
+from ude.kernel.target import Gpu
 
 TARGET = "ude_fused"
 _Resolver = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)
@@ -111,7 +112,7 @@ def handler() -> ctypes.CDLL:
 
 
 @functools.cache
-def _gpu() -> tuple[Nvrtc, int]:
+def _gpu() -> tuple[Nvrtc, Gpu]:
     device = jax.local_devices(backend="gpu")[0]
     version = re.search(r"cuda (\d+)\d{3}", device.client.platform_version, re.IGNORECASE)
     if not version:
@@ -120,7 +121,11 @@ def _gpu() -> tuple[Nvrtc, int]:
     architecture = int(device.compute_capability.replace(".", ""))
     if architecture not in tool.architectures:
         raise Unsupported(f"NVRTC {tool.version} cannot compile for this GPU (sm_{architecture})")
-    return tool, architecture
+    return tool, Gpu(architecture, device.core_count)
+
+
+def gpu() -> Gpu:
+    return _gpu()[1]
 
 
 def register(source: str, cuda: bool) -> int:
@@ -162,7 +167,7 @@ def _build(source: str, cuda: bool) -> Any:
     notice.daemon = True
     notice.start()
     try:
-        path = _gpu()[0].build(source, _gpu()[1]) if cuda else compiler().build(source)
+        path = _gpu()[0].build(source, gpu().architecture) if cuda else compiler().build(source)
     finally:
         notice.cancel()
     return _load(path, cuda)

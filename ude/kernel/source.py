@@ -10,9 +10,10 @@ from ude.core.problem import SLIDES, STIFF
 from ude.core.solution import Status
 from ude.core.tableaus import tableau
 from ude.kernel import geometry
-from ude.kernel.emit import Emitter, Target, literal
+from ude.kernel.emit import Emitter, literal
 from ude.kernel.program import Program, Variant, guards_in_thread
 from ude.kernel.survey import survey
+from ude.kernel.target import Target
 from ude.switching import instants
 
 _MOST_UNROLLED = 400  # instructions in one thread's evaluation, for each stage to get its own copy
@@ -23,21 +24,18 @@ def header(name: str) -> str:
     return (resources.files("ude.kernel") / "native" / name).read_text(encoding="utf-8")
 
 
-def needs(variant: Variant, method: str, target: Target) -> geometry.Needs:
-    guards, derivative = guards_in_thread(variant, target.lanes), variant.role != "solve"
-    return geometry.needs(variant.hybrid, method, guards, target.lanes, derivative)
-
-
 def kernel_source(variant: Variant, method: str, target: Target) -> str:
     family, order, tables, interpolates = tableau(method)
     program = Program(variant, family == "rosenbrock", target.on_grid)
     emitter, hybrid = Emitter(program, target), variant.hybrid
     field, device = hybrid.field, "cuda" if target.cuda else "cpu"
     backward, switched = variant.role == "cotangent", hybrid.count > 0
-    model, scratch = survey(field, target.on_grid), needs(variant, method, target)
+    model, scratch = survey(field, target.on_grid), geometry.needs(variant, method, target)
     # CUDA inlines the model into each unrolled stage, and matrix products are slow to compile.
     small = not target.cuda or (model.work <= _MOST_UNROLLED * target.lanes and model.products <= 1)
-    few = field.size <= (8 if variant.role == "tangent" else 16)
+    small &= not target.exchange
+    entries = geometry.states_in_thread(field.size, target)
+    few = entries <= (8 if variant.role == "tangent" else 16)
     few_guards = guards_in_thread(variant, target.lanes) <= (16 if target.cuda else 2)
     macros = {
         "DOUBLE": field.dtype == np.float64,
@@ -55,12 +53,20 @@ def kernel_source(variant: Variant, method: str, target: Target) -> str:
         "STAGE_SCRATCH": family == "explicit" and scratch.matrices > 0,
         "UNROLL_STATES": few,
         "UNROLL_STAGES": small and few and not hybrid.slots,
+        "STAGES_IN_REGISTERS": target.exchange > 0 and entries <= 2,
+        "EXCHANGES": target.exchange > 0,
+        "EXCHANGE_SCRATCH": geometry.exchange_scratch(target, field.dtype.itemsize) > 0,
         "UNROLL_MATRIX": field.size <= 6,
         "UNROLL_GUARDS": few_guards,
         "UNROLL_SAMPLES": target.cuda and few_guards and model.work <= 100 and not hybrid.slots,
     }
     integers = {
         "G": target.lanes,
+        "TEAM": target.team,
+        "RESIDENT": target.resident,
+        "TILED": target.tiled,
+        "EXCHANGE": target.exchange,
+        "MODEL_SCRATCH": scratch.model,
         "FIXED": variant.fixed,
         "FOLLOWS": variant.follows,
         "HAS_STOPS": variant.has_stops,
@@ -106,6 +112,8 @@ def kernel_source(variant: Variant, method: str, target: Target) -> str:
             *map(
                 header, (f"wide_{'spread' if target.spread else device}.h", "states.h", "matrix.h")
             ),
+            *[header("exchange_cuda.h")] * (target.exchange > 0),
+            *[header("tiles_cuda.h")] * target.tiled,
             *(f"constexpr real {name} = {literal(value)};" for name, value in reals.items()),
             *(_table(name, values) for name, values in tables.items()),
             emitter.text(),

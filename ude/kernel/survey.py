@@ -12,7 +12,7 @@ from ude.core.problem import Field
 from ude.kernel.arrays import Arrays
 from ude.kernel.fields import FieldArrays
 from ude.kernel.graph import Graph, Node, Unsupported
-from ude.kernel.layout import BufferLayout
+from ude.kernel.layout import BufferLayout, padded
 from ude.kernel.lower import lower
 from ude.kernel.schedule import cost, loop_width, needed
 
@@ -20,8 +20,6 @@ MOST_STATES = 256
 MOST_GRID_STATES = 2**16
 MOST_STIFF_STATES = 64
 MOST_NODES = 20_000
-_FEWEST_GRID_STATES = 32
-_MOST_UNROLLED_WORK = 2500
 
 
 class ModelSurvey(NamedTuple):
@@ -36,6 +34,10 @@ class ModelSurvey(NamedTuple):
     products: int = 0
     """How many products with wide matrices there are."""
     nodes: int = 0
+    longest: int = 1
+    """The longest vector in the model or in its derivative."""
+    sides: int = 0
+    """The rows and columns of all those matrices, padded to whole tiles."""
 
 
 @functools.lru_cache(maxsize=256)
@@ -44,33 +46,24 @@ def survey(field: Field, on_grid: bool = False) -> ModelSurvey:
     most, kind = (MOST_GRID_STATES, FieldArrays) if on_grid else (MOST_STATES, Arrays)
     if field.size > most:
         return ModelSurvey(f"the state has {field.size} numbers, and the limit is {most}")
+    forward, backward = Graph(MOST_NODES), Graph(4 * MOST_NODES)
     try:
-        nodes = _lowered(kind(Graph(MOST_NODES), field.dtype), field, field.jaxpr)
+        nodes = _lowered(kind(forward, field.dtype), field, field.jaxpr)
     except Unsupported as error:
         return ModelSurvey(str(error))
     try:
-        _lowered(kind(Graph(4 * MOST_NODES), field.dtype), field, _pullback(field))
+        _lowered(kind(backward, field.dtype), field, _pullback(field))
     except Unsupported as error:
         return ModelSurvey(f"in the model's derivative, {error}")
     except (NotImplementedError, ValueError, TypeError):
         pass  # JAX itself cannot differentiate this model, and will say so if it is asked to.
     matrices = [node for node in nodes if node.op == "matvec"]
     work, matrix_work = sum(map(cost, nodes)), sum(map(cost, matrices))
-    return ModelSurvey(
-        None, work, matrix_work, max(map(loop_width, nodes), default=1), len(matrices), len(nodes)
-    )
-
-
-def is_on_grid(field: Field, alone: bool = False) -> bool:
-    """Whether a CPU kernel should keep the state as one vector, and step one trajectory at a time.
-
-    A light model of few states is faster with a trajectory in each lane, unless it is `alone`.
-    """
-    if field.size < _FEWEST_GRID_STATES or (found := survey(field, True)).obstacle:
-        return False
-    pointwise = found.work - found.matrix_work
-    loops = pointwise >= max(_FEWEST_GRID_STATES / 2 * found.nodes, found.matrix_work)
-    return field.size > MOST_STATES or (loops and (alone or pointwise > _MOST_UNROLLED_WORK))
+    widest = max([1, *map(loop_width, nodes), *(node.width for node in matrices)])
+    vectors = (x for x in (*forward.nodes, *backward.nodes) if x.op not in ("buffer", "outer"))
+    longest = max([1, *(x.width for x in vectors)])
+    sides = sum(padded(x.width) for node in matrices for x in (node, *node.args))
+    return ModelSurvey(None, work, matrix_work, widest, len(matrices), len(nodes), longest, sides)
 
 
 def _lowered(a: Arrays, field: Field, jaxpr: Any) -> list[Node]:

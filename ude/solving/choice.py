@@ -10,14 +10,15 @@ from ude.core import tableaus
 from ude.core.errors import InputError, UdeWarning
 from ude.core.problem import Field, Plan, Trigger
 from ude.kernel import runtime
-from ude.kernel.survey import MOST_STATES, MOST_STIFF_STATES, is_on_grid, survey
+from ude.kernel.survey import MOST_STATES, MOST_STIFF_STATES, survey
+from ude.kernel.target import is_on_grid
 from ude.solving.options import choose
 from ude.switching.hybrid import hybrid_of
 
 # Above this many multiply-adds in wide matrices, one matrix product for a whole ensemble is faster
 # than a kernel's threads. These are the crossings that `benchmark.py F` shows; on a CPU it lies
 # near 80,000 for Ice Lake and near 200,000 for Zen 4.
-_MOST_MATRIX_WORK = {"cpu": 100_000, "gpu": 20_000}
+_MOST_MATRIX_WORK = {"cpu": 100_000, "gpu": 300_000}
 _MOST_DENSE_STATES = 2048  # For a stiff method. Each trajectory's Jacobian then takes 32 MB.
 
 
@@ -38,9 +39,7 @@ def make_plan(
     engine = choose("engine", engine, ("auto", "fused", "diffrax"))
     method = _read_method(method, fixed)
     platform = platform_of(y0)
-    on_grid = (
-        engine != "diffrax" and platform == "cpu" and _is_smooth_field(field, events, method, fixed)
-    )
+    on_grid = engine != "diffrax" and _is_smooth_field(field, events, method, fixed, platform)
     engine, reason = _choose_engine(field, events, engine, method, platform, on_grid)
     large = MOST_STATES < field.size <= _MOST_DENSE_STATES
     stiff = "kvaerno5" if engine == "diffrax" or large else "rodas5p"
@@ -70,9 +69,11 @@ def _read_method(method: Any, fixed: bool) -> Any:
     return method
 
 
-def _is_smooth_field(field: Field, events: tuple[Trigger, ...], method: Any, fixed: bool) -> bool:
+def _is_smooth_field(
+    field: Field, events: tuple[Trigger, ...], method: Any, fixed: bool, platform: str
+) -> bool:
     """Whether every kernel of this solve would keep the state as one vector."""
-    if events or method == "rodas5p" or not is_on_grid(field):
+    if events or method == "rodas5p" or not is_on_grid(field, platform == "gpu"):
         return False
     return not hybrid_of(Plan(field, "fused", (), fixed, 0, differentiated=True)).count
 

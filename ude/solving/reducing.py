@@ -14,7 +14,8 @@ from ude.core.problem import Operand, Operands, Plan
 from ude.core.solution import Status
 from ude.kernel.engine import FusedEngine
 from ude.kernel.program import Fold
-from ude.kernel.survey import is_on_grid
+from ude.kernel.survey import MOST_STATES
+from ude.kernel.target import is_on_grid
 from ude.solving import options
 from ude.solving.choice import make_plan, platform_of
 from ude.solving.solve import solve_ensemble
@@ -58,7 +59,8 @@ class Reducer:
         steps, dt = options.read_max_steps(given.get("max_steps")), given.get("dt")
         engine, method = given.get("engine", "auto"), given.get("method")
         plan, _ = make_plan(field, engine, method, dt is not None, steps, y0s)
-        folds = plan.engine == "fused" and not is_on_grid(field) and given.get("breaks") is None
+        large = field.size > MOST_STATES or (platform_of(y0s) == "cpu" and is_on_grid(field, False))
+        folds = plan.engine == "fused" and not large and given.get("breaks") is None
         if not folds:
             found = _in_blocks(self.model, y0s, ts, self.args, update, summaries, given)
             return Reduced(*found, plan.engine)

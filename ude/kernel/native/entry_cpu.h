@@ -61,7 +61,7 @@ static void work(const Launch& launch, Workspace& space) {
     space.w.load_shared(cell(launch, SHARED, group, 0));
     for (i64 first = slice * size, keys[WINDOW]; first < last && !cancelled(launch); first += WINDOW) {
       const int count = sort_by_attempts(launch, group, first, least(last, first + WINDOW), keys);
-      if (count) space.sums.clear();
+      if (count) space.sums.clear(space.w);
       for (int i = 0; i < count; i += W) {
         M used = {};
         const int n = least(W, count - i);
@@ -69,7 +69,7 @@ static void work(const Launch& launch, Workspace& space) {
         const i64 attempts = keys[i + n - 1] / WINDOW;
         differentiate(launch, lanes, space.w, space.sums, used, attempts, {tape}, capacity, stack);
       }
-      if (count) space.sums.flush_shared(cell(launch, D_SHARED, group, slice));
+      if (count) space.sums.flush_shared(space.w, cell(launch, D_SHARED, group, slice));
     }
   }
 }

@@ -1,55 +1,66 @@
-// The CUDA kernel. Warps never wait for one another. Each has its own part of the scratch memory:
-// matrices, then checkpoints, then the tape.
+// The CUDA kernel. Teams never wait for one another. Each has its own part of the scratch memory:
+// what the model keeps there, matrices, checkpoints, then the tape.
 
-constexpr int PER_WARP = 32 / G;
+#if EXCHANGES
+#define BOUNDS __launch_bounds__(TEAM, RESIDENT)
+#else
+#define BOUNDS __launch_bounds__(BLOCK)
+#endif
 
-extern "C" __global__ void __launch_bounds__(BLOCK) ude_kernel(const Launch launch) {
-  const unsigned warp = blockIdx.x * (blockDim.x / 32) + threadIdx.x / 32;
-  const int thread = threadIdx.x % 32, seat = thread / G;
-  if (warp >= launch.workers) return;
+extern "C" __global__ void BOUNDS ude_kernel(const Launch launch) {
+  const unsigned team = EXCHANGES ? blockIdx.x : blockIdx.x * (blockDim.x / 32) + threadIdx.x / 32;
+  if (team >= launch.workers) return;
   Weights w = {};
   Stepper lanes = {};
-  real* scratch = static_cast<real*>(launch.table[SCRATCH].data) + warp * launch.scratch;
-  lanes.scratch = {scratch + thread};
+  real* scratch = w.scratch = static_cast<real*>(launch.table[SCRATCH].data) + team * launch.scratch;
+  scratch += MODEL_SCRATCH;
+  lanes.scratch = {scratch + thread()};
 
 #if BACKWARD
   static_assert(sizeof(Checkpoint) <= CHECKPOINT_SIZE * sizeof(real), "geometry.py sizes the scratch");
   static_assert(RECORD <= RECORD_SIZE, "geometry.py sizes the scratch");
-  scratch += 32 * MATRIX_SCRATCH;
-  // A trajectory's threads differ only in their guards.
-  Checkpoint* stack = reinterpret_cast<Checkpoint*>(scratch) + (SWITCHED ? thread : seat) * launch.checkpoints;
-  const Record tape = {scratch + (SWITCHED ? 32 : PER_WARP) * launch.checkpoints * CHECKPOINT_SIZE + seat};
+  scratch += TEAM * MATRIX_SCRATCH;
+  // A trajectory's threads differ only in their guards, or in their parts of a field.
+  constexpr bool differ = SWITCHED || FIELD;
+  Checkpoint* stack = reinterpret_cast<Checkpoint*>(scratch) + (differ ? thread() : seat()) * launch.checkpoints;
+  const Record tape = {scratch + (differ ? TEAM : SEATS) * launch.checkpoints * CHECKPOINT_SIZE + (FIELD ? thread() : seat())};
   // A slice's members are fixed by their indices, so the sums repeat bit for bit.
-  for (i64 task = warp; task < launch.groups * launch.slices; task += launch.workers) {
+  for (i64 task = team; task < launch.groups * launch.slices; task += launch.workers) {
     const i64 group = lanes.group = task / launch.slices, slice = task % launch.slices;
     real* shared = cell(launch, D_SHARED, group, slice);
-    if (!launch.tier) for (int i = thread; i < SHARED_GRADIENT; i += 32) shared[i] = 0;
+    if (!launch.tier) for (int i = thread(); i < SHARED_GRADIENT; i += TEAM) shared[i] = 0;
     w.load_shared(cell(launch, SHARED, group, 0));
     Sums sums;
-    sums.clear();
-    for (i64 first = slice * PER_WARP; first < launch.members; first += launch.slices * PER_WARP) {
-      const i64 member = lanes.member[0] = first + seat;
+    bool begun = false;
+    sums.clear(w);
+    for (i64 first = slice * SEATS; first < launch.members; first += launch.slices * SEATS) {
+      const i64 member = lanes.member[0] = first + seat();
       if (member < launch.members && !launch.tier) clear_gradients(launch, group, member);
       const bool used = member < launch.members && is_due(launch, group, member);
       settle();
-      int attempts = used ? *cell<int>(launch, ATTEMPTS, group, member) : 0;
-      for (int apart = 16; apart >= G; apart /= 2) attempts = max(attempts, __shfl_xor_sync(WARP, attempts, apart));
-      if (any(used)) differentiate(launch, lanes, w, sums, used, attempts, tape, launch.tape, stack);
+      if (!any(used)) continue;
+      const int attempts = most_in_team(used ? *cell<int>(launch, ATTEMPTS, group, member) : 0);
+      differentiate(launch, lanes, w, sums, used, attempts, tape, launch.tape, stack);
+      begun = true;
     }
-    sums.flush_shared(shared);
+    // The warps take turns, so that the order of the additions is fixed.
+    if (begun) NO_UNROLL for (int turn = 0; turn < WARPS; ++turn) {
+      if (turn == warp()) sums.flush_shared(w, shared);
+      settle();
+    }
   }
 #else
-  // Only a kernel with matrices in the scratch has fewer warps than tasks.
-  for (i64 task = warp; task < launch.groups * launch.slices; task += launch.workers) {
+  for (i64 task = team; task < launch.groups * launch.slices; task += launch.workers) {
     const i64 group = lanes.group = launch.groups == 1 ? 0 : unsigned(task) / unsigned(launch.slices);
-    const i64 member = lanes.member[0] = (task - group * launch.slices) * PER_WARP + seat;
+    const i64 member = lanes.member[0] = (task - group * launch.slices) * SEATS + seat();
     const bool used = member < launch.members && is_due(launch, group, member);
     if (any(used)) {
       w.load_shared(cell(launch, SHARED, group, 0));
       lanes.start(launch, w, used);
       while (any(lanes.active)) lanes.advance(launch, w, {nullptr});
     }
-    if (!MATRIX_SCRATCH) break;
+    // Only a kernel that needs scratch has fewer teams than tasks.
+    if (!MATRIX_SCRATCH && !MODEL_SCRATCH) break;
   }
 #endif
 }

@@ -13,7 +13,7 @@ struct Step {
   template <class Out> FN void combine(Out out, const real* weights, int count, V h, const V* start) const {
     STATES(d, D) {
       V sum = weights[0] * k[0][d];
-      STAGES (int j = 1; j < count; ++j) if (weights[j] != 0) gather(sum, all(weights[j]), k[j][d]);
+      SOME_STAGES(j, 1, count) if (weights[j] != 0) gather(sum, all(weights[j]), k[j][d]);
       out[d] = start ? m_fma(h, sum, start[d]) : h * sum;
     }
   }
@@ -29,7 +29,8 @@ struct Step {
         if (BACKWARD) STATES(d, DC) stage[d] = y1[d];
         V rates[D];
         rhs(w, m_fma(all(NODES[i]), span.h, span.t), y1, rates, MEMO ? &stage[DC] : nullptr);
-        STATES(d, D) k[i][d] = rates[d];
+        if (STAGES_IN_REGISTERS) UNROLL for (int j = 0; j < S; ++j) STATES(d, D) k[j][d] = j == i ? rates[d] : k[j][d];
+        else STATES(d, D) k[i][d] = rates[d];
       }
       if (i == 0) STATES(d, D) k[0][d] = restart ? select(span.restart, k[0][d], slope[d]) : slope[d];
     }
@@ -69,7 +70,7 @@ FN void undo_step(const Weights& w, Span span, M live, Record record, Adjoint& p
   Rows<S, DC> k;  // cotangents
   V start[DC];
   k.place(scratch);
-  STAGES (int i = 0; i < S; ++i) STATES(d, DC) {
+  SOME_STAGES(i, 0, S) STATES(d, DC) {
     V sum = all(real(0));
     if (LOOKS_INSIDE) UNROLL for (int p = 0; p < DENSE_ORDER; ++p) {
       if (DENSE[p][i] != 0) gather(sum, all(DENSE[p][i]), pull.dense[p + 1][d]);
@@ -83,13 +84,15 @@ FN void undo_step(const Weights& w, Span span, M live, Record record, Adjoint& p
     const Record stage = record + i * STAGE_RECORD;
     const M used = i > 0 ? live : span.restart;
     V y[DC], ct[DC], g[DC];
-    STATES(d, DC) y[d] = stage[d], ct[d] = k[i][d];
+    STATES(d, DC) y[d] = stage[d];
+    if (STAGES_IN_REGISTERS) UNROLL for (int j = 0; j < S; ++j) STATES(d, DC) ct[d] = j == 0 || j == i ? k[j][d] : ct[d];
+    else STATES(d, DC) ct[d] = k[i][d];
     rhs_vjp(w, m_fma(all(NODES[i]), span.h, span.t), y, MEMO ? &stage[DC] : nullptr, ct, used, g, sums);
     STATES(d, DC) {
       if (i == S - 1) g[d] += pull.end[d];
       start[d] += i > 0 ? g[d] : keep(used, g[d]);
       const V scaled = span.h * g[d];
-      STAGES (int j = 0; j < i; ++j) if (A[i][j] != 0) gather(k[j][d], all(A[i][j]), scaled);
+      SOME_STAGES(j, 0, i) if (A[i][j] != 0) gather(k[j][d], all(A[i][j]), scaled);
     }
   }
   STATES(d, DC) {

@@ -118,9 +118,16 @@ struct Cuda {
   bool run(void* kernel, Launch& launch, Failure& failure) {
     void* params[] = {&launch};
     // Small blocks spread a small ensemble evenly, and large ones are quicker to start.
-    const unsigned size = launch.workers < 16384 ? BLOCK / 2 : BLOCK;
-    const unsigned blocks = (launch.workers * 32 + size - 1) / size;
-    return DRIVER(cuLaunchKernel, kernel, blocks, 1u, 1u, size, 1u, 1u, 0u, stream, params, (void**)nullptr);
+    const unsigned size = launch.block ? launch.block : launch.workers < 16384 ? BLOCK / 2 : BLOCK;
+    const unsigned blocks = launch.block ? launch.workers : (launch.workers * 32 + size - 1) / size;
+    const unsigned shared = launch.shared;
+    if (shared > 47 * 1024) {  // More than a kernel gets without asking.
+      constexpr int most_dynamic_shared_memory = 8;
+      int device;
+      if (!DRIVER(cuCtxGetDevice, &device)) return false;
+      if (!DRIVER(cuKernelSetAttribute, most_dynamic_shared_memory, int(shared), kernel, device)) return false;
+    }
+    return DRIVER(cuLaunchKernel, kernel, blocks, 1u, 1u, size, 1u, 1u, shared, stream, params, (void**)nullptr);
   }
 };
 

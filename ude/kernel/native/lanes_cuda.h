@@ -1,5 +1,6 @@
-// Lanes on the GPU. A warp steps 32 / G trajectories together, as SIMD lanes do on the CPU.
-// The G threads of one trajectory all hold its scalars, and each holds a part of its vectors.
+// Lanes on the GPU. A team, which is a warp or a block, steps TEAM / G trajectories together, as SIMD
+// lanes do on the CPU. The G threads of one trajectory all hold its scalars, and each holds a part of
+// its vectors. They lie in one warp, or else they are the whole block.
 
 #if DOUBLE
 typedef double real;
@@ -22,6 +23,7 @@ typedef V Register;
 #define NOT_A_NUMBER real(__int_as_float(0x7fffffff))
 
 constexpr unsigned WARP = 0xffffffff;
+constexpr int SEATS = TEAM / G, WARPS = TEAM / 32;
 
 FN V all(real x) { return x; }
 FN I all_int(int x) { return x; }
@@ -32,18 +34,26 @@ FN I select(M m, I a, I b) { return m ? a : b; }
 FN V keep(M m, V x) { return m ? x : real(0); }
 FN V to_real(I x) { return x; }
 
-// The vote keeps the whole warp in step, which the shuffles inside a right-hand side rely on.
-// A forward solve by single threads has none.
-FN bool any_thread(M m) { return G == 1 && !BACKWARD ? m : __any_sync(WARP, m); }
+// The vote keeps the whole team in step, which the shuffles and barriers inside a right-hand side
+// rely on. A forward solve by single threads has none, and one trajectory's threads always agree.
+FN bool any_thread(M m) {
+  if (G > 32 || (G == 1 && !BACKWARD)) return m;
+  return WARPS > 1 ? __syncthreads_or(m) : __any_sync(WARP, m);
+}
 #define any any_thread
 
 #define EACH(l, mask) if (constexpr int l = 0; mask)
 #define LANE(x, l) (x)
 
+FN int thread() { return threadIdx.x % TEAM; }
+FN int warp() { return threadIdx.x % TEAM / 32; }
+FN int seat() { return threadIdx.x % TEAM / G; }
 FN int part() { return threadIdx.x % G; }
 FN bool leader() { return part() == 0; }
-FN void settle() { __syncwarp(); }
-constexpr int TAPE_STRIDE = 32 / G, MATRIX_STRIDE = 32;
+// Barriers for a team, and for one trajectory's threads.
+FN void settle() { WARPS > 1 ? __syncthreads() : __syncwarp(); }
+FN void meet() { G > 32 ? __syncthreads() : __syncwarp(); }
+constexpr int TAPE_STRIDE = FIELD ? TEAM : SEATS, MATRIX_STRIDE = TEAM;
 
 // The handler does not wait for a GPU kernel, so it could not report that one gave up.
 FN bool cancelled(const Launch&) { return false; }

@@ -2,7 +2,7 @@
 
 typedef long long i64;
 
-constexpr int BLOCK = 128;  // the most threads in a CUDA block
+constexpr int BLOCK = 128;  // the most threads in a CUDA block of warps that work alone
 constexpr int MOST_TIERS = 8;
 
 // An array with an axis of groups and one of members. A stride is 0 where its axis is broadcast.
@@ -35,8 +35,10 @@ struct Settings {
 // to the same method with room for more sliding surfaces. Each tier has a kernel.
 struct Tier {
   i64 kernel;   // its name
-  i64 workers;  // CPU threads that are worth waking, or GPU warps
-  i64 scratch;  // reals for each warp
+  i64 workers;  // CPU threads that are worth waking, or GPU teams
+  i64 scratch;  // reals for each team
+  i64 block;    // threads in a team that is a CUDA block, or 0
+  i64 shared;   // bytes of shared memory for it
 };
 
 struct Launch : Settings, Tier {

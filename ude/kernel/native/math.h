@@ -10,6 +10,13 @@
 #else
 #define STAGES NO_UNROLL for
 #endif
+// A loop over the stages from `first` to before `end`. If each has a constant index, then a GPU keeps
+// them in registers, even though the loop around this one is not unrolled.
+#if STAGES_IN_REGISTERS
+#define SOME_STAGES(j, first, end) UNROLL for (int j = 0; j < S; ++j) if (j >= (first) && j < (end))
+#else
+#define SOME_STAGES(j, first, end) STAGES (int j = first; j < (end); ++j)
+#endif
 
 constexpr real EPS = DOUBLE ? 2.220446049250313e-16 : 1.1920928955078125e-7;
 constexpr real TINY = DOUBLE ? 2.2250738585072014e-308 : 1.1754943508222875e-38;

@@ -76,7 +76,7 @@ struct Reverse {
       const i64 index = LANE(stops, l) - 1;
       LANE(stops, l) = index;
       real* jump = lanes.mine(launch, D_JUMPS, l) + index * (NS + MOVES);
-      if (launch.table[D_JUMPS].data && leader()) write_states(jump, l, pull.end);
+      if (launch.table[D_JUMPS].data) write_states(jump, l, pull.end);
       lanes.load_row(launch, w, l, index);
       LANE(last_stop, l) = time_before(lanes.mine(launch, STOPS, l), index);
     }
@@ -157,7 +157,7 @@ struct Reverse {
     for (M due; any(due = used & (last_save >= 0));) add_save(launch, lanes, due);
     EACH(l, used) {
       real* to = lanes.mine(launch, D_Y0, l);
-      if (launch.table[D_Y0].data && leader()) write_states(to, l, pull.end);
+      if (launch.table[D_Y0].data) write_states(to, l, pull.end);
       flush_row(launch, lanes, sums, l);
       sums.flush_own(l, lanes.mine(launch, D_OWN, l));
     }

@@ -27,7 +27,7 @@ FN bool is_due(const Launch& launch, i64 group, i64 member) {
 
 FN void clear(const Launch& launch, int name, i64 group, i64 member, i64 size) {
   real* values = cell(launch, name, group, member);
-  if (leader()) NO_UNROLL for (i64 i = 0; i < size; ++i) values[i] = 0;
+  NO_UNROLL for (i64 i = part(); i < size; i += G) values[i] = 0;
 }
 
 FN real distance(real time) { return LIBM(fabs)(time); }
@@ -98,7 +98,7 @@ struct Stepper : Progress {
     EACH(l, due) {
       const int index = LANE(save, l);
       real* out = saved[l] + i64(index) * NS;
-      if (!BACKWARD && !FOLDED && leader()) write_states(out, l, values + D - DC);
+      if (!BACKWARD && !FOLDED) write_states(out, l, values + D - DC);
       LANE(next_save, l) = time_of(save_times[l], index + 1, launch.saves);
     }
     save += ones(due);

@@ -47,6 +47,26 @@ template <int N, int STRIDE> FN void fetch(V* to, const real* from) {
 }
 template <int N, int STRIDE> FN void fetch(V* to, int, const real* from) { fetch<N, STRIDE>(to, from); }
 
+template <int N> FN void read_vector(V* to, const real* from, real padding) {
+  to[PER(N) - 1] = all(padding);
+  __builtin_memcpy(to, from, N * sizeof(real));
+}
+template <int N> FN void write_vector(real* to, const V* from) { __builtin_memcpy(to, from, N * sizeof(real)); }
+
+// The parts of a `gather`. See fields.py.
+struct Run {
+  int place, element, length, stride;
+};
+FN void copy_run(V* vector, const void* source, Run run) {
+  real* to = reinterpret_cast<real*>(vector) + run.place;
+  const real* from = static_cast<const real*>(source) + run.element;
+  if (run.stride == 1) __builtin_memcpy(to, from, run.length * sizeof(real));
+  else for (int i = 0; i < run.length; ++i) to[i] = from[i * run.stride];
+}
+CALLED void copy_runs(V* vector, const void* source, const Run* runs, int count) {
+  for (int i = 0; i < count; ++i) copy_run(vector, source, runs[i]);
+}
+
 template <int N, int DOWN, int COLUMNS, int ACROSS>
 CALLED void matvec(const real* matrix, const V* x, V* __restrict out) {
   OVER_SHORT(r, N) out[r] = V{};
@@ -73,3 +93,7 @@ template <int N, int DOWN, int COLUMNS, int ACROSS> FN void flush(V* sums, int, 
   flush<N, DOWN, COLUMNS, ACROSS>(sums, to);
   zero<PER(N) * COLUMNS>(sums);
 }
+
+// The same for a scalar, of which each lane has a part.
+FN void flush_parts(V* sum, real* to) { *to += total(*sum)[0], *sum = V{}; }
+FN void flush_parts(V* sum, int, real* to) { flush_parts(sum, to); }

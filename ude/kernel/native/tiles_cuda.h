@@ -1,0 +1,172 @@
+// Dense layers on tensor cores. The rows of the exchange are one operand, so that a layer is a matrix
+// product over a block's trajectories, and so is its gradient. The warps share out the result.
+//
+// The instruction adds A (16 x 8) times B (8 x 8) to C. Lane `4 g + t` holds A at rows g and g + 8 and
+// depths t and t + 4; B at those depths and column g; and C at those rows and columns 2t and 2t + 1.
+// An index may be renumbered if all operands agree. Here each such pair is two neighbours in memory.
+
+struct __align__(2 * sizeof(real)) Pair {
+  real first, second;
+};
+FN Pair& pair_at(real* place) { return *reinterpret_cast<Pair*>(place); }
+FN int quad() { return threadIdx.x % 32 / 4; }
+FN int in_quad() { return threadIdx.x % 4; }
+
+// Float32 is split into two TensorFloat-32 numbers of 11 bits each, and three of their four products
+// give its full precision (Ootomo and Yokota 2022). Float64 has its own instruction.
+template <int N> struct Fragment {
+  real high[N], low[N];
+  FN void set(int i, real x) {
+    high[i] = DOUBLE ? x : __uint_as_float((__float_as_uint(x) + 0x1000) & 0xffffe000);
+    low[i] = x - high[i];
+  }
+  FN void set(int i, Pair x) { set(i, x.first), set(i + 1, x.second); }
+};
+
+#if !DOUBLE
+FN void mma(real* c, const real* a, const real* b) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+      : "r"(__float_as_uint(a[0])), "r"(__float_as_uint(a[1])), "r"(__float_as_uint(a[2])), "r"(__float_as_uint(a[3])),
+        "r"(__float_as_uint(b[0])), "r"(__float_as_uint(b[1])));
+}
+#elif __CUDA_ARCH__ >= 900
+FN void mma(real* c, const real* a, const real* b) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+d"(c[0]), "+d"(c[1]), "+d"(c[2]), "+d"(c[3])
+      : "d"(a[0]), "d"(a[1]), "d"(a[2]), "d"(a[3]), "d"(b[0]), "d"(b[1]));
+}
+#else
+FN void mma(real* c, const real* a, const real* b) {
+  UNROLL for (int i = 0; i < 4; ++i) {
+    asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0,%1}, {%2}, {%3}, {%0,%1};"
+        : "+d"(c[i % 2 * 2]), "+d"(c[i % 2 * 2 + 1]) : "d"(a[i]), "d"(b[i / 2]));
+  }
+}
+#endif
+
+// A tile of a result. The instruction rounds towards zero, so the small terms are summed apart.
+template <int CHAINS> struct Tile {
+  real sums[CHAINS][4] = {};
+  FN void add(const Fragment<4>& a, const Fragment<2>& b) {
+    if (!DOUBLE) mma(sums[CHAINS > 1], a.low, b.high), mma(sums[CHAINS - 1], a.high, b.low);
+    mma(sums[0], a.high, b.high);
+  }
+  FN real operator[](int i) const {
+    return DOUBLE || CHAINS == 1 ? sums[0][i] : sums[0][i] + (CHAINS == 2 ? sums[1][i] : sums[1][i] + sums[CHAINS - 1][i]);
+  }
+};
+
+// The most tiles in a row that one warp should take, which share the reading of A.
+constexpr FN int widest_job(int rows, int columns, int most) {
+  int width = most;
+  while (width > 1 && (columns % width || rows * columns / width < WARPS)) --width;
+  return width;
+}
+
+// A matrix that layout.py has padded and put in the order in which lanes read it.
+template <int N, int COLUMNS> struct Packed {
+  static constexpr int ROWS = N, DEPTH = COLUMNS;
+  const real* first;
+  FN Pair get(int tile, int k, int column) const {
+    const int index = ((tile * ((COLUMNS + 15) / 16 * 2) + k) * 2 + column) * 32 + threadIdx.x % 32;
+    return reinterpret_cast<const Pair*>(first)[index];
+  }
+};
+
+template <int N, int DOWN, int COLUMNS, int ACROSS> struct Strided {
+  static constexpr int ROWS = N, DEPTH = COLUMNS;
+  const real* first;
+  FN real at(int i, int j) const { return i < N && j < COLUMNS ? first[i * DOWN + j * ACROSS] : 0; }
+  FN Pair get(int tile, int k, int column) const {
+    const int i = 16 * tile + 2 * quad(), j = 8 * k + 2 * in_quad() + column;
+    return {at(i, j), at(i + 1, j)};
+  }
+};
+
+struct Places {
+  int source, result;
+};
+
+// The trajectory of a column. In this order neither B's reads nor C's writes meet in a bank.
+FN int seat_of(int column) { return column ^ column >> 2; }
+
+// Multiplies COUNT vectors in each row of the exchange by a matrix.
+template <int COUNT, class Layer> FN void multiply(real* scratch, Layer matrix, const Places (&places)[COUNT]) {
+  constexpr int rows = (Layer::ROWS + 15) / 16, depth = (Layer::DEPTH + 7) / 8;
+  constexpr int width = widest_job(rows, SEATS / 8, 4 / COUNT), jobs = rows * SEATS / 8 / width;
+  NO_UNROLL for (int job = warp(); job < jobs; job += WARPS) {
+    real* const seats = exchange(scratch) + job / rows * width * 8 * EXCHANGE;
+    Tile<(COUNT * width > 1 ? 2 : 3)> c[COUNT][width];
+    PRAGMA(unroll 8) for (int k = 0; k < depth; ++k) {
+      Fragment<4> a;
+      a.set(0, matrix.get(job % rows, k, 0)), a.set(2, matrix.get(job % rows, k, 1));
+      UNROLL for (int v = 0; v < COUNT; ++v) UNROLL for (int n = 0; n < width; ++n) {
+        Fragment<2> b;
+        b.set(0, pair_at(seats + (8 * n + seat_of(quad())) * EXCHANGE + places[v].source + 8 * k + 2 * in_quad()));
+        c[v][n].add(a, b);
+      }
+    }
+    UNROLL for (int v = 0; v < COUNT; ++v) UNROLL for (int n = 0; n < width; ++n) UNROLL for (int i = 0; i < 2; ++i) {
+      real* to = seats + (8 * n + seat_of(2 * in_quad() + i)) * EXCHANGE + places[v].result;
+      pair_at(to + job % rows * 16 + 2 * quad()) = {c[v][n][i], c[v][n][2 + i]};
+    }
+  }
+}
+
+// A block's sum of outer products, in squares of 16. It lies in registers, or at PLACE in the scratch.
+template <int N, int COLUMNS, i64 PLACE> struct OuterSum {
+  static constexpr int rows = (N + 15) / 16, columns = (COLUMNS + 15) / 16;
+  static constexpr int width = widest_job(rows, columns, 2), jobs = rows * columns / width;
+  static constexpr int turns = (jobs + WARPS - 1) / WARPS;
+  Pair held[PLACE < 0 ? turns : 1][4 * width];
+
+  // Calls `use(first row, first column, sums)` for each of this warp's jobs. `sums(4 n + i)` has
+  // the entries of square `n` in row `2 g + i / 2`, from column `4 t + i % 2 * 2`.
+  template <class Use> FN void for_jobs(real* scratch, Use use) {
+    PRAGMA(unroll(PLACE < 0 ? turns : 1)) for (int turn = 0; turn < turns; ++turn) {
+      const int job = turn * WARPS + warp();
+      if (jobs % WARPS && job >= jobs) break;
+      use(job % rows * 16, job / rows * width * 16, [&](int i) -> Pair& {
+        if constexpr (PLACE < 0) return held[turn][i];
+        else return pair_at(scratch + PLACE + 2 * ((job * 4 * width + i) * 32 + threadIdx.x % 32));
+      });
+    }
+  }
+
+  FN void clear(real* scratch) {
+    for_jobs(scratch, [&](int, int, auto sums) { UNROLL for (int i = 0; i < 4 * width; ++i) sums(i) = {}; });
+  }
+
+  // The trajectories are the depth of this product.
+  FN void add(real* scratch, int left, int right) {
+    for_jobs(scratch, [&](int first_row, int first_column, auto sums) {
+      Pair old[4 * width];
+      UNROLL for (int i = 0; i < 4 * width; ++i) old[i] = sums(i);
+      Tile<1> c[width][2];
+      UNROLL for (int k = 0; k < SEATS / 8; ++k) {
+        real *near = exchange(scratch) + (8 * k + in_quad()) * EXCHANGE + 2 * quad(), *far = near + 4 * EXCHANGE;
+        Fragment<4> a;
+        a.set(0, pair_at(near + left + first_row)), a.set(2, pair_at(far + left + first_row));
+        UNROLL for (int n = 0; n < width; ++n) {
+          const Pair x = pair_at(near + right + first_column + 16 * n), y = pair_at(far + right + first_column + 16 * n);
+          Fragment<2> even, odd;
+          even.set(0, Pair{x.first, y.first}), odd.set(0, Pair{x.second, y.second});
+          c[n][0].add(a, even), c[n][1].add(a, odd);
+        }
+      }
+      UNROLL for (int i = 0; i < 4 * width; ++i) sums(i) = {old[i].first + c[i / 4][0][i % 4], old[i].second + c[i / 4][1][i % 4]};
+    });
+  }
+
+  FN void flush(real* scratch, real* to) {
+    for_jobs(scratch, [&](int first_row, int first_column, auto sums) {
+      UNROLL for (int k = 0; k < 4 * width; ++k) {
+        const int i = first_row + 2 * quad() + k % 4 / 2, j = first_column + k / 4 * 16 + 4 * in_quad() + k % 2 * 2;
+        if (i < N && j < COLUMNS) atomicAdd(to + i * COLUMNS + j, sums(k).first);
+        if (i < N && j + 1 < COLUMNS) atomicAdd(to + i * COLUMNS + j + 1, sums(k).second);
+      }
+    });
+    __syncwarp();
+  }
+};

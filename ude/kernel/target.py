@@ -1,0 +1,141 @@
+"""How a kernel lays trajectories and their vectors over SIMD lanes or GPU threads."""
+
+import math
+from typing import NamedTuple
+
+from ude.core.problem import Field
+from ude.kernel.arrays import WIDE
+from ude.kernel.layout import TILE, padded
+from ude.kernel.survey import MOST_STATES, MOST_STIFF_STATES, ModelSurvey, survey
+
+_FEWEST_GRID_STATES = 32
+_MOST_UNROLLED_WORK = 2500
+_MOST_GPU_VECTOR = 2**17  # bytes. A thread's stack then takes about 8 kB.
+_FEWEST_PAIRED, _FEWEST_PAIRED_IF_LONG = 4096, 128
+_FEWEST_TILED = 512  # multiply-adds in wide matrices
+
+
+class Gpu(NamedTuple):
+    architecture: int
+    multiprocessors: int
+
+    @property
+    def shared_memory(self) -> int:
+        """The bytes that one block may take."""
+        return (96 if self.architecture >= 80 else 47) * 1024
+
+
+class Target(NamedTuple):
+    gpu: Gpu | None = None
+    lanes: int = 1
+    """GPU threads for each trajectory."""
+    spread: bool = False
+    """Whether the CPU's lanes hold one trajectory's vectors, not many trajectories."""
+    paired: bool = False
+    """Whether the CPU's lanes fill two registers."""
+    on_grid: bool = False
+    """Whether the state is one of the vectors that are spread."""
+    tiled: bool = False
+    """Whether a block's trajectories are the columns of tensor-core products."""
+    team: int = 32
+    """GPU threads that step together: a warp, or a block."""
+    resident: int = 1
+    """Teams that a multiprocessor should have registers for."""
+    exchange: int = 0
+    """Numbers for each trajectory in the memory through which a team passes vectors."""
+
+    @property
+    def cuda(self) -> bool:
+        return self.gpu is not None
+
+    @property
+    def seats(self) -> int:
+        """Trajectories in a team."""
+        return self.team // self.lanes
+
+    def entries(self, length: int) -> int:
+        """Of a vector, in one GPU thread."""
+        return -(-length // self.lanes)
+
+    def shared_bytes(self, itemsize: int) -> int:
+        """The exchange lies in shared memory if it fits, and else in the scratch."""
+        size = self.exchange * self.seats * itemsize
+        return size if self.gpu and size <= self.gpu.shared_memory else 0
+
+
+def is_on_grid(field: Field, cuda: bool, alone: bool = False) -> bool:
+    """Whether an explicit kernel without switches should keep the state as one vector.
+
+    On a CPU, a light model of few states is faster with a trajectory in each lane, unless it is
+    `alone`. On a GPU, threads that share a dense layer should not each repeat the whole state.
+    """
+    fewest = WIDE if cuda else _FEWEST_GRID_STATES
+    if field.size < fewest or (found := survey(field, True)).obstacle:
+        return False
+    if cuda and found.longest * field.dtype.itemsize > _MOST_GPU_VECTOR:
+        return False
+    if cuda and found.matrix_work >= _FEWEST_TILED and max(found.longest, 2 * field.size) > 1024:
+        return False  # In a tile, a trajectory has at most 32 threads.
+    if field.size > MOST_STATES or (cuda and found.matrix_work):
+        return True
+    pointwise = found.work - found.matrix_work
+    loops = pointwise >= max(_FEWEST_GRID_STATES / 2 * found.nodes, found.matrix_work)
+    heavy = cuda or alone or pointwise > _MOST_UNROLLED_WORK
+    return field.size >= _FEWEST_GRID_STATES and loops and heavy
+
+
+def is_paired(members: int, long: bool = False) -> bool:
+    """Whether a CPU thread steps two registers of trajectories, which takes longer to compile."""
+    return members >= (_FEWEST_PAIRED_IF_LONG if long else _FEWEST_PAIRED)
+
+
+def gpu_target(field: Field, on_grid: bool, gpu: Gpu, groups: int, members: int) -> Target:
+    model = survey(field, on_grid)
+    if model.matrix_work >= _FEWEST_TILED and gpu.architecture >= 80:
+        target = _tiles(model, gpu, groups, members)._replace(on_grid=on_grid)
+    elif on_grid:
+        target = _grid(model, field.size, gpu, groups * members)
+    else:  # Enough threads that each one's weights and sums stay in registers.
+        share = 2 if model.matrix_work else 4
+        return Target(gpu, min(32, _power_of_two(model.widest / share)))
+    return target._replace(exchange=_exchange(model, target, field.dtype.itemsize))
+
+
+def _power_of_two(least: float) -> int:
+    return 1 << max(0, math.ceil(math.log2(least)))
+
+
+def _tiles(model: ModelSurvey, gpu: Gpu, groups: int, members: int) -> Target:
+    """A large ensemble shares each weight widely. A small one gives a trajectory more threads."""
+    each = groups * members / gpu.multiprocessors
+    lanes = _power_of_two(max(4, model.widest / 8, min(model.widest / 2, 256 / each)))
+    lanes = min(lanes, 32)
+    seats = min(_power_of_two(max(8, min(each / 2, members))), 256 // lanes)
+    resident = min(math.ceil(each / seats), 512 // (lanes * seats))
+    return Target(gpu, lanes, tiled=True, team=lanes * seats, resident=resident)
+
+
+def _grid(model: ModelSurvey, states: int, gpu: Gpu, count: int) -> Target:
+    """A few points for each thread, in the number that leaves the fewest threads idle."""
+    points = 2 if count * model.widest < 512 * gpu.multiprocessors else 5
+    choices = [4, 8, 16, 32, *(range(64, 1025, 32) if states > MOST_STIFF_STATES else ())]
+
+    def cost(lanes: int) -> float:
+        entries = -(-model.widest // lanes)
+        return entries * lanes * (1 + 0.1 * abs(math.log(entries / points)))
+
+    enough = [n for n in choices if 2 * points * n >= model.widest] or choices[-1:]
+    lanes = min(enough, key=cost)
+    return Target(gpu, lanes, on_grid=True, team=max(32, lanes))
+
+
+def _exchange(model: ModelSurvey, target: Target, itemsize: int) -> int:
+    """Room for all that a function passes, or as much as the shared memory holds.
+
+    Rows that start 8 banks apart let a warp read a tensor-core operand in one go.
+    """
+    assert target.gpu
+    least = padded(model.longest) * (2 if target.tiled else 1)
+    wanted = max(least, model.sides + padded(model.widest)) if target.tiled else 2 * least
+    room = target.gpu.shared_memory // (itemsize * target.seats) // TILE * TILE - TILE
+    return (min(wanted, room) if least <= room else wanted) + 8
