@@ -96,7 +96,7 @@ class Program:
         n = len(variant.moving) - 1
         time = a.cells(self.graph.node("name", data="t"))
         self._point = Point._make([time, y, rows[:row], tuple(packed[:n])])
-        pairs = zip(compress(packed, variant.moving[1:]), packed[n:], strict=True)
+        pairs = zip(compress(packed, variant.moving[1:]), packed[n:], strict=False)
         # The probe of a wide matrix comes as the two factors of an outer product.
         tangents = [t if t.shape == x.shape else a.outer(*np.split(t, [len(x)])) for x, t in pairs]
         self._tangents = [*[rows[row:]] * variant.moving[0], *tangents]

@@ -10,7 +10,7 @@ from ude.kernel.survey import MOST_STATES, MOST_STIFF_STATES, ModelSurvey, surve
 
 _FEWEST_GRID_STATES = 32
 _MOST_UNROLLED_WORK = 2500
-_MOST_GPU_VECTOR = 2**17  # bytes. A thread's stack then takes about 8 kB.
+_MOST_GPU_STATE = 2**17  # bytes. A thread's stack then takes about 8 kB.
 _FEWEST_PAIRED, _FEWEST_PAIRED_IF_LONG = 4096, 128
 _FEWEST_TILED = 512  # multiply-adds in wide matrices
 
@@ -72,7 +72,7 @@ def is_on_grid(field: Field, cuda: bool, alone: bool = False) -> bool:
     fewest = WIDE if cuda else _FEWEST_GRID_STATES
     if field.size < fewest or (found := survey(field, True)).obstacle:
         return False
-    if cuda and found.longest * field.dtype.itemsize > _MOST_GPU_VECTOR:
+    if cuda and max(field.size, found.longest / 2) * field.dtype.itemsize > _MOST_GPU_STATE:
         return False
     if cuda and found.matrix_work >= _FEWEST_TILED and max(found.longest, 2 * field.size) > 1024:
         return False  # In a tile, a trajectory has at most 32 threads.
