@@ -14,7 +14,7 @@ import numpy as np
 from .cases import Case
 
 SAMPLE = 512  # trajectories on which the error is judged
-GRADIENTS = 64  # those of them whose gradients are judged too
+BATCHES, BATCH = 16, 8  # of those, the ones whose gradients are judged too
 
 
 class Route(NamedTuple):
@@ -30,7 +30,7 @@ class Route(NamedTuple):
     repeats: bool = False
     """Whether the task takes all of the case's training steps."""
     gradients: Callable[[float], np.ndarray] | None = None
-    """Of each sampled trajectory's loss, with respect to the weights."""
+    """Of each sampled batch's loss, with respect to the weights."""
 
 
 class Exact(NamedTuple):
@@ -62,14 +62,15 @@ def sample(case: Case) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 def gradients_of(model: Any, solve: Callable[..., Any], y0s: Any, ps: Any) -> Any:
-    """A row for each trajectory. `solve(model, y0, p)` gives its states."""
-    every = max(1, len(y0s) // GRADIENTS)
+    """A row for each batch. `solve(model, y0s, ps)` gives its states."""
+    size = min(BATCH, len(y0s))
+    chosen = np.linspace(0, len(y0s) - 1, size * min(BATCHES, len(y0s) // size)).astype(int)
 
-    def one(y0: Any, p: Any) -> Any:
-        slopes = eqx.filter_grad(lambda model: jnp.mean((solve(model, y0, p) - 1) ** 2))(model)
+    def one(y0s: Any, ps: Any) -> Any:
+        slopes = eqx.filter_grad(lambda model: jnp.mean((solve(model, y0s, ps) - 1) ** 2))(model)
         return jnp.concatenate([x.ravel() for x in jax.tree.leaves(slopes)])
 
-    return jax.vmap(one)(y0s[::every], ps[::every])
+    return jax.vmap(one)(*(x[chosen.reshape(-1, size)] for x in (y0s, ps)))
 
 
 def reference(case: Case) -> Exact:
@@ -92,15 +93,11 @@ def reference(case: Case) -> Exact:
                 max_steps=10**5,
             ).ys
 
-        states = jax.jit(jax.vmap(functools.partial(one, model)))(
-            y0s.astype(float), ps.astype(float)
-        )
+        solve, given = jax.vmap(one, (None, 0, 0)), (y0s.astype(float), ps.astype(float))
+        states = np.asarray(jax.jit(functools.partial(solve, model))(*given))
         if case.task == "solve":
-            return Exact(np.asarray(states), None)
-        return Exact(
-            np.asarray(states),
-            np.asarray(gradients_of(model, one, y0s.astype(float), ps.astype(float))),
-        )
+            return Exact(states, None)
+        return Exact(states, np.asarray(eqx.filter_jit(gradients_of)(model, solve, *given)))
 
 
 def error(states: np.ndarray, exact: np.ndarray) -> float:

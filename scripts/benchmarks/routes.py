@@ -61,10 +61,7 @@ def jax_route(name: str, case: Case, solver: Solver) -> Route:
 
     @jax.jit
     def slopes(factor: Any) -> Any:
-        def one(model: Any, y0: Any, p: Any) -> Any:
-            return solver(model, y0[None], p[None], ts, factor)[0]
-
-        return gradients_of(case.weights(), one, y0s, ps)
+        return gradients_of(case.weights(), lambda *given: solver(*given, ts, factor), y0s, ps)
 
     def gradients(factor: float) -> np.ndarray:
         with jax.default_matmul_precision("highest"):

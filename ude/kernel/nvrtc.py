@@ -10,7 +10,7 @@ from ude.kernel.cxx import CompileError
 from ude.kernel.graph import Unsupported
 
 _WHEEL_FOLDERS = {12: "cuda_nvrtc/lib", 13: "cu13/lib"}
-_FLAGS = ("--std=c++17", "--fmad=false", "--ftz=true", "--disable-warnings")
+_FLAGS = ("--std=c++17", "-default-device", "--fmad=false", "--ftz=true", "--disable-warnings")
 
 
 class Nvrtc:

@@ -10,9 +10,9 @@
 #else
 #define STAGES NO_UNROLL for
 #endif
-// A loop over the stages from `first` to before `end`. If each has a constant index, then a GPU keeps
-// them in registers, even though the loop around this one is not unrolled.
-#if STAGES_IN_REGISTERS
+// A loop over the stages from `first` to before `end`. Unrolled, it lets a GPU read them all at
+// once, or keep them in registers, even though the loop around it is not unrolled.
+#if EXCHANGES
 #define SOME_STAGES(j, first, end) UNROLL for (int j = 0; j < S; ++j) if (j >= (first) && j < (end))
 #else
 #define SOME_STAGES(j, first, end) STAGES (int j = first; j < (end); ++j)

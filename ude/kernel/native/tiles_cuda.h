@@ -13,13 +13,11 @@ FN int quad() { return threadIdx.x % 32 / 4; }
 FN int in_quad() { return threadIdx.x % 4; }
 
 // Float32 is split into two TensorFloat-32 numbers of 11 bits each, and three of their four products
-// give its full precision (Ootomo and Yokota 2022). Float64 has its own instruction.
+// give nearly its full precision (Ootomo and Yokota 2022). The instruction itself drops the low bits
+// of `high`. Float64 has its own instruction.
 template <int N> struct Fragment {
   real high[N], low[N];
-  FN void set(int i, real x) {
-    high[i] = DOUBLE ? x : __uint_as_float((__float_as_uint(x) + 0x1000) & 0xffffe000);
-    low[i] = x - high[i];
-  }
+  FN void set(int i, real x) { high[i] = x, low[i] = x - __uint_as_float(__float_as_uint(x) & 0xffffe000); }
   FN void set(int i, Pair x) { set(i, x.first), set(i + 1, x.second); }
 };
 

@@ -100,7 +100,7 @@ class DiffraxEngine:
             if self.explicit and not tier:
                 found = self.explicit.cotangent(problem, stats, cotangent, probe).flat()
                 pairs = zip(compress(found, wanted), kept, strict=True)
-                parts = [x.value if own else x.value.sum(1, keepdims=True) for x, own in pairs]
+                parts = [x.value if each else x.value.sum(1, keepdims=True) for x, each in pairs]
                 return parts, jnp.bool_(False)
 
             def chunk(
