@@ -28,7 +28,7 @@ _SUMS_SHARE = 0.35  # Of a GPU thread's registers, for a block's sums of outer p
 _SIGNATURES = {
     "": "(const Weights& w, V t, const V* y, {array} out, V* memo)",
     "_vjp": "(const Weights& w, V t, const V* y, const V* memo, const {array} ct, M live, V* out, "
-    "Sums& a)",
+    "Sums& __restrict a)",
 }
 
 
@@ -391,6 +391,10 @@ class _Writer:
             target.cuda and target.on_grid and each * target.entries(block.width) > _MOST_UNROLLED
         )
         lines.append(f"OVER{'_LONG' if long else '_SHORT' * (each <= 12)}(r, {block.width}) {{")
+        if long:  # A branch is cheaper than a mask on each term of each sum.
+            masks = any(node.op == "keep" and node in self.arrays for node in block.nodes)
+            live = "true" if masks else self.exchange.live
+            lines.append(f"  if (!inside<{block.width}>(r) || !{live}) continue;")
         weights = {x for node in block.nodes for x in node.args if x.op == "load"}
         lines += ["  read_again();"] * (long and len(weights) > _MOST_HELD_WEIGHTS)
         lines += [f"  {line}" for node in block.nodes for line in self._elementwise(node, memo)]

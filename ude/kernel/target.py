@@ -92,7 +92,7 @@ def is_paired(members: int, long: bool = False) -> bool:
 def gpu_target(field: Field, on_grid: bool, gpu: Gpu, groups: int, members: int) -> Target:
     model = survey(field, on_grid)
     if model.matrix_work >= _FEWEST_TILED and gpu.architecture >= 80:
-        target = _tiles(model, gpu, groups, members)._replace(on_grid=on_grid)
+        target = _tiles(model, gpu, groups, members, field.dtype.itemsize)._replace(on_grid=on_grid)
     elif on_grid:
         target = _grid(model, field.size, gpu, groups * members)
     else:  # Enough threads that each one's weights and sums stay in registers.
@@ -105,13 +105,14 @@ def _power_of_two(least: float) -> int:
     return 1 << max(0, math.ceil(math.log2(least)))
 
 
-def _tiles(model: ModelSurvey, gpu: Gpu, groups: int, members: int) -> Target:
+def _tiles(model: ModelSurvey, gpu: Gpu, groups: int, members: int, itemsize: int) -> Target:
     """A large ensemble shares each weight widely. A small one gives a trajectory more threads."""
     each = groups * members / gpu.multiprocessors
-    lanes = _power_of_two(max(4, model.widest / 8, min(model.widest / 2, 256 / each)))
+    lanes = _power_of_two(max(4, 0.7 * model.widest**0.5, min(model.widest / 4, 200 / each)))
     lanes = min(lanes, 32)
-    seats = min(_power_of_two(max(8, min(each / 2, members))), 256 // lanes)
-    resident = min(math.ceil(each / seats), 512 // (lanes * seats))
+    seats = 16 if min(each, members) > 12 and lanes < 32 else 8
+    threads = 384 if itemsize == 4 else 256  # Any more would have too few registers each.
+    resident = min(math.ceil(each / seats), threads // (lanes * seats))
     return Target(gpu, lanes, tiled=True, team=lanes * seats, resident=resident)
 
 

@@ -117,30 +117,28 @@ template <int N, int COLUMNS, i64 PLACE> struct OuterSum {
   static constexpr int rows = (N + 15) / 16, columns = (COLUMNS + 15) / 16;
   static constexpr int width = widest_job(rows, columns, 2), jobs = rows * columns / width;
   static constexpr int turns = (jobs + WARPS - 1) / WARPS;
-  Pair held[PLACE < 0 ? turns : 1][4 * width];
+  real held[PLACE < 0 ? turns : 1][8 * width];
 
-  // Calls `use(first row, first column, sums)` for each of this warp's jobs. `sums(4 n + i)` has
-  // the entries of square `n` in row `2 g + i / 2`, from column `4 t + i % 2 * 2`.
+  // Calls `use(first row, first column, sums)` for each of this warp's jobs. `sums(8 n + i)` is the
+  // entry of square `n` in row `2 g + i / 4` and column `4 t + i % 4`.
   template <class Use> FN void for_jobs(real* scratch, Use use) {
     PRAGMA(unroll(PLACE < 0 ? turns : 1)) for (int turn = 0; turn < turns; ++turn) {
       const int job = turn * WARPS + warp();
       if (jobs % WARPS && job >= jobs) break;
-      use(job % rows * 16, job / rows * width * 16, [&](int i) -> Pair& {
+      use(job % rows * 16, job / rows * width * 16, [&](int i) -> real& {
         if constexpr (PLACE < 0) return held[turn][i];
-        else return pair_at(scratch + PLACE + 2 * ((job * 4 * width + i) * 32 + threadIdx.x % 32));
+        else return scratch[PLACE + (job * 8 * width + i) * 32 + threadIdx.x % 32];
       });
     }
   }
 
   FN void clear(real* scratch) {
-    for_jobs(scratch, [&](int, int, auto sums) { UNROLL for (int i = 0; i < 4 * width; ++i) sums(i) = {}; });
+    for_jobs(scratch, [&](int, int, auto sums) { UNROLL for (int i = 0; i < 8 * width; ++i) sums(i) = 0; });
   }
 
   // The trajectories are the depth of this product.
   FN void add(real* scratch, int left, int right) {
     for_jobs(scratch, [&](int first_row, int first_column, auto sums) {
-      Pair old[4 * width];
-      UNROLL for (int i = 0; i < 4 * width; ++i) old[i] = sums(i);
       Tile<1> c[width][2];
       UNROLL for (int k = 0; k < SEATS / 8; ++k) {
         real *near = exchange(scratch) + (8 * k + in_quad()) * EXCHANGE + 2 * quad(), *far = near + 4 * EXCHANGE;
@@ -153,16 +151,19 @@ template <int N, int COLUMNS, i64 PLACE> struct OuterSum {
           c[n][0].add(a, even), c[n][1].add(a, odd);
         }
       }
-      UNROLL for (int i = 0; i < 4 * width; ++i) sums(i) = {old[i].first + c[i / 4][0][i % 4], old[i].second + c[i / 4][1][i % 4]};
+      UNROLL for (int i = 0; i < 8 * width; ++i) {
+        const real term = c[i / 8][i % 2][i % 8 / 2];
+        if (PLACE < 0) sums(i) += term;
+        else atomicAdd(&sums(i), term);  // No other thread adds here, but this does not wait.
+      }
     });
   }
 
   FN void flush(real* scratch, real* to) {
     for_jobs(scratch, [&](int first_row, int first_column, auto sums) {
-      UNROLL for (int k = 0; k < 4 * width; ++k) {
-        const int i = first_row + 2 * quad() + k % 4 / 2, j = first_column + k / 4 * 16 + 4 * in_quad() + k % 2 * 2;
-        if (i < N && j < COLUMNS) atomicAdd(to + i * COLUMNS + j, sums(k).first);
-        if (i < N && j + 1 < COLUMNS) atomicAdd(to + i * COLUMNS + j + 1, sums(k).second);
+      UNROLL for (int k = 0; k < 8 * width; ++k) {
+        const int i = first_row + 2 * quad() + k % 8 / 4, j = first_column + k / 8 * 16 + 4 * in_quad() + k % 4;
+        if (i < N && j < COLUMNS) atomicAdd(to + i * COLUMNS + j, sums(k));
       }
     });
     __syncwarp();
