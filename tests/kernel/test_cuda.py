@@ -12,6 +12,7 @@ import ude
 from ude.kernel import engine, runtime
 from ude.kernel.graph import Unsupported
 from ude.kernel.nvrtc import nvrtc
+from ude.kernel.target import Gpu
 
 TS = np.linspace(0, 0.5, 6)
 
@@ -29,19 +30,27 @@ def everything(model, y0s, ps, **options):
     return jax.jit(run), (weights, y0s, ps)
 
 
-@pytest.mark.slow("12-2-rodas5p-75")
-@pytest.mark.parametrize(
-    ("width", "depth", "method", "architecture"),
-    [(32, 1, "tsit5", 90), (12, 2, "rodas5p", 75)],
-)
-def test_the_generated_cuda_compiles(width, depth, method, architecture, lorenz_ude, monkeypatch):
+@pytest.fixture
+def compiler(monkeypatch):
+    """NVRTC, with solves lowered as for an H100."""
+    monkeypatch.setattr(runtime, "obstacle", lambda platform: None)
+    monkeypatch.setattr(runtime, "gpu", lambda: Gpu(90, 132))
     try:
-        compiler = nvrtc(13)
+        return nvrtc(13)
     except Unsupported as error:
         pytest.skip(str(error))
+
+
+@pytest.mark.slow("12-2-rodas5p-75", "50-2-tsit5-80")
+@pytest.mark.parametrize(
+    ("width", "depth", "method", "architecture"),
+    [(32, 1, "tsit5", 90), (12, 2, "rodas5p", 75), (50, 2, "tsit5", 80)],
+)
+def test_the_generated_cuda_compiles(
+    width, depth, method, architecture, compiler, lorenz_ude, monkeypatch
+):
     sources = set()
     monkeypatch.setattr(runtime, "_kernels", {})
-    monkeypatch.setattr(runtime, "obstacle", lambda platform: None)
     monkeypatch.setattr(runtime, "register", lambda source, cuda: sources.add(source) or 1)
     monkeypatch.setattr(engine, "_kernels", engine._kernels.__wrapped__)
     function, point = everything(*lorenz_ude(3, width, depth), method=method)
@@ -57,17 +66,12 @@ def test_the_generated_cuda_compiles(width, depth, method, architecture, lorenz_
 
 
 @pytest.mark.promise
-def test_the_cuda_for_switches_events_and_sliding_compiles(monkeypatch):
-    try:
-        compiler = nvrtc(13)
-    except Unsupported as error:
-        pytest.skip(str(error))
+def test_the_cuda_for_switches_events_and_sliding_compiles(compiler, monkeypatch):
     sources, net = [], eqx.nn.MLP(2, 2, 16, 1, key=jax.random.key(0))
-    monkeypatch.setattr(runtime, "obstacle", lambda platform: None)
     monkeypatch.setattr(
         engine,
         "_kernels",
-        lambda tiers, target: sources.append(engine.kernel_source(*tiers[-1], target)) or [1] * 2,
+        lambda tiers: sources.append(engine.kernel_source(*tiers[-1])) or [1] * 2,
     )
 
     def total(k):

@@ -23,12 +23,12 @@ from ude.kernel.target import Target
 _FEWEST_DEFERRED = 512  # Sums, which fill a first-level cache of 32 kB.
 _FEW_RUNS = 4  # More of them go into a table.
 _MOST_UNROLLED = 600  # Instructions in all turns of a GPU thread's loop over a grid.
-_MOST_HELD_WEIGHTS = 100  # Scalars that such a loop may keep in registers.
+_MOST_HELD_WEIGHTS = 64  # Scalars that such a loop may keep in registers.
 _SUMS_SHARE = 0.35  # Of a GPU thread's registers, for a block's sums of outer products.
 _SIGNATURES = {
     "": "(const Weights& w, V t, const V* y, {array} out, V* memo)",
     "_vjp": "(const Weights& w, V t, const V* y, const V* memo, const {array} ct, M live, V* out, "
-    "Sums& __restrict a)",
+    "Sums& a)",
 }
 
 
