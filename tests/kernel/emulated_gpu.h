@@ -137,7 +137,7 @@ extern "C" __attribute__((visibility("default"))) int ude_kernel(const Launch* g
   if (__atomic_fetch_add(given->counters, 1, __ATOMIC_RELAXED)) return 0;
   static Launch launch;
   launch = *given;
-  if (!launch.scratch) launch.workers = launch.groups * launch.slices;
+  if (!launch.scratch) launch.workers = launch.groups * ((launch.members + SEATS - 1) / SEATS);
   blockDim.x = launch.block ? launch.block : 32;
   dynamic_memory = malloc(launch.shared);
   for (blockIdx.x = 0; blockIdx.x < launch.workers; ++blockIdx.x) {

@@ -7,10 +7,10 @@ from pathlib import Path
 import jax
 import pytest
 
-from ude.kernel import engine, runtime
+from ude.kernel import runtime
 from ude.kernel.cxx import compiler
 from ude.kernel.target import Gpu
-from ude.solving import choice
+from ude.solving import choice, primitives
 
 _IN_PLAIN_CPP = {
     r'asm\("rcp\.approx[^\n]*"\((\w+)\)\);': r"\1 = 1 / \1;",
@@ -21,8 +21,7 @@ _IN_PLAIN_CPP = {
 }
 
 
-def _build(source, cuda):
-    assert cuda
+def _build(source):
     for pattern, plain in _IN_PLAIN_CPP.items():
         source = re.sub(pattern, plain, source, flags=re.DOTALL)
     whole = Path(__file__).with_suffix(".h").read_text().replace("// KERNEL", source)
@@ -33,17 +32,15 @@ def _build(source, cuda):
 def emulated_gpu(multiprocessors=2, architecture=90):
     """Inside, solves on the CPU take the kernels of such a GPU."""
     assert runtime.obstacle("cpu") is None
-    start = engine.FusedEngine.__init__
-
-    def as_cuda(self, plan, platform, *sizes, **options):
-        start(self, plan, "cuda", *sizes, **options)
-
+    engine_for, build = primitives.engine_for, runtime._build
     jax.clear_caches()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(runtime, "obstacle", lambda platform: None)
         patch.setattr(runtime, "gpu", lambda: Gpu(architecture, multiprocessors))
-        patch.setattr(runtime, "_build", _build)
+        patch.setattr(
+            runtime, "_build", lambda text, cuda: _build(text) if cuda else build(text, cuda)
+        )
         patch.setattr(choice, "platform_of", lambda y0: "gpu")
-        patch.setattr(engine.FusedEngine, "__init__", as_cuda)
+        patch.setattr(primitives, "engine_for", lambda plan, _, *n: engine_for(plan, "cuda", *n))
         yield
     jax.clear_caches()

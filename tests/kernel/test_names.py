@@ -8,6 +8,7 @@ import pytest
 import ude
 from ude.api.simulate import ensemble
 from ude.kernel import engine, runtime
+from ude.kernel.target import Gpu
 from ude.runs.config import read_config
 
 CONFIG = """
@@ -44,6 +45,7 @@ def test_the_generated_source_does_not_depend_on_names(make, platform, tmp_path,
         found, (model, y0) = set(), make(word, tmp_path)
         monkeypatch.setattr(runtime, "_kernels", {})
         monkeypatch.setattr(runtime, "obstacle", lambda platform: None)
+        monkeypatch.setattr(runtime, "gpu", lambda: Gpu(90, 132))
         monkeypatch.setattr(runtime, "register", lambda source, cuda: found.add(source) or 1)
 
         def total(y0):

@@ -220,9 +220,9 @@ def test_a_second_derivative_is_refused():
 
 @pytest.mark.slow
 def test_the_diffrax_engine_works_in_chunks(monkeypatch, assert_close):
-    from ude.solving.diffrax.engine import DiffraxEngine
+    from ude.solving.diffrax.engine import DiffraxTier
 
-    monkeypatch.setattr(DiffraxEngine, "_chunk_size", lambda *_: 4)
+    monkeypatch.setattr(DiffraxTier, "_chunk_size", lambda *_: 4)
     y0s = np.linspace(1, 2, 11)
 
     def loss(k, y0s):

@@ -216,6 +216,12 @@ class Arrays:
             if matrix.size and other.size and (factors := self._factors(matrix)):
                 result = self.op("mul", factors[0][:, None], self._product(factors[1][None], other))
                 return result.T if flip else result
+            used = matrix != self.cells(self.graph.const(0))
+            if matrix.size >= WIDE**2 and other.size and 4 * used.sum() <= matrix.size:
+                result = self.constant(np.zeros((len(matrix), other.shape[1])))
+                for i, k in np.argwhere(used):
+                    result[i] = self.op("add", result[i], self.op("mul", matrix[i, [k]], other[k]))
+                return result.T if flip else result
         return self._product(a, b)
 
     def _factors(self, matrix: Cells) -> tuple[Cells, Cells] | None:

@@ -38,6 +38,17 @@ def literal(value: float) -> str:
     return "NOT_A_NUMBER" if math.isnan(value) else "INFINITE" if value > 0 else "-INFINITE"
 
 
+def signature(name: str) -> str:
+    array = "Matrix" if name.startswith("linear") else "V*"
+    return _SIGNATURES["_vjp" * name.endswith("_vjp")].format(array=array)
+
+
+def array_sizes(program: Program, stack: int) -> str:
+    guards, slots = program.guards.size, program.hybrid.slots
+    sizes = f"constexpr int GUARDS = {guards}, HELD = {3 if slots else 1} * GUARDS + {slots};"
+    return f"{sizes}\nconstexpr i64 MODEL_STACK = {stack};"
+
+
 class Emitter:
     def __init__(self, program: Program, target: Target) -> None:
         self.program, self.target = program, target
@@ -67,10 +78,8 @@ class Emitter:
 
     def text(self) -> str:
         functions = [self._function(*item) for item in self.program.functions.items()]
-        guards, slots = self.program.guards.size, self.program.hybrid.slots
-        sizes = f"constexpr int GUARDS = {guards}, HELD = {3 if slots else 1} * GUARDS + {slots};"
+        sizes = array_sizes(self.program, self.stack)
         tables = [text.replace("@", name) for text, name in self.tables.items()]
-        tables.append(f"constexpr i64 MODEL_STACK = {self.stack};")
         return "\n".join([sizes, *tables, *self._weights(), *self._sums(), *functions])
 
     def _weights(self) -> list[str]:
@@ -166,10 +175,8 @@ class Emitter:
         small = sum(map(cost, writer.nodes)) < (300 if sweeps else 100)
         if self.target.cuda:  # Only arrays that are in memory anyway can be passed to a call.
             states = states_in_thread(self.program.hybrid.field.size, self.target)
-            small = states <= MOST_STATES_ON_STACK["explicit"]
-        array = "Matrix" if name.startswith("linear") else "V*"
-        signature = _SIGNATURES["_vjp" * backward].format(array=array)
-        head = f"{'FN' if small else 'CALLED'} void {name}{signature} {{"
+            small = states <= MOST_STATES_ON_STACK["explicit"] and not self.target.sparse
+        head = f"{'FN' if small else 'CALLED'} void {name}{signature(name)} {{"
         return "\n".join([head, *(f"  {line}" for line in lines), "}"])
 
     def reciprocal(self, node: Node) -> str:

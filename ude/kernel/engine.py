@@ -10,15 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from ude.core import stiffness
 from ude.core.errors import UdeError
 from ude.core.problem import Operand, Operands, Path, Plan, SolveStats
-from ude.core.tableaus import METHODS, tableau
+from ude.core.tableaus import tableau
 from ude.kernel import geometry, runtime
 from ude.kernel.layout import BufferLayout, is_wide_matrix, join
 from ude.kernel.program import Fold, Role, Variant
 from ude.kernel.source import kernel_source
-from ude.kernel.survey import survey
-from ude.kernel.target import Target, gpu_target, is_on_grid, is_paired
+from ude.kernel.target import MOST_DENSE_STATES, Target, cpu_target, gpu_target, is_paired, obstacle
 from ude.switching.hybrid import hybrid_of
 
 Tiers = tuple[tuple[Variant, str, Target], ...]
@@ -36,6 +36,12 @@ def _kernels(tiers: Tiers) -> list[int]:
         write = functools.partial(kernel_source, variant, method, target)
         runtime.register_lazily(names[-1], write, target.cuda)
     return names
+
+
+def hands_over(plan: Plan, platform: str | None) -> bool:
+    """Whether the plan has a stiff method for which this platform has no kernel."""
+    too_large = platform == "cuda" and plan.field.size > MOST_DENSE_STATES
+    return len(plan.methods) > 1 and (plan.methods[1] == "kvaerno5" or too_large)
 
 
 def _rank_one(probe: Operand) -> Operand:
@@ -76,21 +82,20 @@ class FusedEngine:
         if cause := runtime.obstacle(platform):
             raise UdeError(f'This solve cannot be fused here: {cause}. Pass engine="diffrax".')
         self.plan, self.lead, self.dtype = plan, (groups, members), plan.field.dtype
-        self._methods = [method for method in plan.methods if method in METHODS]
-        self.hybrid, explicit = hybrid_of(plan), tableau(plan.methods[0]).family == "explicit"
-        field, cuda = plan.field, platform == "cuda"
-        smooth = explicit and not (self.hybrid.count or folds)
-        on_grid = smooth and is_on_grid(field, cuda, members == 1)
-        if cause := (model := survey(field, on_grid)).obstacle:
+        self.hybrid, field, cuda = hybrid_of(plan), plan.field, platform == "cuda"
+        self._methods = plan.methods[: 1 if hands_over(plan, platform) else 2]
+        stiff = [tableau(method).family == "rosenbrock" for method in self._methods]
+        smooth = not (self.hybrid.count or folds)
+        if cause := obstacle(field, cuda, stiff[0], smooth):
             raise UdeError(f'This solve cannot be fused here: {cause}. Pass engine="diffrax".')
         if cuda:
-            self.target = gpu_target(field, on_grid, runtime.gpu(), max(groups, 1), max(members, 1))
-        elif on_grid:
-            self.target = Target(spread=True, on_grid=True)
+            sizes = (runtime.gpu(), max(groups, 1), max(members, 1))
+            self._targets = [gpu_target(field, each, smooth, *sizes) for each in stiff]
         else:
             # Lanes at switches wait for one another, so a second register would only add to that.
             paired = is_paired(members, long) and not self.hybrid.count
-            self.target = Target(spread=members == 1 and model.widest > 1, paired=paired)
+            self._targets = [cpu_target(field, each, smooth, members, paired) for each in stiff]
+        self.target = self._targets[0]
 
     def solve(
         self, problem: Operands[Operand], fold: Fold | None = None
@@ -194,6 +199,7 @@ class FusedEngine:
             values.stops.shape[2] > 0,
             plan.follows and not plan.fixed,
             plan.slopes,
+            stiffness.steps_left(plan.field.size if "kvaerno5" in plan.methods else 1),
         )
         if variant.has_tangent:
             given = [t for t in tangents.params if t is not None]
@@ -215,9 +221,7 @@ class FusedEngine:
     def _tiers(self, variant: Variant) -> Tiers:
         hybrids = (hybrid_of(self.plan, slots) for slots in self.hybrid.rooms)
         variants = [dataclasses.replace(variant, hybrid=hybrid) for hybrid in hybrids]
-        # A Rosenbrock method's matrices have an entry for each pair of states.
-        targets = [self.target, self.target._replace(on_grid=False)]
-        methods = list(zip(self._methods, targets, strict=False))
+        methods = list(zip(self._methods, self._targets, strict=True))
         return tuple((each, *method) for each in variants for method in methods)
 
     def _geometry(self, variant: Variant) -> geometry.Geometry:
@@ -246,8 +250,9 @@ class FusedEngine:
             operands[2].shape[2],
             plan.max_steps,
             plan.max_events,
+            len(self._methods),
             # A derivative cannot hand over to a method that has no kernel.
-            len(plan.methods if variant.role == "solve" else self._methods),
+            len(plan.methods if variant.role == "solve" else self._methods) > 1,
             *shape[:3],
         ]
         for name, tier in zip(_kernels(self._tiers(variant)), shape.tiers, strict=True):

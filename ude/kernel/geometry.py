@@ -43,13 +43,15 @@ class Geometry(NamedTuple):
 
 def needs(variant: Variant, method: str, target: Target) -> Needs:
     (family, _, tables, _), hybrid = tableau(method), variant.hybrid
-    guards, derivative = guards_in_thread(variant, target.lanes), variant.role != "solve"
+    guards, derivative = guards_in_thread(variant, target), variant.role != "solve"
     states = states_in_thread(hybrid.field.size, target)
     held = guards * (3 if hybrid.slots else 1) + hybrid.slots
     switches = 7 + held * target.lanes + 3 * states if guards else 0
     matrices = states * (states + (1 + derivative) * (states + 2))
     if family == "explicit":
         matrices = states * (1 + derivative) * (len(tables["A"]) + len(tables["DENSE"]))
+    elif target.tabulated:  # Its sparse factors lie on a stack of the kernel's own.
+        matrices = 0
     checkpoint = 6 * states + 3 * guards + held + 32
     shared = [p for p in variant.gradients.places if p.buffer == "shared" and len(p.shape) == 2]
     return Needs(
@@ -120,14 +122,11 @@ def gpu_geometry(
         spare = room // min(groups * slices, most) - scratch(*first, 0)
         step = scratch(*first, 4) // 4 - scratch(*first, 0) // 4
         tape = min(max(spare // step, 32), 256 if target.exchange else 1024)
-    limit = min(groups * slices, _MOST_TEAMS) if backward else groups * slices
-    launches = [
-        (
-            max(1, min(limit, room // size)) if (size := scratch(tier, target, tape)) else limit,
-            size,
-            target.team if target.exchange else 0,
-            target.shared_bytes(itemsize),
-        )
-        for tier, target in tiers
-    ]
+    launches = []
+    for tier, target in tiers:
+        tasks = groups * (slices if backward else _pieces(members, target.seats))
+        size, teams = scratch(tier, target, tape), min(tasks, _MOST_TEAMS) if backward else tasks
+        teams = max(1, min(teams, room // size)) if size else teams
+        block = target.team if target.exchange else 0
+        launches.append((teams, size, block, target.shared_bytes(itemsize)))
     return Geometry(slices, tape, checkpoints, launches)

@@ -14,11 +14,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
+from ude.core import stiffness
 from ude.kernel.arrays import Arrays, Cells
 from ude.kernel.fields import FieldArrays
 from ude.kernel.graph import Graph, Node
 from ude.kernel.layout import BufferLayout, BufferSlice
 from ude.kernel.lower import lower
+from ude.kernel.sparse import LuPattern, ScalarArrays, coefficients, lu_pattern
+from ude.kernel.target import Target
 from ude.switching import instants
 from ude.switching.hybrid import Hybrid, Modes, Point
 
@@ -48,6 +51,7 @@ class Variant:
     has_stops: bool = False
     follows: bool = False
     slopes: bool = False
+    steps_left: float = stiffness.STEPS_LEFT
     fold: Fold | None = None
 
     @property
@@ -83,12 +87,17 @@ class Program:
     tangent, the state is `[y, dy]`, and both give their value and then its tangent. A function
     that ends in `_vjp` gives the cotangent of `y`, and adds to the other gradients. `fold` takes
     `[y, summary]` and gives the new summary. `margins`, `act` and `carry` are the hybrid system's.
+
+    For a sparse target, `linear` gives only the entries that are not zero, and has no derivatives.
+    `slope` is its product with the change of time and state in `memo`, and gives only its tangent.
     """
 
-    def __init__(self, variant: Variant, rosenbrock: bool, on_grid: bool = False) -> None:
+    def __init__(self, variant: Variant, rosenbrock: bool, target: Target) -> None:
         self.variant, self.hybrid, self.graph = variant, variant.hybrid, Graph()
         model = self.hybrid.field
-        self.arrays = a = (FieldArrays if on_grid else Arrays)(self.graph, model.dtype)
+        scalar = target.sparse or target.tabulated
+        kind = FieldArrays if target.on_grid else ScalarArrays if scalar else Arrays
+        self.arrays = a = kind(self.graph, model.dtype)
         size, row = model.size, model.inputs[2].shape[0]
         self.row_size = row * (2 if variant.has_tangent and variant.moving[0] else 1)
         y, rows = a.state("y", size), a.names("w.row", self.row_size)
@@ -100,11 +109,14 @@ class Program:
         # The probe of a wide matrix comes as the two factors of an outer product.
         tangents = [t if t.shape == x.shape else a.outer(*np.split(t, [len(x)])) for x, t in pairs]
         self._tangents = [*[rows[row:]] * variant.moving[0], *tangents]
-        self.guards = GuardLayout(a, *_guard_parts(variant))
+        self.guards = GuardLayout(a, *_guard_parts(variant, scalar))
         self._modes = self._read_modes()
         self.functions: dict[str, Function] = {}
         self._add("rhs", _rates, ())
-        if rosenbrock:
+        self.pattern: LuPattern | None = None
+        if target.sparse:
+            self._add_sparse()
+        elif rosenbrock:
             # The unit vectors enter as IR constants, so that their zeros and ones fold away.
             units = a.constant(np.eye(size + 1))
             self._add("linear", _linearised, units)
@@ -153,6 +165,19 @@ class Program:
             ct = self.arrays.state("ct", len(values[0]))
             state, *others = run("cotangent", self._modes, extra, ct)
             self.functions[f"{name}_vjp"] = self._giving([state], self._gradients(others))
+
+    def _add_sparse(self) -> None:
+        direction = self.arrays.names("memo", 1 + self.hybrid.field.size)
+        rates = self._scalars(self._run(_rates, "solve", self._modes, ()))
+        slopes = self._scalars(self._run(_slope, "solve", self._modes, direction))
+        rows = coefficients(self.graph, slopes, self._scalars(direction))
+        in_time = [row.pop(0, self.graph.const(0)) for row in rows]
+        entries = [node for row in rows for node in row.values()]
+        self.functions["linear"] = Function([*rates, *in_time, *entries])
+        self.pattern = lu_pattern([[j - 1 for j in row] for row in rows])
+        if self.variant.role != "solve":
+            self._add("slope", _slope, direction)
+            del self.functions["slope"].outputs[: len(rows)]
 
     def _giving(self, parts: Sequence[Cells], effects: Sequence[Node] = ()) -> Function:
         if not isinstance(a := self.arrays, FieldArrays):
@@ -238,13 +263,15 @@ class Program:
         return nodes
 
 
-def guards_in_thread(variant: Variant, lanes: int) -> int:
-    """The length of an array over the guards, in each of `lanes` threads."""
-    vectors, scalars = _guard_parts(variant)
-    return len(scalars) + sum(-(-len(part) // lanes) for part in vectors)
+def guards_in_thread(variant: Variant, target: Target) -> int:
+    """The length of an array over the guards, in one thread."""
+    vectors, scalars = _guard_parts(variant, target.sparse or target.tabulated)
+    return len(scalars) + sum(target.entries(len(part)) for part in vectors)
 
 
-def _guard_parts(variant: Variant) -> tuple[list[np.ndarray], np.ndarray]:
+def _guard_parts(variant: Variant, scalar: bool) -> tuple[list[np.ndarray], np.ndarray]:
+    if scalar:
+        return [], np.arange(variant.hybrid.count)
     return _parts_of_margins(variant.hybrid.plain, variant.layout.places[: len(variant.moving) - 1])
 
 
@@ -272,7 +299,7 @@ def _trace(
 ) -> tuple[Any, Any]:
     """The jaxpr of `(point, modes, extra, *tangents or cotangent)`, and its results' structure."""
     dtype, point = hybrid.dtype, hybrid.point_spec
-    if role == "tangent" or function is _linearised:
+    if role == "tangent" or function in (_linearised, _slope):
         hybrid = hybrid.forward
     specs = (point, hybrid.modes_spec(), extra.unflatten(_arrays(shapes, dtype)))
 
@@ -298,7 +325,7 @@ def _trace(
     if role == "tangent":
         linear = [jax.eval_shape(state, point.y), *compress((point.row, *point.params), moving)]
     if role == "cotangent":
-        count = {_rates: size, _linearised: size * (size + 2), _carry: 2 * size + 2}[function]
+        count = {_linearised: size * (size + 2), _carry: 2 * size + 2}.get(function, size)
         linear = _arrays([(count,)], dtype)
     jaxpr, results = jax.make_jaxpr(traced, return_shape=True)(*specs, *linear)
     return jaxpr, jax.tree.structure(results)
@@ -319,6 +346,13 @@ def _linearised(hybrid: Hybrid, at: Point, modes: Modes, units: Array, _: Any) -
     value, slope = jax.linearize(rates, at.time, at.y)
     in_time, *columns = (slope(unit[0], unit[1:]) for unit in units)
     return jnp.concatenate([value, in_time, jnp.stack(columns, axis=1).ravel()])
+
+
+def _slope(hybrid: Hybrid, at: Point, modes: Modes, direction: Array, _: Any) -> Array:
+    def rates(time: Array, y: Array) -> Array:
+        return _rates(hybrid, at._replace(time=time, y=y), modes)
+
+    return jax.jvp(rates, (at.time, at.y), (direction[0], direction[1:]))[1]
 
 
 def _margins(hybrid: Hybrid, at: Point, modes: Modes, *_: Any) -> Array:

@@ -12,7 +12,9 @@ from ude.core.tableaus import tableau
 from ude.kernel import geometry
 from ude.kernel.emit import Emitter, literal
 from ude.kernel.program import Program, Variant, guards_in_thread
-from ude.kernel.survey import survey
+from ude.kernel.sparse import LuPattern
+from ude.kernel.survey import ModelSurvey, survey
+from ude.kernel.tabulate import Tabulator
 from ude.kernel.target import Target
 from ude.switching import instants
 
@@ -26,17 +28,23 @@ def header(name: str) -> str:
 
 def kernel_source(variant: Variant, method: str, target: Target) -> str:
     family, order, tables, interpolates = tableau(method)
-    program = Program(variant, family == "rosenbrock", target.on_grid)
-    emitter, hybrid = Emitter(program, target), variant.hybrid
+    program = Program(variant, family == "rosenbrock", target)
+    emitter = Tabulator(program) if target.tabulated else Emitter(program, target)
+    hybrid = variant.hybrid
     field, device = hybrid.field, "cuda" if target.cuda else "cpu"
     backward, switched = variant.role == "cotangent", hybrid.count > 0
-    model, scratch = survey(field, target.on_grid), geometry.needs(variant, method, target)
+    model = (
+        ModelSurvey(work=len(program.graph.nodes))
+        if target.tabulated
+        else survey(field, target.on_grid)
+    )
+    scratch = geometry.needs(variant, method, target)
     # CUDA inlines the model into each unrolled stage, and matrix products are slow to compile.
     small = not target.cuda or (model.work <= _MOST_UNROLLED * target.lanes and model.products <= 1)
     small &= not target.exchange
     entries = geometry.states_in_thread(field.size, target)
     few = entries <= (8 if variant.role == "tangent" else 16)
-    few_guards = guards_in_thread(variant, target.lanes) <= (16 if target.cuda else 2)
+    few_guards = guards_in_thread(variant, target) <= (16 if target.cuda else 2)
     macros = {
         "DOUBLE": field.dtype == np.float64,
         "TANGENT": variant.role == "tangent",
@@ -46,6 +54,9 @@ def kernel_source(variant: Variant, method: str, target: Target) -> str:
         "SLOPES": variant.slopes,
         "SPREAD": target.spread,
         "FIELD": target.on_grid,
+        "SPARSE": target.sparse,
+        "TABULATED": target.tabulated,
+        "NARROW": target.narrow,
         "SWITCHED": switched,
         "MOVES": hybrid.moves,
         "WATCHES": method == "tsit5" and not variant.fixed,
@@ -92,7 +103,7 @@ def kernel_source(variant: Variant, method: str, target: Target) -> str:
         **{"STIFF": STIFF, "SLIDES": SLIDES},
         **_constants(geometry, "RADIX SHORTEST_TAPE"),
         **_constants(stiffness, "EVIDENCE TIMES_SPENT"),
-        "STEPS_LEFT": stiffness.steps_left(field.size),
+        "STEPS_LEFT": variant.steps_left,
         **_constants(control, "BRIEF NOISY SAMPLES DUE RESTED"),
         **_constants(instants, "PENDING HALTS NEEDS_SLOT UNDEFINED"),
     }
@@ -101,7 +112,8 @@ def kernel_source(variant: Variant, method: str, target: Target) -> str:
         "UNIT_ATOL": control.default_tolerances(field.dtype)[1],
         **_constants(control, "AHEAD STEEP CRAWL"),
     }
-    stepping = ["tape.h", *["lu.h"] * (family == "rosenbrock"), f"{family}.h", "accuracy.h"]
+    factors = ["sparse_lu.h" if target.sparse else "lu.h"] * (family == "rosenbrock")
+    stepping = ["tape.h", *factors, f"{family}.h", "accuracy.h"]
     stepping += ["roots.h", "stepper.h", "switches.h"] if switched else ["stepper.h"]
     return "\n".join(
         [
@@ -116,6 +128,7 @@ def kernel_source(variant: Variant, method: str, target: Target) -> str:
             *[header("tiles_cuda.h")] * target.tiled,
             *(f"constexpr real {name} = {literal(value)};" for name, value in reals.items()),
             *(_table(name, values) for name, values in tables.items()),
+            *_pattern(program.pattern),
             emitter.text(),
             *map(header, (*stepping, *["reverse.h"] * backward, f"entry_{device}.h")),
             *["}"] * target.paired,
@@ -125,6 +138,12 @@ def kernel_source(variant: Variant, method: str, target: Target) -> str:
 
 def _constants(module: object, names: str) -> dict[str, float]:
     return {name: getattr(module, name) for name in names.split()}
+
+
+def _pattern(pattern: LuPattern | None) -> list[str]:
+    """Each table ends in a spare entry, since C++ has no empty arrays."""
+    tables = pattern._asdict().items() if pattern else ()
+    return [f"TABLE int LU_{k.upper()}[] = {{{','.join(map(str, [*v, 0]))}}};" for k, v in tables]
 
 
 def _table(name: str, values: np.ndarray) -> str:

@@ -1,6 +1,8 @@
 """Whether the fused engine can run a model, and how much work one evaluation is."""
 
 import functools
+import itertools
+import operator
 from typing import Any, NamedTuple
 
 import jax
@@ -14,12 +16,12 @@ from ude.kernel.fields import FieldArrays
 from ude.kernel.graph import Graph, Node, Unsupported
 from ude.kernel.layout import BufferLayout, padded
 from ude.kernel.lower import lower
-from ude.kernel.schedule import cost, loop_width, needed
+from ude.kernel.schedule import GIVEN, cost, loop_width, needed
 
-MOST_STATES = 256
+MOST_SCALAR_STATES = 2**12
 MOST_GRID_STATES = 2**16
-MOST_STIFF_STATES = 64
 MOST_NODES = 20_000
+_STENCIL = 5  # The states that an operation on a grid is taken to depend on.
 
 
 class ModelSurvey(NamedTuple):
@@ -38,12 +40,18 @@ class ModelSurvey(NamedTuple):
     """The longest vector in the model or in its derivative."""
     sides: int = 0
     """The rows and columns of all those matrices, padded to whole tiles."""
+    scalars: int = 0
+    """The nodes outside any loop."""
+    elements: int = 0
+    """The operations, if every loop were unrolled."""
+    couplings: int = 0
+    """Roughly, the sum over those of how many states each depends on."""
 
 
 @functools.lru_cache(maxsize=256)
 def survey(field: Field, on_grid: bool = False) -> ModelSurvey:
     """`on_grid` keeps the state as one vector; see `fields.py`."""
-    most, kind = (MOST_GRID_STATES, FieldArrays) if on_grid else (MOST_STATES, Arrays)
+    most, kind = (MOST_GRID_STATES, FieldArrays) if on_grid else (MOST_SCALAR_STATES, Arrays)
     if field.size > most:
         return ModelSurvey(f"the state has {field.size} numbers, and the limit is {most}")
     forward, backward = Graph(MOST_NODES), Graph(4 * MOST_NODES)
@@ -63,7 +71,32 @@ def survey(field: Field, on_grid: bool = False) -> ModelSurvey:
     vectors = (x for x in (*forward.nodes, *backward.nodes) if x.op not in ("buffer", "outer"))
     longest = max([1, *(x.width for x in vectors)])
     sides = sum(padded(x.width) for node in matrices for x in (node, *node.args))
-    return ModelSurvey(None, work, matrix_work, widest, len(matrices), len(nodes), longest, sides)
+    computed = [node for node in nodes if node.op not in (*GIVEN, "gather", "pack")]
+    elements = matrix_work + sum(map(loop_width, computed))
+    dense = any(node.op in ("sum", "matvec") for node in nodes)
+    return ModelSurvey(
+        None,
+        work,
+        matrix_work,
+        widest,
+        len(matrices),
+        len(nodes),
+        longest,
+        sides,
+        sum(loop_width(node) == 1 for node in computed),
+        elements,
+        elements * (field.size if dense else _STENCIL) if on_grid else _couplings(nodes),
+    )
+
+
+def _couplings(nodes: list[Node]) -> int:
+    reads: dict[Node, int] = {}  # The states, as the bits of an integer.
+    states = (1 << i for i in itertools.count())
+    for node in nodes:
+        own = next(states) if node.op == "name" and node.data.startswith("x1[") else 0
+        reads[node] = functools.reduce(operator.or_, (reads[x] for x in node.args), own)
+    sizes = (cost(node) if node.op == "matvec" else loop_width(node) for node in nodes)
+    return sum(reads[node].bit_count() * size for node, size in zip(nodes, sizes, strict=True))
 
 
 def _lowered(a: Arrays, field: Field, jaxpr: Any) -> list[Node]:

@@ -6,8 +6,15 @@ from typing import NamedTuple
 from ude.core.problem import Field
 from ude.kernel.arrays import WIDE
 from ude.kernel.layout import TILE, padded
-from ude.kernel.survey import MOST_STATES, MOST_STIFF_STATES, ModelSurvey, survey
+from ude.kernel.survey import MOST_SCALAR_STATES, ModelSurvey, survey
 
+MOST_STATES = 256
+"""In a kernel that is neither on a grid nor tabulated."""
+MOST_DENSE_STATES = 64
+"""In a stiff kernel whose Jacobian is dense, and in any on a GPU."""
+_FEWEST_SPARSE_STATES = 25
+_MOST_ELEMENTS, _MOST_COUPLINGS = 60_000, 1_000_000  # Writing their tables takes half a minute.
+_MOST_COMPILED_SCALARS = 1000  # With its derivatives, g++ takes about ten seconds over so many.
 _FEWEST_GRID_STATES = 32
 _MOST_UNROLLED_WORK = 2500
 _MOST_GPU_STATE = 2**17  # bytes. A thread's stack then takes about 8 kB.
@@ -35,6 +42,12 @@ class Target(NamedTuple):
     """Whether the CPU's lanes fill two registers."""
     on_grid: bool = False
     """Whether the state is one of the vectors that are spread."""
+    sparse: bool = False
+    """Whether a stiff method keeps only the entries of its matrices that are not zero."""
+    tabulated: bool = False
+    """Whether the model is a table that a loop runs through, and not compiled. On a CPU only."""
+    narrow: bool = False
+    """Whether the CPU's registers are the smallest, since more lanes would only fill its caches."""
     tiled: bool = False
     """Whether a block's trajectories are the columns of tensor-core products."""
     team: int = 32
@@ -76,6 +89,8 @@ def is_on_grid(field: Field, cuda: bool, alone: bool = False) -> bool:
         return False
     if cuda and found.matrix_work >= _FEWEST_TILED and max(found.longest, 2 * field.size) > 1024:
         return False  # In a tile, a trajectory has at most 32 threads.
+    if found.scalars > _MOST_COMPILED_SCALARS / 2:
+        return False
     if field.size > MOST_STATES or (cuda and found.matrix_work):
         return True
     pointwise = found.work - found.matrix_work
@@ -89,7 +104,59 @@ def is_paired(members: int, long: bool = False) -> bool:
     return members >= (_FEWEST_PAIRED_IF_LONG if long else _FEWEST_PAIRED)
 
 
-def gpu_target(field: Field, on_grid: bool, gpu: Gpu, groups: int, members: int) -> Target:
+def is_sparse(field: Field, cuda: bool) -> bool:
+    """Whether a stiff kernel can and should work with a sparse Jacobian."""
+    if (
+        not _FEWEST_SPARSE_STATES
+        <= field.size
+        <= (MOST_DENSE_STATES if cuda else MOST_SCALAR_STATES)
+    ):
+        return False
+    if field.size <= MOST_DENSE_STATES:
+        found = survey(field)
+        return found.widest == 1 and 4 * found.couplings <= field.size * found.elements
+    found = survey(field, is_on_grid(field, False, alone=True))
+    small = found.elements <= _MOST_ELEMENTS and found.couplings <= _MOST_COUPLINGS
+    return small and not found.obstacle
+
+
+def obstacle(field: Field, cuda: bool, stiff: bool, smooth: bool) -> str | None:
+    """Why no kernel can step a model. `smooth` says that it has no switch, event or fold."""
+    if stiff and field.size > MOST_DENSE_STATES:
+        limit = f"rodas5p takes at most {MOST_DENSE_STATES} states, and there are {field.size}"
+        more = "on a GPU" if cuda else "unless the model is a sparse one of moderate size"
+        return None if is_sparse(field, cuda) else f"{limit}, {more}"
+    if smooth and not stiff and is_on_grid(field, cuda):
+        return None
+    if field.size <= MOST_STATES:
+        return survey(field).obstacle
+    if not cuda and not (found := survey(field)).obstacle and found.elements <= _MOST_ELEMENTS:
+        return None
+    return survey(field, True).obstacle or (
+        f"the state has {field.size} numbers, and a kernel takes more than {MOST_STATES} only of "
+        "a field without switches" + (f", up to {_MOST_GPU_STATE // 1024} kB" if cuda else "")
+    )
+
+
+def cpu_target(field: Field, stiff: bool, smooth: bool, members: int, paired: bool) -> Target:
+    tables = Target(tabulated=True, narrow=members * field.dtype.itemsize <= 16)
+    if stiff and is_sparse(field, False):
+        return tables._replace(sparse=True)
+    if smooth and not stiff and is_on_grid(field, False, members == 1):
+        return Target(spread=True, on_grid=True)
+    model = survey(field)
+    slow_to_compile = model.scalars > _MOST_COMPILED_SCALARS and model.widest == 1 and not paired
+    if not stiff and (field.size > MOST_STATES or slow_to_compile):
+        return tables
+    return Target(spread=members == 1 and model.widest > 1, paired=paired)
+
+
+def gpu_target(
+    field: Field, stiff: bool, smooth: bool, gpu: Gpu, groups: int, members: int
+) -> Target:
+    if stiff and is_sparse(field, True):
+        return Target(gpu, sparse=True)
+    on_grid = smooth and not stiff and is_on_grid(field, True)
     model = survey(field, on_grid)
     if model.matrix_work >= _FEWEST_TILED and gpu.architecture >= 80:
         target = _tiles(model, gpu, groups, members, field.dtype.itemsize)._replace(on_grid=on_grid)
@@ -119,7 +186,7 @@ def _tiles(model: ModelSurvey, gpu: Gpu, groups: int, members: int, itemsize: in
 def _grid(model: ModelSurvey, states: int, gpu: Gpu, count: int) -> Target:
     """A few points for each thread, in the number that leaves the fewest threads idle."""
     points = 2 if count * model.widest < 512 * gpu.multiprocessors else 5
-    choices = [4, 8, 16, 32, *(range(64, 1025, 32) if states > MOST_STIFF_STATES else ())]
+    choices = [4, 8, 16, 32, *(range(64, 1025, 32) if states > MOST_DENSE_STATES else ())]
 
     def cost(lanes: int) -> float:
         entries = -(-model.widest // lanes)

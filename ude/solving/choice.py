@@ -9,9 +9,9 @@ from jaxtyping import PyTree
 from ude.core import tableaus
 from ude.core.errors import InputError, UdeWarning
 from ude.core.problem import Field, Plan, Trigger
-from ude.kernel import runtime
-from ude.kernel.survey import MOST_STATES, MOST_STIFF_STATES, survey
-from ude.kernel.target import is_on_grid
+from ude.kernel import runtime, target
+from ude.kernel.survey import survey
+from ude.kernel.target import MOST_DENSE_STATES, is_on_grid, is_sparse
 from ude.solving.options import choose
 from ude.switching.hybrid import hybrid_of
 
@@ -19,7 +19,7 @@ from ude.switching.hybrid import hybrid_of
 # than a kernel's threads. These are the crossings that `benchmark.py F` shows; on a CPU it lies
 # near 80,000 for Ice Lake and near 200,000 for Zen 4.
 _MOST_MATRIX_WORK = {"cpu": 100_000, "gpu": 300_000}
-_MOST_DENSE_STATES = 2048  # For a stiff method. Each trajectory's Jacobian then takes 32 MB.
+_MOST_KVAERNO_STATES = 2048  # Each trajectory's Jacobian then takes 32 MB.
 
 
 def method_name(method: Any) -> str:
@@ -39,15 +39,11 @@ def make_plan(
     engine = choose("engine", engine, ("auto", "fused", "diffrax"))
     method = _read_method(method, fixed)
     platform = platform_of(y0)
-    on_grid = engine != "diffrax" and _is_smooth_field(field, events, method, fixed, platform)
-    engine, reason = _choose_engine(field, events, engine, method, platform, on_grid)
-    large = MOST_STATES < field.size <= _MOST_DENSE_STATES
-    stiff = "kvaerno5" if engine == "diffrax" or large else "rodas5p"
+    engine, reason = _choose_engine(field, events, engine, method, fixed, platform)
     if method is None:
-        switches = not fixed and (stiff == "kvaerno5" or field.size <= MOST_STIFF_STATES)
-        methods = ("tsit5", stiff) if switches else ("tsit5",)
+        methods = ("tsit5", *(() if fixed else _stiff_methods(field, engine)))
     elif method == "rodas5p" and engine == "diffrax":
-        methods, reason = (stiff,), f"{reason}; diffrax has no rodas5p, so {stiff} stands in"
+        methods, reason = ("kvaerno5",), f"{reason}; diffrax has no rodas5p, so kvaerno5 stands in"
     else:
         methods = (method,)
     return Plan(field, engine, methods, fixed, max_steps, events=events), reason
@@ -69,13 +65,13 @@ def _read_method(method: Any, fixed: bool) -> Any:
     return method
 
 
-def _is_smooth_field(
-    field: Field, events: tuple[Trigger, ...], method: Any, fixed: bool, platform: str
-) -> bool:
-    """Whether every kernel of this solve would keep the state as one vector."""
-    if events or method == "rodas5p" or not is_on_grid(field, platform == "gpu"):
-        return False
-    return not hybrid_of(Plan(field, "fused", (), fixed, 0, differentiated=True)).count
+def _stiff_methods(field: Field, engine: str) -> tuple[str, ...]:
+    """The one that takes over from the explicit method, if any does."""
+    if engine == "diffrax":
+        return ("kvaerno5",)
+    if field.size <= MOST_DENSE_STATES or is_sparse(field, False):
+        return ("rodas5p",)
+    return ("kvaerno5",) if field.size <= _MOST_KVAERNO_STATES else ()
 
 
 def _choose_engine(
@@ -83,19 +79,20 @@ def _choose_engine(
     events: tuple[Trigger, ...],
     engine: str,
     method: Any,
+    fixed: bool,
     platform: str,
-    on_grid: bool,
 ) -> tuple[str, str]:
     if engine == "diffrax":
         return engine, "it was asked for"
+    plan, cuda = Plan(field, "fused", (), fixed, 0, differentiated=True), platform == "gpu"
+    smooth = not (events or hybrid_of(plan).count)
     theirs = method is not None and method not in list(tableaus.METHODS)
     if theirs:
         obstacle = f"the method {method_name(method)} is diffrax's"
-    elif method == "rodas5p" and field.size > MOST_STIFF_STATES:
-        obstacle = f"rodas5p takes at most {MOST_STIFF_STATES} states, and there are {field.size}"
     else:
-        fields = [field, *(part for e in events for part in (e.condition, e.reset) if part)]
-        obstacle = next(filter(None, (survey(each, on_grid).obstacle for each in fields)), None)
+        parts = [part for event in events for part in (event.condition, event.reset) if part]
+        obstacle = target.obstacle(field, cuda, method == "rodas5p", smooth)
+        obstacle = obstacle or next(filter(None, (survey(each).obstacle for each in parts)), None)
         obstacle = obstacle or runtime.obstacle(platform)
     if obstacle and engine == "fused":
         raise InputError(f'This solve cannot be fused: {obstacle}. Use engine="auto" or "diffrax".')
@@ -106,7 +103,7 @@ def _choose_engine(
         return "diffrax", obstacle
     if engine == "fused":
         return engine, "it was asked for"
-    if survey(field, on_grid).matrix_work > _MOST_MATRIX_WORK[platform]:
+    if survey(field, smooth and is_on_grid(field, cuda)).matrix_work > _MOST_MATRIX_WORK[platform]:
         return "diffrax", "the network is so wide that matrix products over the ensemble are faster"
     return "fused", "every operation of the model has a fused form"
 

@@ -30,6 +30,8 @@ from ude.core.jaxprs import (
 )
 from ude.core.problem import Field
 
+_FEWEST_INCIDENCES = 1024
+
 
 def lift(closed: Any, fixed: int, identity: Hashable) -> tuple[Field, list[Any], list[int]]:
     """The field, the values that it captured, and which of the jaxpr's later inputs it reads.
@@ -109,7 +111,9 @@ class _Lifter:
 
     def capture(self, value: Any, aval: Any) -> Any:
         var = core.Var(aval)
-        if isinstance(value, jax.core.Tracer) or not _is_index(aval.dtype):
+        if isinstance(value, jax.core.Tracer) or not (
+            _is_index(aval.dtype) or _is_incidence(value)
+        ):
             keep = isinstance(value, jax.Array)
             self.lifted[var] = value if keep else np.asarray(value, aval.dtype)
         else:
@@ -169,6 +173,15 @@ class _Lifter:
 
 def _is_index(dtype: Any) -> bool:
     return jnp.issubdtype(dtype, jnp.integer) or jnp.issubdtype(dtype, jnp.bool_)
+
+
+def _is_incidence(value: Any) -> bool:
+    """A large matrix of whole numbers and mostly zeros, as a stoichiometry is, is structure too."""
+    if np.ndim(value) != 2 or np.size(value) < _FEWEST_INCIDENCES:
+        return False
+    matrix = np.asarray(value)
+    sparse = 0 < 4 * np.count_nonzero(matrix) <= matrix.size
+    return bool(sparse and np.all(matrix == matrix.round()))
 
 
 def _assemble(like: Any, constants: dict, invars: list, outvars: list, eqns: list) -> Any:

@@ -21,8 +21,10 @@ from jaxtyping import Array
 from ude.core.control import DERIVATIVE_STEPS
 from ude.core.errors import UdeError
 from ude.core.problem import Operand, Operands, Path, Plan, SolveStats
+from ude.kernel.engine import FusedEngine, hands_over
 from ude.solving import devices, time_slopes
 from ude.solving.batching import Folding, Mask, over
+from ude.solving.hand_over import HandOver
 from ude.solving.probe import probe
 from ude.switching.hybrid import hybrid_of
 
@@ -52,17 +54,9 @@ class Engine(Protocol):
 
 
 def engine_for(plan: Plan, platform: str | None, groups: int, members: int) -> Engine:
-    # Each is imported only when it runs: diffrax alone takes a second.
-    fused = None
-    if plan.engine == "fused":
-        from ude.kernel.engine import FusedEngine
-
-        fused = FusedEngine(plan, platform, groups, members)
-        if plan.probing or "kvaerno5" not in plan.methods:
-            return fused
-    from ude.solving.diffrax.engine import DiffraxEngine
-
-    return DiffraxEngine(plan, platform, groups, members, fused)
+    if plan.engine == "fused" and not hands_over(plan, platform):
+        return FusedEngine(plan, platform, groups, members)
+    return HandOver(plan, platform, groups, members)
 
 
 solve_p = Primitive("ude_solve")  # problem -> path, stats

@@ -12,10 +12,9 @@ from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
 from ude.core.problem import Operand, Operands, Plan
 from ude.core.solution import Status
-from ude.kernel.engine import FusedEngine
+from ude.kernel.engine import FusedEngine, hands_over
 from ude.kernel.program import Fold
-from ude.kernel.survey import MOST_STATES
-from ude.kernel.target import is_on_grid
+from ude.kernel.target import MOST_STATES, is_on_grid
 from ude.solving import options
 from ude.solving.choice import make_plan, platform_of
 from ude.solving.solve import solve_ensemble
@@ -60,6 +59,7 @@ class Reducer:
         engine, method = given.get("engine", "auto"), given.get("method")
         plan, _ = make_plan(field, engine, method, dt is not None, steps, y0s)
         large = field.size > MOST_STATES or (platform_of(y0s) == "cpu" and is_on_grid(field, False))
+        large |= hands_over(plan, "cuda" if platform_of(y0s) == "gpu" else "cpu")
         folds = plan.engine == "fused" and not large and given.get("breaks") is None
         if not folds:
             found = _in_blocks(self.model, y0s, ts, self.args, update, summaries, given)

@@ -180,8 +180,9 @@ class Simulator:
         """
         program = self.program
         unit = max(float((program.saves.max(axis=(1, 2)) - program.starts[:, 0]).max()), 1.0)
-        stiff = "rodas5p" if len(state.y) <= 64 else "kvaerno5"
-        options = options._replace(method=stiff, max_steps=min(options.max_steps or 10**5, 10**5))
+        options = options._replace(
+            method="rodas5p", max_steps=min(options.max_steps or 10**5, 10**5)
+        )
 
         def wait(carry: tuple, span: Array) -> tuple[tuple, None]:
             state, t, calm = carry

@@ -1,6 +1,6 @@
 // The CPU kernel. Every thread of the pool calls it, and takes work until none is left.
 
-#if FIELD
+#if FIELD || TABULATED
 #include <pthread.h>
 #endif
 
@@ -19,7 +19,7 @@ struct Workspace {
 
 #if BACKWARD
 
-constexpr i64 TAPE_BYTES = 1 << (FIELD ? 25 : 22);
+constexpr i64 TAPE_BYTES = 1 << (FIELD || TABULATED ? 25 : 22);
 constexpr i64 MOST_RECORDS = TAPE_BYTES / (RECORD * sizeof(V)) + SHORTEST_TAPE;
 constexpr int WINDOW = 256;
 
@@ -151,9 +151,10 @@ static int run(const Launch* given) {
 
 // Returns 0, or 1 if there was no memory.
 extern "C" __attribute__((visibility("default"))) int ude_kernel(const Launch* given) {
-#if FIELD
-  // A large field's arrays outgrow the stack of a thread that is not ours.
-  constexpr i64 stack = (64 * COPIES * NS + 2 * MODEL_STACK) * sizeof(real);
+#if FIELD || TABULATED
+  // A large model's arrays outgrow the stack of a thread that is not ours.
+  constexpr i64 numbers = 64 * (COPIES * NS + HELD) + 2 * MODEL_STACK + 8 * FACTORS_SIZE;
+  constexpr i64 stack = numbers * (FIELD ? sizeof(real) : sizeof(V));
   if (stack > 1 << 20) {
     pthread_attr_t attributes;
     pthread_attr_init(&attributes);

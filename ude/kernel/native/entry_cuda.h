@@ -50,9 +50,10 @@ extern "C" __global__ void BOUNDS ude_kernel(const Launch launch) {
     }
   }
 #else
-  for (i64 task = team; task < launch.groups * launch.slices; task += launch.workers) {
-    const i64 group = lanes.group = launch.groups == 1 ? 0 : unsigned(task) / unsigned(launch.slices);
-    const i64 member = lanes.member[0] = (task - group * launch.slices) * SEATS + seat();
+  const i64 slices = (launch.members + SEATS - 1) / SEATS;
+  for (i64 task = team; task < launch.groups * slices; task += launch.workers) {
+    const i64 group = lanes.group = launch.groups == 1 ? 0 : unsigned(task) / unsigned(slices);
+    const i64 member = lanes.member[0] = (task - group * slices) * SEATS + seat();
     const bool used = member < launch.members && is_due(launch, group, member);
     if (any(used)) {
       w.load_shared(cell(launch, SHARED, group, 0));

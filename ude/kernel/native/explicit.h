@@ -2,6 +2,7 @@
 
 constexpr int STAGE_RECORD = DC + MEMO, RECORD = HEADING + S * STAGE_RECORD;
 constexpr bool REUSES_SLOPE = true;
+constexpr int FACTORS_SIZE = 0;
 // The exponents of this step's error and of the last one's, in Gustafsson's PI controller.
 constexpr real PRESENT = 0.7 / ERROR_ORDER, PAST = 0.4 / ERROR_ORDER;
 

@@ -12,7 +12,9 @@ typedef int integer;
 #define LIBM(name) __builtin_##name##f
 #endif
 
-#if defined(__AVX512DQ__) && !defined(__clang__)
+#if NARROW
+#define BYTES 16
+#elif defined(__AVX512DQ__) && !defined(__clang__)
 #define BYTES 64
 #elif defined(__AVX2__)
 #define BYTES 32

@@ -26,7 +26,8 @@ enum TableName {
 // engine.py lists these in the same order.
 struct Settings {
   i64 groups, members, saves, stops, max_steps, max_events;
-  i64 methods;            // 2 if a stiff method takes over
+  i64 methods;            // 2 if a stiff kernel takes over
+  i64 watches;            // whether a stiff trajectory is given up, to that kernel or to the caller
   i64 slices;             // partial sums of the shared gradient, for each group
   i64 tape, checkpoints;  // capacities, in steps and in states
 };

@@ -12,6 +12,8 @@
 #endif
 #endif
 
+constexpr int JACOBIAN_SIZE = DC * DC, FACTORS_SIZE = DC * DC;
+
 FN void swap_where(M m, V& a, V& b) {
   const V first = a;
   a = select(m, b, a);

@@ -6,9 +6,10 @@ constexpr int RECORD = HEADING + (S + 1) * DC;
 constexpr bool REUSES_SLOPE = false;
 constexpr real PRESENT = 1.0 / ERROR_ORDER, PAST = 0;
 
-// The parts of what `linear` returns. With a tangent, their tangents follow.
-constexpr int IN_TIME = DC, JACOBIAN = 2 * DC, LINEAR = DC * (DC + 2), PARTS = D / DC * LINEAR;
-static_assert(!MATRIX_SCRATCH || DC * DC + (1 + (D > DC || BACKWARD)) * LINEAR <= MATRIX_SCRATCH,
+// The parts of what `linear` returns. With a tangent, their tangents follow. A SPARSE Jacobian has no
+// tangent or cotangent of its own: `slope` is its product with a stage, and has both.
+constexpr int IN_TIME = DC, JACOBIAN = 2 * DC, LINEAR = JACOBIAN + JACOBIAN_SIZE, PARTS = (SPARSE ? 1 : COPIES) * LINEAR;
+static_assert(!MATRIX_SCRATCH || FACTORS_SIZE + (1 + (D > DC || BACKWARD)) * LINEAR <= MATRIX_SCRATCH,
               "geometry.py sizes the scratch");
 
 // The parts of the state alone, and not of its tangent, are factored.
@@ -26,19 +27,25 @@ template <int N> FN void stage_state(int i, const V* y, const V (*k)[N], V* out)
   }
 }
 
+// The change of time and state along which stage `i` feels the Jacobian.
+FN void stage_direction(int i, Span span, const V* k, V* out) {
+  out[0] = GAMMAS[i] * span.h;
+  STATES(d, DC) out[1 + d] = k[d];
+}
+
 struct Step {
   V k[S][D], y1[D], error[D];
 
   FN void take(const Weights& w, Span span, const V* y, const V*, Record record, Matrix scratch) {
-    LOCAL_MATRIX(factors, DC * DC, 0);
-    LOCAL_MATRIX(parts, PARTS, DC * DC);
+    LOCAL_MATRIX(factors, FACTORS_SIZE, 0);
+    LOCAL_MATRIX(parts, PARTS, FACTORS_SIZE);
     Factors lu = {factors};
     linear(w, span.t, y, parts, nullptr);
     factor(span, parts, lu);
     const V rate = 1 / span.h;
     STAGES (int i = 0; i < S; ++i) {
       V r[D];
-      if (i == 0) {
+      if (i == 0 && PARTS == COPIES * LINEAR) {
         STATES(d, D) r[d] = parts[d / DC * LINEAR + d % DC];
       } else {
         stage_state(i, y, k, y1);
@@ -48,13 +55,20 @@ struct Step {
         V sum = all(real(0));
         STAGES (int j = 0; j < i; ++j) gather(sum, all(COUPLING[i][j]), k[j][d]);
         gather(r[d], sum, rate);
-        if (GAMMAS[i] != 0) gather(r[d], GAMMAS[i] * span.h, parts[d / DC * LINEAR + IN_TIME + d % DC]);
+        if (GAMMAS[i] != 0 && (d < DC || !SPARSE)) gather(r[d], GAMMAS[i] * span.h, parts[d / DC * LINEAR + IN_TIME + d % DC]);
       }
       lu.solve(r);
       if constexpr (D > DC) {
+#if SPARSE && (TANGENT || PROBED)
+        V direction[1 + DC], change[DC];
+        stage_direction(i, span, r, direction);
+        slope(w, span.t, y, change, direction);
+        STATES(d, DC) r[DC + d] += change[d];
+#else
         MATRIX (int d = 0; d < DC; ++d) MATRIX (int e = 0; e < DC; ++e) {
           gather(r[DC + d], parts[LINEAR + JACOBIAN + d * DC + e], r[e]);
         }
+#endif
         lu.solve(r + DC);
       }
       STATES(d, D) k[i][d] = r[d];
@@ -96,24 +110,35 @@ FN void undo_step(const Weights& w, Span span, M live, Record record, Adjoint& p
       gather(d_k[i][d], all(DENSE[p][i]), pull.dense[p + 1][d]);
     }
   }
-  LOCAL_MATRIX(factors, DC * DC, 0);
-  LOCAL_MATRIX(parts, LINEAR, DC * DC);
-  LOCAL_MATRIX(d_parts, LINEAR, DC * DC + LINEAR);
+  LOCAL_MATRIX(factors, FACTORS_SIZE, 0);
+  LOCAL_MATRIX(parts, LINEAR, FACTORS_SIZE);
   Factors lu = {factors};
+#if SPARSE
+  linear(w, span.t, y, parts, nullptr);
+#else
   linear_value(w, span.t, y, parts, nullptr);
-  factor(span, parts, lu);
+  LOCAL_MATRIX(d_parts, LINEAR, FACTORS_SIZE + LINEAR);
   MATRIX (int i = 0; i < LINEAR; ++i) d_parts[i] = all(real(0));
+#endif
+  factor(span, parts, lu);
   const V rate = 1 / span.h;
   STAGES (int i = S - 1; i >= 0; --i) {
     V r[DC], state[DC];
     STATES(d, DC) r[d] = d_k[i][d];
     lu.solve_transposed(r);
+#if SPARSE
+    V direction[1 + DC];
+    stage_direction(i, span, k[i], direction);
+    slope_vjp(w, span.t, y, direction, r, live, g, sums);
+    STATES(d, DC) start[d] += g[d];
+#else
     MATRIX (int d = 0; d < DC; ++d) {
       MATRIX (int e = 0; e < DC; ++e) gather(d_parts[JACOBIAN + d * DC + e], r[d], k[i][e]);
       if (GAMMAS[i] != 0) gather(d_parts[IN_TIME + d], GAMMAS[i] * span.h, r[d]);
       if (i == 0) d_parts[d] = r[d];
     }
     if (i == 0) continue;
+#endif
     stage_state(i, y, k, state);
     rhs_vjp(w, m_fma(all(NODES[i]), span.h, span.t), state, nullptr, r, live, g, sums);
     STATES(d, DC) {
@@ -125,7 +150,10 @@ FN void undo_step(const Weights& w, Span span, M live, Record record, Adjoint& p
       }
     }
   }
+#if !SPARSE
   linear_vjp(w, span.t, y, nullptr, d_parts, live, g, sums);
-  STATES(d, DC) pull.end[d] = select(live, start[d] + g[d], pull.end[d]);
+  STATES(d, DC) start[d] += g[d];
+#endif
+  STATES(d, DC) pull.end[d] = select(live, start[d], pull.end[d]);
 }
 #endif

@@ -126,6 +126,7 @@ struct Stepper : Progress {
 
   // The tier that takes over from a lane that has ended so, or 0.
   FN static int next_tier(const Launch& launch, int status) {
+    if (status == STIFF && launch.methods == 1) return 0;
     const int tier = launch.tier + (status == STIFF ? 1 : launch.methods);
     return status < 0 && tier < launch.tiers ? tier : 0;
   }
@@ -361,7 +362,7 @@ struct Stepper : Progress {
       }
       emit_due(launch, w, step, arc, accepted, to);
 #if WATCHES
-      if (launch.methods > 1) {
+      if (launch.watches) {
         const V worth = at_least(all(real(STEPS_LEFT)), TIMES_SPENT * to_real(attempts));
         const M slow = accepted & (end - to > worth * size);
         if (any(slow)) {

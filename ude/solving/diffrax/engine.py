@@ -28,114 +28,78 @@ def _all_own(tree: PyTree) -> PyTree:
 
 
 @dataclass(frozen=True)
-class DiffraxEngine:
+class DiffraxTier:
+    """One of a plan's methods. Each call also says which of the chosen it found to be stiff."""
+
     plan: Plan
     platform: str | None
     groups: int
     members: int
-    explicit: Any = None
-    """The fused engine, if that has the explicit method and only the stiff one is diffrax's."""
+    tier: int
 
-    def solve(self, problem: Operands[Operand]) -> tuple[Path[Array], SolveStats[Array]]:
-        def run(tier: int, chosen: Operand) -> tuple[PyTree, Array]:
-            if self.explicit and not tier:
-                path, stats = self.explicit.solve(problem)
-                return (path, stats), stats.status == STIFF
+    @property
+    def _method(self) -> Any:
+        return self.plan.methods[self.tier]
 
-            def one(problem: Operands[Array], chosen: Array) -> tuple:
-                method = self.plan.methods[tier]
-                if self.plan.noise:
-                    return noise_loop.solve_trajectory(self.plan, method, problem)
-                path, stats = Stepper(self.plan, method, problem, watches=self._watches(tier)).run(
-                    chosen
-                )
-                return path, stats._replace(tier=jnp.int32(tier))
+    @property
+    def _watches(self) -> bool:
+        return self.tier + 1 < len(self.plan.methods)
 
-            path, stats = self._map(one, problem, chosen)
-            return (path, stats), stats.status == STIFF
+    def solve(self, chosen: Array, problem: Operands[Operand]) -> tuple[PyTree, Array]:
+        def one(problem: Operands[Array], chosen: Array) -> tuple:
+            if self.plan.noise:
+                return noise_loop.solve_trajectory(self.plan, self._method, problem)
+            stepper = Stepper(self.plan, self._method, problem, watches=self._watches)
+            path, stats = stepper.run(chosen)
+            return path, stats._replace(tier=jnp.int32(self.tier))
 
-        return self._by_tier(run, jnp.zeros((self.groups, self.members), bool), _replace)
+        path, stats = self._map(one, problem, Operand(chosen, True))
+        return (path, stats), stats.status == STIFF
 
     def tangent(
         self,
+        chosen: Array,
         problem: Operands[Operand],
         stats: SolveStats[Operand],
         tangents: Operands[Operand | None],
-    ) -> Path[Array]:
-        def run(tier: int, chosen: Operand) -> tuple[PyTree, Array]:
-            if self.explicit and not tier:
-                return self.explicit.tangent(problem, stats, tangents), jnp.bool_(False)
+    ) -> tuple[PyTree, Array]:
+        def one(
+            problem: Operands[Array], stats: SolveStats, tangents: Operands, chosen: Array
+        ) -> tuple:
+            stiff = jnp.bool_(False)
+            if self.plan.noise:
+                path = noise_loop.tangent(self.plan, self._method, problem, tangents)
+            else:
+                given = (self.plan, self._method, problem, tangents, (stats.saved, stats.fired))
+                path, own = Stepper(*given, watches=self._watches).run(chosen)
+                stiff = own.status == STIFF
+            reached = jnp.arange(len(path.ys))[:, None] < stats.saved
+            return path._replace(ys=jnp.where(reached, path.ys, 0)), stiff
 
-            def one(
-                problem: Operands[Array], stats: SolveStats, tangents: Operands, chosen: Array
-            ) -> tuple:
-                method, stiff = self.plan.methods[tier], jnp.bool_(False)
-                if self.plan.noise:
-                    path = noise_loop.tangent(self.plan, method, problem, tangents)
-                else:
-                    given = (problem, tangents, (stats.saved, stats.fired))
-                    path, own = Stepper(self.plan, method, *given, watches=self._watches(tier)).run(
-                        chosen
-                    )
-                    stiff = own.status == STIFF
-                reached = jnp.arange(len(path.ys))[:, None] < stats.saved
-                return path._replace(ys=jnp.where(reached, path.ys, 0)), stiff
-
-            return self._map(one, problem, stats, tangents, chosen)
-
-        return self._by_tier(run, stats.tier.value != 0, _replace)
+        return self._map(one, problem, stats, tangents, Operand(chosen, True))
 
     def cotangent(
         self,
+        chosen: Array,
         problem: Operands[Operand],
         stats: SolveStats[Operand],
         cotangent: Path[Operand],
         probe: Operands[Operand | None],
-    ) -> Operands[Operand | None]:
-        wanted = [x is not None for x in probe.flat()]
+    ) -> tuple[PyTree, Array]:
+        """The gradients come as a list."""
         own = tuple(Operands.of([bool(x and x.own) for x in p.flat()]) for p in (problem, probe))
-        kept = list(compress(own[0].flat(), wanted))
+        kept = list(compress(own[0].flat(), (x is not None for x in probe.flat())))
 
-        def run(tier: int, chosen: Operand) -> tuple[PyTree, Array]:
-            if self.explicit and not tier:
-                found = self.explicit.cotangent(problem, stats, cotangent, probe).flat()
-                pairs = zip(compress(found, wanted), kept, strict=True)
-                parts = [x.value if each else x.value.sum(1, keepdims=True) for x, each in pairs]
-                return parts, jnp.bool_(False)
+        def chunk(
+            real: Array, given: tuple, cotangent: Path, stats: SolveStats, chosen: Array
+        ) -> tuple:
+            task = (self.plan, self._method, given, own, cotangent, stats)
+            if self.plan.noise:
+                return noise_loop.gradients(*task, chosen & real), chosen & False
+            return Adjoint(*task).gradients(chosen & real, self._watches)
 
-            def chunk(
-                real: Array, given: tuple, cotangent: Path, stats: SolveStats, chosen: Array
-            ) -> tuple:
-                task = (self.plan, self.plan.methods[tier], given, own, cotangent, stats)
-                if self.plan.noise:
-                    return noise_loop.gradients(*task, chosen & real), chosen & False
-                return Adjoint(*task).gradients(chosen & real, self._watches(tier))
-
-            operands = ((problem, probe), *_all_own((cotangent, stats)), chosen)
-            return self._in_chunks(chunk, problem, operands, (kept, True))
-
-        total = self._by_tier(run, stats.tier.value != 0, lambda _, a, b: a + b)
-        gradients = iter(zip(total, kept, strict=True))
-        return Operands.of([Operand(*next(gradients)) if w else None for w in wanted])
-
-    def _watches(self, tier: int) -> bool:
-        return tier + 1 < len(self.plan.methods)
-
-    def _by_tier(
-        self, run: Callable[[int, Operand], tuple[PyTree, Array]], stiff: Array, merge: Callable
-    ) -> Any:
-        """Runs the explicit method, and then the stiff one where that is needed."""
-        stiff = jnp.broadcast_to(stiff, (self.groups, self.members))
-        result, found = run(0, Operand(~stiff, True))
-        if len(self.plan.methods) == 1 or self.plan.probing:
-            return result
-        stiff |= found
-
-        def take_over() -> PyTree:
-            new = run(1, Operand(stiff, True))[0]
-            return jax.tree.map(lambda a, b: merge(stiff, a, b), new, result)
-
-        return jax.lax.cond(stiff.any(), take_over, lambda: result)
+        operands = ((problem, probe), *_all_own((cotangent, stats)), Operand(chosen, True))
+        return self._in_chunks(chunk, problem, operands, (kept, True))
 
     def _map(self, function: Callable[..., PyTree], *operands: PyTree) -> Any:
         """Apply a function of one trajectory to all of them."""
@@ -196,10 +160,6 @@ class DiffraxEngine:
         if self.platform != "cpu":
             budget = (jax.devices()[0].memory_stats() or {}).get("bytes_limit", 2**33) // 2
         return max(1, budget // (numbers * field.dtype.itemsize * max(1, self.groups)))
-
-
-def _replace(chosen: Array, new: Array, old: Array) -> Array:
-    return jnp.where(chosen.reshape(*chosen.shape, *[1] * (new.ndim - 2)), new, old)
 
 
 def _one_member(x: Operand) -> Operand:

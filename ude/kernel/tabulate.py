@@ -1,0 +1,123 @@
+"""Write a `Program` of many scalar operations as tables, with a loop that runs through them.
+
+A compiler takes minutes over a large reaction network and its derivatives, but not over a table.
+Operations that do not depend on one another are sorted by kind, so that each kind is a tight loop.
+"""
+
+import re
+from collections import defaultdict
+from typing import NamedTuple
+
+from ude.kernel.emit import array_sizes, literal, signature
+from ude.kernel.graph import Node
+from ude.kernel.operations import OPERATIONS
+from ude.kernel.program import Function, Program
+from ude.kernel.schedule import needed
+
+_STRUCTS = """\
+struct Weights {{
+  const real* matrices;
+  V row[ROW + 1], held[HELD + 1], own[{own} + 1];
+  FN void load_shared(const real* from) {{ matrices = from; }}
+  FN void load_own(int l, const real* from) {{ fetch<{own}, 1>(own, l, from); }}
+}};
+struct Sums {{
+  V row[ROW + 1], shared[SHARED_GRADIENT + 1], own[OWN_GRADIENT + 1];
+  FN void clear(const Weights&) {{ zero<1>(this); }}
+  FN void flush_shared(const Weights&, real* to) {{ flush<SHARED_GRADIENT, 1, 1, 0>(shared, to); }}
+  FN void flush_own(int l, real* to) {{ flush<OWN_GRADIENT, 1, 1, 0>(own, l, to); }}
+}};"""
+
+
+class Statement(NamedTuple):
+    text: str
+    """With `{}` for each operand."""
+    operands: tuple[Node | int, ...]
+    """A node stands for its register."""
+
+
+class Tabulator:
+    memo_size = 0
+
+    def __init__(self, program: Program) -> None:
+        self.program, self.registers = program, 1
+        self.constants: dict[Node, int] = {}
+
+    def text(self) -> str:
+        functions = [self._function(*item) for item in self.program.functions.items()]
+        constants = ", ".join(["0", *(literal(node.value) for node in self.constants)])
+        return "\n".join(
+            [
+                array_sizes(self.program, self.registers),
+                f"TABLE real CONSTANTS[] = {{{constants}}};",
+                _STRUCTS.format(own=self.program.variant.layout.size("own")),
+                *functions,
+            ]
+        )
+
+    def _function(self, name: str, function: Function) -> str:
+        kinds: dict[str, int] = {}
+        table = self._table(self._groups(function), kinds)
+        kind = "unsigned short" if max(table, default=0) < 2**16 else "int"
+        lines = [
+            f"TABLE {kind} {name}_table[] = {{{','.join(map(str, [*table, 0]))}}};",
+            f"CALLED void {name}{signature(name)} {{",
+            "  V r[MODEL_STACK];",
+            f"  for (const {kind}* p = {name}_table; int count = *p++;) switch (*p++) {{",
+        ]
+        for text, index in kinds.items():
+            operands = [f"p[{i}]" for i in range(text.count("{}"))]
+            loop = f"for (; count; --count, p += {len(operands)})"
+            lines.append(f"    case {index}: {loop} {text.format(*operands)}; break;")
+        return "\n".join([*lines, "  }", "}"])
+
+    def _groups(self, function: Function) -> list[list[Statement]]:
+        """Each has statements of one kind, which need only the results of earlier groups."""
+        levels: dict[Node, int] = {}
+        groups: dict[tuple[int, str], list[Statement]] = defaultdict(list)
+        for node in needed([*function.outputs, *function.effects]):
+            levels[node] = 1 + max((levels[x] for x in node.args), default=0)
+            statement = self._statement(node)
+            groups[levels[node], statement.text].append(statement)
+        for i, node in enumerate(function.outputs):
+            statement = Statement("out[{}] = r[{}]", (i, node))
+            groups[levels[node] + 1, statement.text].append(statement)
+        return [group for _, group in sorted(groups.items())]
+
+    def _table(self, groups: list[list[Statement]], kinds: dict[str, int]) -> list[int]:
+        """Each group's length and kind, then its operands. A register is used again once free."""
+        last = {x: i for i, group in enumerate(groups) for each in group for x in each.operands}
+        registers: dict[Node, int] = {}
+        table, free, count = [], [], 0
+        for i, group in enumerate(groups):
+            table += [len(group), kinds.setdefault(group[0].text, len(kinds))]
+            operands = [x for statement in group for x in statement.operands]
+            nodes = dict.fromkeys(x for x in operands if isinstance(x, Node))
+            for node in (x for x in nodes if x not in registers):
+                registers[node], count = (free.pop(), count) if free else (count, count + 1)
+            table += [registers[x] if isinstance(x, Node) else x for x in operands]
+            free += [registers[node] for node in nodes if last[node] == i]
+        self.registers = max(self.registers, count)
+        return table
+
+    def _statement(self, node: Node) -> Statement:
+        op, data = node.op, node.data
+        if op == "const":
+            index = self.constants.setdefault(node, 1 + len(self.constants))
+            return Statement("r[{}] = all(CONSTANTS[{}])", (node, index))
+        if op == "load":
+            array = {"shared": "matrices", "own": "own"}[data[0]]
+            return Statement(f"r[{{}}] = all(w.{array}[{{}}])", (node, data[1]))
+        if op == "name" and (entry := re.fullmatch(r"(.*)\[(\d+)\]", data)):
+            return Statement(f"r[{{}}] = {entry[1]}[{{}}]", (node, int(entry[2])))
+        if op == "name":
+            return Statement(f"r[{{}}] = {data}", (node,))
+        if op == "put" and (entry := re.fullmatch(r"\((.*) \+ (\d+)\)", data)):
+            return Statement(f"({entry[1]})[{{}}] = r[{{}}]", (int(entry[2]), *node.args))
+        values = ["(M)r[{}]" if x.is_mask else "r[{}]" for x in node.args]
+        if op == "add_to":
+            text = f"gather(a.{data.buffer}[{{}}], {', '.join(values)})"
+            return Statement(text, (data.offset, *node.args))
+        return Statement(
+            f"r[{{}}] = (V)({OPERATIONS[op].text.format(*values)})", (node, *node.args)
+        )
