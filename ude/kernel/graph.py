@@ -60,10 +60,10 @@ class Graph:
     so that a backward kernel retraces the forward kernel's steps exactly.
     """
 
-    def __init__(self, limit: int | None = None) -> None:
+    def __init__(self, limit: int | None = None, fuses: bool = True) -> None:
         self.nodes: list[Node] = []
         self._known: dict[Hashable, Node] = {}
-        self._limit = limit
+        self._limit, self._fuses = limit, fuses
 
     def node(self, op: str, *args: Node, width: int = 1, data: Hashable = None) -> Node:
         key = (op, args, width, data)
@@ -124,6 +124,8 @@ class Graph:
             return a
         if a.equals(0):
             return self.op("neg", b)
+        if not self._fuses:
+            return None
         width = max(a.width, b.width)
         if b.op == "mul" and b.width == width:
             left = b.args[0] if op == "add" else self.op("neg", b.args[0])

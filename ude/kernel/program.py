@@ -93,7 +93,11 @@ class Program:
     """
 
     def __init__(self, variant: Variant, rosenbrock: bool, target: Target) -> None:
-        self.variant, self.hybrid, self.graph = variant, variant.hybrid, Graph()
+        self.variant, self.hybrid, self.graph = (
+            variant,
+            variant.hybrid,
+            Graph(fuses=not target.tabulated),
+        )
         model = self.hybrid.field
         scalar = target.sparse or target.tabulated
         kind = FieldArrays if target.on_grid else ScalarArrays if scalar else Arrays

@@ -9,18 +9,29 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ude.core.jaxprs import function_of
+from ude.core.jaxprs import all_equations, function_of
 from ude.core.problem import Field
 from ude.kernel.arrays import Arrays
 from ude.kernel.fields import FieldArrays
 from ude.kernel.graph import Graph, Node, Unsupported
 from ude.kernel.layout import BufferLayout, padded
 from ude.kernel.lower import lower
+from ude.kernel.scalar_rules import SCALAR_RULES
 from ude.kernel.schedule import GIVEN, cost, loop_width, needed
 
 MOST_SCALAR_STATES = 2**12
 MOST_GRID_STATES = 2**16
 MOST_NODES = 20_000
+_ARRANGING = (
+    "slice",
+    "squeeze",
+    "stack",
+    "concatenate",
+    "broadcast_in_dim",
+    "reshape",
+    "jit",
+    "custom_jvp_call",
+)
 _STENCIL = 5  # The states that an operation on a grid is taken to depend on.
 
 
@@ -60,7 +71,8 @@ def survey(field: Field, on_grid: bool = False) -> ModelSurvey:
     except Unsupported as error:
         return ModelSurvey(str(error))
     try:
-        _lowered(kind(backward, field.dtype), field, _pullback(field))
+        if not (_is_plain(field) and all(node.width == 1 for node in nodes)):
+            _lowered(kind(backward, field.dtype), field, _pullback(field))
     except Unsupported as error:
         return ModelSurvey(f"in the model's derivative, {error}")
     except (NotImplementedError, ValueError, TypeError):
@@ -87,6 +99,12 @@ def survey(field: Field, on_grid: bool = False) -> ModelSurvey:
         elements,
         elements * (field.size if dense else _STENCIL) if on_grid else _couplings(nodes),
     )
+
+
+def _is_plain(field: Field) -> bool:
+    """Whether its derivative is sure to be fusable too. A long model takes seconds to trace."""
+    names = {eqn.primitive.name for eqn in all_equations(field.jaxpr)}
+    return not field.rules and names <= {*SCALAR_RULES, *_ARRANGING}
 
 
 def _couplings(nodes: list[Node]) -> int:

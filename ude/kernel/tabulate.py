@@ -2,10 +2,14 @@
 
 A compiler takes minutes over a large reaction network and its derivatives, but not over a table.
 Operations that do not depend on one another are sorted by kind, so that each kind is a tight loop.
+
+A long sum is rounded only once. In a reaction network, fast reactions nearly cancel. The rounding of
+partial sums would break its conservation laws, and a stiff method would crawl to follow that noise.
 """
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Container
 from typing import NamedTuple
 
 from ude.kernel.emit import array_sizes, literal, signature
@@ -14,7 +18,22 @@ from ude.kernel.operations import OPERATIONS
 from ude.kernel.program import Function, Program
 from ude.kernel.schedule import needed
 
+_MOST_REPEATED = 64  # Terms of a partial sum that each of its users adds up again.
 _STRUCTS = """\
+// The operands are the result, the counts of terms to add and to subtract, and then those terms.
+// Knuth's two-sum keeps what each addition loses.
+template <class Index> FN const Index* add_up(V* r, const Index* p) {{
+  V sum = {{}}, lost = {{}};
+  const auto add = [&](V x) {{
+    const V next = sum + x, part = next - sum;
+    lost += (sum - (next - part)) + (x - part), sum = next;
+  }};
+  const Index* term = p + 3;
+  for (int n = p[1]; n; --n) add(r[*term++]);
+  for (int n = p[2]; n; --n) add(-r[*term++]);
+  r[p[0]] = sum + keep(lost == lost, lost);
+  return term;
+}}
 struct Weights {{
   const real* matrices;
   V row[ROW + 1], held[HELD + 1], own[{own} + 1];
@@ -75,9 +94,9 @@ class Tabulator:
         """Each has statements of one kind, which need only the results of earlier groups."""
         levels: dict[Node, int] = {}
         groups: dict[tuple[int, str], list[Statement]] = defaultdict(list)
-        for node in needed([*function.outputs, *function.effects]):
-            levels[node] = 1 + max((levels[x] for x in node.args), default=0)
-            statement = self._statement(node)
+        for node, statement in self._statements([*function.outputs, *function.effects]):
+            reads = (x for x in statement.operands if isinstance(x, Node) and x is not node)
+            levels[node] = 1 + max((levels[x] for x in reads), default=0)
             groups[levels[node], statement.text].append(statement)
         for i, node in enumerate(function.outputs):
             statement = Statement("out[{}] = r[{}]", (i, node))
@@ -100,6 +119,24 @@ class Tabulator:
         self.registers = max(self.registers, count)
         return table
 
+    def _statements(self, roots: list[Node]) -> list[tuple[Node, Statement]]:
+        nodes, wanted, found = needed(roots), set(roots), []
+        uses = Counter(x for node in nodes for x in node.args) + Counter(roots)
+        lengths: dict[Node, int] = {}  # Of the partial sums that are no statements of their own.
+        for node in (x for x in nodes if x.op in ("add", "sub", "neg")):
+            length = sum(lengths.get(x, 1) for x in node.args)
+            if uses[node] == 1 or length <= _MOST_REPEATED:
+                lengths[node] = length
+        for node in (x for x in reversed(nodes) if x in wanted):
+            added, taken = _terms(node, lengths) if node.op in ("add", "sub") else ([], [])
+            statement = self._statement(node)
+            if len(added) + len(taken) > 2:
+                operands = (node, len(added), len(taken), *added, *taken)
+                statement = Statement("p = add_up(r, p)", operands)
+            wanted.update(x for x in statement.operands if isinstance(x, Node))
+            found.append((node, statement))
+        return found[::-1]
+
     def _statement(self, node: Node) -> Statement:
         op, data = node.op, node.data
         if op == "const":
@@ -121,3 +158,16 @@ class Tabulator:
         return Statement(
             f"r[{{}}] = (V)({OPERATIONS[op].text.format(*values)})", (node, *node.args)
         )
+
+
+def _terms(whole: Node, partial: Container[Node]) -> tuple[list[Node], list[Node]]:
+    """Those that a sum adds, and those that it subtracts."""
+    sides, waiting = ([], []), [(whole, False)]
+    while waiting:
+        node, minus = waiting.pop()
+        if node is whole or node in partial:
+            flips = {"add": (False, False), "sub": (False, True), "neg": (True,)}[node.op]
+            waiting += [(x, minus ^ flip) for x, flip in zip(node.args, flips, strict=True)]
+        else:
+            sides[minus].append(node)
+    return sides

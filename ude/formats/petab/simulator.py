@@ -45,8 +45,8 @@ class Simulated(NamedTuple):
     simulated: Float[Array, " m"]
     sigma: Float[Array, " m"]
     """NaN, like `simulated`, in the rows of an experiment that failed."""
-    at: State
-    """At each measurement."""
+    y: Float[Array, "m n"]
+    """The state at each measurement."""
     begun: State
     """For each experiment, at the start of its first timed period."""
     solution: Solution
@@ -223,25 +223,30 @@ class Simulator:
         given = (program.starts, program.saves, own, {k: v[:, 1:] for k, v in self._picks.items()})
         last, (begun, solution) = _over_rows(experiment)(self._restarted(values, state), given)
         e, p, k = program.where.T
-        at = jax.tree.map(lambda a: a[e, p], begun)._replace(y=solution.ys[e, p, k])
+        y = solution.ys[e, p, k]
         if program.settles.any():
             last, calm = settle(last, program.saves[:, -1, -1], program.settles)
-            at = at._replace(y=jnp.where(np.isinf(program.times)[:, None], last.y[e], at.y))
+            y = jnp.where(np.isinf(program.times)[:, None], last.y[e], y)
             steady &= calm
         sound = (solution.ok.all(axis=1) & steady)[e]
-        simulated, sigma = (jnp.where(sound, a, jnp.nan) for a in self._observe(values, at))
+        simulated, sigma = (jnp.where(sound, a, jnp.nan) for a in self._observe(values, begun, y))
         begun = jax.tree.map(lambda a: a[:, 0], begun)
-        return Simulated(simulated, sigma, at, begun, solution, jnp.asarray(steady))
+        return Simulated(simulated, sigma, y, begun, solution, jnp.asarray(steady))
 
-    def _observe(self, values: Any, at: State) -> tuple[Array, Array]:
+    def _observe(self, values: Any, begun: State, y: Array) -> tuple[Array, Array]:
         program, seen, parts = self.program, self.program.observables, []
         for c, (id, rows) in enumerate(seen.rows.items()):
+            nodes = program.system.observed[c], program.sigmas[c]
 
-            def one(t: Any, state: State, own: Any, c: int = c) -> Array:
-                nodes = program.system.observed[c], program.sigmas[c]
+            def one(t: Any, state: State, own: Any, nodes: tuple = nodes) -> Array:
                 return jnp.stack(self.model(values, state).at(t, state.y, own)(nodes))
 
-            here = jax.tree.map(lambda a, rows=rows: a[np.array(rows)], at)
+            used = program.system.graph.uses(nodes, "parameter")
+            needed = begun._replace(
+                constants={k: v for k, v in begun.constants.items() if k in used}
+            )
+            e, p, _ = program.where[rows].T
+            here = jax.tree.map(lambda a, e=e, p=p: a[e, p], needed)._replace(y=y[np.array(rows)])
             parts.append(_over_rows(one)(program.times[rows], here, seen.covariates[id]))
         both = jnp.concatenate(parts)[np.argsort(np.concatenate(list(seen.rows.values())))]
         return both[:, 0], both[:, 1]

@@ -44,7 +44,7 @@ def state_table(posterior: Posterior, terms: Terms) -> pd.DataFrame:
     rows = np.unique(keys, axis=0, return_index=True)[1]
     ids = [program.experiments[i].id for i in program.where[rows, 0]]
     table = {"id": ids, "t": program.times[rows]}
-    for name, values in zip(program.system.states, terms.run.at.y[rows].T, strict=True):
+    for name, values in zip(program.system.states, terms.run.y[rows].T, strict=True):
         table[f"{name}_" if name in table else name] = values
     return pd.DataFrame(table)
 
