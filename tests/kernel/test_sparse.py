@@ -1,10 +1,11 @@
-"""Large stiff models, whose kernels are tables and have sparse Jacobians. SciPy is the reference."""
+"""Large stiff models, whose kernels are tables with sparse Jacobians. SciPy is the reference."""
 
 import contextlib
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from emulated_gpu import emulated_gpu
 from scipy.integrate import solve_ivp
@@ -57,9 +58,8 @@ def test_a_reaction_network(species):
 
     sol = solved(log_k)
     assert sol.ok and sol.stiff and sol.engine == "fused" and "rodas5p" in sol.method
-    above, below = scipy_s(1e-3), scipy_s(-1e-3)
-    np.testing.assert_allclose(sol.ys, (above + below) / 2, 1e-4, 1e-7)
-    slope = (above - below) / 2e-3
+    np.testing.assert_allclose(sol.ys, scipy_s(0), 1e-5, 1e-7)
+    slope = (scipy_s(3e-4) - scipy_s(-3e-4)) / 6e-4
     gradient = jax.grad(lambda x: jnp.vdot(solved(x).ys, weights))(log_k)
     assert np.vdot(gradient, direction) == pytest.approx(np.vdot(slope, weights), 1e-3)
     tangent = jax.jvp(lambda x: solved(x).ys, (log_k,), (direction,))[1]
@@ -105,13 +105,44 @@ def test_a_large_model_with_an_event_and_kinks():
 
     def halved_at(level):
         def model(t, y, _):
-            return -rates * y.at[1].max(0.2)
+            return -rates * y.at[1].set(jnp.maximum(y[1], 0.2))
 
         event = ude.Event(lambda t, y, _: y[0] - level, stop=True)
-        return ude.solve(model, y0, [0, 100], events=event).events.ts[0]
+        return ude.solve(model, y0, [0, 100], events=event, engine="fused").events.ts[0]
 
     time, slope = jax.value_and_grad(halved_at)(0.5)
     assert (time, slope) == pytest.approx((10 * np.log(2), -20), 1e-4)
+
+
+def test_fast_exchanges_lose_nothing_to_rounding():
+    """Slow terms are added between fast ones that cancel, and are below their last bit."""
+
+    def rates(t, y, k):
+        there, back = k * y[:20], 3 * k * y[20:]
+        return jnp.concatenate([back - 1e-3 * y[:20] - there, there - 1e-3 * y[20:] - back])
+
+    y0 = np.repeat([0.75, 0.25], 20)
+    sol = ude.solve(rates, y0, [0, 1e3], 1e8, rtol=1e-9, atol=1e-12, method="rodas5p")
+    np.testing.assert_allclose(sol.ys[1], y0 / np.e, 1e-7)
+
+
+@pytest.mark.slow
+def test_the_cell_cycle_of_lang_2024(shared_data):
+    folder = shared_data / "petab_benchmarks" / "Lang_PLOSComputBiol2024"
+    problem = ude.read_petab(folder / f"{folder.name}.yaml")
+    table = pd.read_csv(folder / f"simulatedData_{folder.name}.tsv", sep="\t")
+    np.testing.assert_allclose(problem.simulate().simulation, table.simulation, 2e-5)
+    gradient, rng = problem.gradient(), np.random.default_rng(0)
+    listed = pd.read_csv(folder / f"parameters_{folder.name}.tsv", sep="\t", index_col=0)
+    inside = listed.query("1.01 * lowerBound < nominalValue < 0.99 * upperBound").index
+    for _ in range(2):
+        change = {k: 1e-6 * rng.normal() * problem.nominal[k] for k in gradient if k in inside}
+        above, below = (
+            problem.score({k: problem.nominal[k] + way * x for k, x in change.items()})["objective"]
+            for way in (1, -1)
+        )
+        along = sum(gradient[name] * x for name, x in change.items())
+        assert along == pytest.approx((above - below) / 2, 1e-5)
 
 
 def test_the_pattern_holds_all_of_the_factors():

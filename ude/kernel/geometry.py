@@ -89,7 +89,7 @@ def cpu_geometry(groups: int, members: int, backward: bool, max_steps: int, tier
     many = 0 if is_paired(members) else _pieces(64, groups)
     slices = min(_pieces(members, 8), max(many, _pieces(members, 256)), 512)
     checkpoints = _checkpoints(max_steps, SHORTEST_TAPE)
-    return Geometry(slices, 4096, checkpoints, [(groups * slices, 0, 0, 0)] * tiers)
+    return Geometry(slices, 8192, checkpoints, [(groups * slices, 0, 0, 0)] * tiers)
 
 
 def gpu_geometry(

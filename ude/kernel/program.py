@@ -99,9 +99,7 @@ class Program:
             Graph(fuses=not target.tabulated),
         )
         model = self.hybrid.field
-        scalar = target.sparse or target.tabulated
-        kind = FieldArrays if target.on_grid else ScalarArrays if scalar else Arrays
-        self.arrays = a = kind(self.graph, model.dtype)
+        self.arrays = a = target.arrays(self.graph, model.dtype)
         size, row = model.size, model.inputs[2].shape[0]
         self.row_size = row * (2 if variant.has_tangent and variant.moving[0] else 1)
         y, rows = a.state("y", size), a.names("w.row", self.row_size)
@@ -113,7 +111,7 @@ class Program:
         # The probe of a wide matrix comes as the two factors of an outer product.
         tangents = [t if t.shape == x.shape else a.outer(*np.split(t, [len(x)])) for x, t in pairs]
         self._tangents = [*[rows[row:]] * variant.moving[0], *tangents]
-        self.guards = GuardLayout(a, *_guard_parts(variant, scalar))
+        self.guards = GuardLayout(a, *_guard_parts(variant, target))
         self._modes = self._read_modes()
         self.functions: dict[str, Function] = {}
         self._add("rhs", _rates, ())
@@ -269,12 +267,12 @@ class Program:
 
 def guards_in_thread(variant: Variant, target: Target) -> int:
     """The length of an array over the guards, in one thread."""
-    vectors, scalars = _guard_parts(variant, target.sparse or target.tabulated)
+    vectors, scalars = _guard_parts(variant, target)
     return len(scalars) + sum(target.entries(len(part)) for part in vectors)
 
 
-def _guard_parts(variant: Variant, scalar: bool) -> tuple[list[np.ndarray], np.ndarray]:
-    if scalar:
+def _guard_parts(variant: Variant, target: Target) -> tuple[list[np.ndarray], np.ndarray]:
+    if target.arrays is ScalarArrays:
         return [], np.arange(variant.hybrid.count)
     return _parts_of_margins(variant.hybrid.plain, variant.layout.places[: len(variant.moving) - 1])
 

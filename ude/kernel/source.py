@@ -33,11 +33,9 @@ def kernel_source(variant: Variant, method: str, target: Target) -> str:
     hybrid = variant.hybrid
     field, device = hybrid.field, "cuda" if target.cuda else "cpu"
     backward, switched = variant.role == "cotangent", hybrid.count > 0
-    model = (
-        ModelSurvey(work=len(program.graph.nodes))
-        if target.tabulated
-        else survey(field, target.on_grid)
-    )
+    model = ModelSurvey(work=len(program.graph.nodes))
+    if not target.tabulated:
+        model = survey(field, target.arrays)
     scratch = geometry.needs(variant, method, target)
     # CUDA inlines the model into each unrolled stage, and matrix products are slow to compile.
     small = not target.cuda or (model.work <= _MOST_UNROLLED * target.lanes and model.products <= 1)

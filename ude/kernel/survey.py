@@ -18,10 +18,12 @@ from ude.kernel.layout import BufferLayout, padded
 from ude.kernel.lower import lower
 from ude.kernel.scalar_rules import SCALAR_RULES
 from ude.kernel.schedule import GIVEN, cost, loop_width, needed
+from ude.kernel.sparse import ScalarArrays
 
 MOST_SCALAR_STATES = 2**12
 MOST_GRID_STATES = 2**16
 MOST_NODES = 20_000
+MOST_ELEMENTS = 60_000  # Writing the tables of all its derivatives takes half a minute.
 _ARRANGING = (
     "slice",
     "squeeze",
@@ -29,6 +31,10 @@ _ARRANGING = (
     "concatenate",
     "broadcast_in_dim",
     "reshape",
+    "gather",
+    "scatter-add",
+    "dot_general",
+    "reduce_sum",
     "jit",
     "custom_jvp_call",
 )
@@ -60,12 +66,12 @@ class ModelSurvey(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)
-def survey(field: Field, on_grid: bool = False) -> ModelSurvey:
-    """`on_grid` keeps the state as one vector; see `fields.py`."""
-    most, kind = (MOST_GRID_STATES, FieldArrays) if on_grid else (MOST_SCALAR_STATES, Arrays)
-    if field.size > most:
+def survey(field: Field, kind: type[Arrays]) -> ModelSurvey:
+    """Of the model as that kind of arrays lowers it."""
+    on_grid, most_nodes = kind is FieldArrays, MOST_ELEMENTS if kind is ScalarArrays else MOST_NODES
+    if field.size > (most := MOST_GRID_STATES if on_grid else MOST_SCALAR_STATES):
         return ModelSurvey(f"the state has {field.size} numbers, and the limit is {most}")
-    forward, backward = Graph(MOST_NODES), Graph(4 * MOST_NODES)
+    forward, backward = Graph(most_nodes), Graph(4 * most_nodes)
     try:
         nodes = _lowered(kind(forward, field.dtype), field, field.jaxpr)
     except Unsupported as error:
@@ -113,8 +119,7 @@ def _couplings(nodes: list[Node]) -> int:
     for node in nodes:
         own = next(states) if node.op == "name" and node.data.startswith("x1[") else 0
         reads[node] = functools.reduce(operator.or_, (reads[x] for x in node.args), own)
-    sizes = (cost(node) if node.op == "matvec" else loop_width(node) for node in nodes)
-    return sum(reads[node].bit_count() * size for node, size in zip(nodes, sizes, strict=True))
+    return sum(each.bit_count() for each in reads.values())
 
 
 def _lowered(a: Arrays, field: Field, jaxpr: Any) -> list[Node]:

@@ -3,8 +3,9 @@
 A compiler takes minutes over a large reaction network and its derivatives, but not over a table.
 Operations that do not depend on one another are sorted by kind, so that each kind is a tight loop.
 
-A long sum is rounded only once. In a reaction network, fast reactions nearly cancel. The rounding of
-partial sums would break its conservation laws, and a stiff method would crawl to follow that noise.
+A long sum in the rates is rounded only once. In a reaction network, fast reactions nearly cancel.
+The rounding of partial sums would break its conservation laws, and a stiff method would crawl to
+follow that noise.
 """
 
 import re
@@ -22,16 +23,17 @@ _MOST_REPEATED = 64  # Terms of a partial sum that each of its users adds up aga
 _STRUCTS = """\
 // The operands are the result, the counts of terms to add and to subtract, and then those terms.
 // Knuth's two-sum keeps what each addition loses.
-template <class Index> FN const Index* add_up(V* r, const Index* p) {{
+template <bool EXACT, class Index> FN const Index* add_up(V* r, const Index* p) {{
   V sum = {{}}, lost = {{}};
   const auto add = [&](V x) {{
     const V next = sum + x, part = next - sum;
-    lost += (sum - (next - part)) + (x - part), sum = next;
+    if (EXACT) lost += (sum - (next - part)) + (x - part);
+    sum = next;
   }};
   const Index* term = p + 3;
   for (int n = p[1]; n; --n) add(r[*term++]);
   for (int n = p[2]; n; --n) add(-r[*term++]);
-  r[p[0]] = sum + keep(lost == lost, lost);
+  r[p[0]] = EXACT ? sum + keep(lost == lost, lost) : sum;
   return term;
 }}
 struct Weights {{
@@ -82,6 +84,7 @@ class Tabulator:
             f"TABLE {kind} {name}_table[] = {{{','.join(map(str, [*table, 0]))}}};",
             f"CALLED void {name}{signature(name)} {{",
             "  V r[MODEL_STACK];",
+            f"  constexpr bool exact = {int(name in ('rhs', 'linear'))};",
             f"  for (const {kind}* p = {name}_table; int count = *p++;) switch (*p++) {{",
         ]
         for text, index in kinds.items():
@@ -101,7 +104,7 @@ class Tabulator:
         for i, node in enumerate(function.outputs):
             statement = Statement("out[{}] = r[{}]", (i, node))
             groups[levels[node] + 1, statement.text].append(statement)
-        return [group for _, group in sorted(groups.items())]
+        return [sorted(group, key=lambda x: len(x.operands)) for _, group in sorted(groups.items())]
 
     def _table(self, groups: list[list[Statement]], kinds: dict[str, int]) -> list[int]:
         """Each group's length and kind, then its operands. A register is used again once free."""
@@ -132,7 +135,7 @@ class Tabulator:
             statement = self._statement(node)
             if len(added) + len(taken) > 2:
                 operands = (node, len(added), len(taken), *added, *taken)
-                statement = Statement("p = add_up(r, p)", operands)
+                statement = Statement("p = add_up<exact>(r, p)", operands)
             wanted.update(x for x in statement.operands if isinstance(x, Node))
             found.append((node, statement))
         return found[::-1]

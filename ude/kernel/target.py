@@ -4,16 +4,18 @@ import math
 from typing import NamedTuple
 
 from ude.core.problem import Field
-from ude.kernel.arrays import WIDE
+from ude.kernel.arrays import WIDE, Arrays
+from ude.kernel.fields import FieldArrays
 from ude.kernel.layout import TILE, padded
-from ude.kernel.survey import MOST_SCALAR_STATES, ModelSurvey, survey
+from ude.kernel.sparse import ScalarArrays
+from ude.kernel.survey import MOST_ELEMENTS, MOST_SCALAR_STATES, ModelSurvey, survey
 
 MOST_STATES = 256
 """In a kernel that is neither on a grid nor tabulated."""
 MOST_DENSE_STATES = 64
 """In a stiff kernel whose Jacobian is dense, and in any on a GPU."""
 _FEWEST_SPARSE_STATES = 25
-_MOST_ELEMENTS, _MOST_COUPLINGS = 60_000, 1_000_000  # Writing their tables takes half a minute.
+_MOST_COUPLINGS = 1_000_000
 _MOST_COMPILED_SCALARS = 1000  # With its derivatives, g++ takes about ten seconds over so many.
 _FEWEST_GRID_STATES = 32
 _MOST_UNROLLED_WORK = 2500
@@ -62,6 +64,11 @@ class Target(NamedTuple):
         return self.gpu is not None
 
     @property
+    def arrays(self) -> type[Arrays]:
+        scalar = self.sparse or self.tabulated
+        return FieldArrays if self.on_grid else ScalarArrays if scalar else Arrays
+
+    @property
     def seats(self) -> int:
         """Trajectories in a team."""
         return self.team // self.lanes
@@ -83,7 +90,7 @@ def is_on_grid(field: Field, cuda: bool, alone: bool = False) -> bool:
     `alone`. On a GPU, threads that share a dense layer should not each repeat the whole state.
     """
     fewest = WIDE if cuda else _FEWEST_GRID_STATES
-    if field.size < fewest or (found := survey(field, True)).obstacle:
+    if field.size < fewest or (found := survey(field, FieldArrays)).obstacle:
         return False
     if cuda and max(field.size, found.longest / 2) * field.dtype.itemsize > _MOST_GPU_STATE:
         return False
@@ -113,10 +120,13 @@ def is_sparse(field: Field, cuda: bool) -> bool:
     ):
         return False
     if field.size <= MOST_DENSE_STATES:
-        found = survey(field)
-        return found.widest == 1 and 4 * found.couplings <= field.size * found.elements
-    found = survey(field, is_on_grid(field, False, alone=True))
-    small = found.elements <= _MOST_ELEMENTS and found.couplings <= _MOST_COUPLINGS
+        if survey(field, Arrays).matrix_work:
+            return False
+        found = survey(field, ScalarArrays)
+        few = not cuda or found.elements <= _MOST_COMPILED_SCALARS
+        return few and not found.obstacle and 4 * found.couplings <= field.size * found.elements
+    found = survey(field, FieldArrays if is_on_grid(field, False, alone=True) else ScalarArrays)
+    small = found.elements <= MOST_ELEMENTS and found.couplings <= _MOST_COUPLINGS
     return small and not found.obstacle
 
 
@@ -129,13 +139,19 @@ def obstacle(field: Field, cuda: bool, stiff: bool, smooth: bool) -> str | None:
     if smooth and not stiff and is_on_grid(field, cuda):
         return None
     if field.size <= MOST_STATES:
-        return survey(field).obstacle
-    if not cuda and not (found := survey(field)).obstacle and found.elements <= _MOST_ELEMENTS:
+        return survey(field, Arrays).obstacle
+    if not cuda and not survey(field, ScalarArrays).obstacle:
         return None
-    return survey(field, True).obstacle or (
+    return survey(field, FieldArrays).obstacle or (
         f"the state has {field.size} numbers, and a kernel takes more than {MOST_STATES} only of "
         "a field without switches" + (f", up to {_MOST_GPU_STATE // 1024} kB" if cuda else "")
     )
+
+
+def matrix_work(field: Field, cuda: bool, smooth: bool) -> int:
+    """The multiply-adds that a kernel would do in wide matrices."""
+    on_grid = field.size > MOST_STATES or (smooth and is_on_grid(field, cuda))
+    return survey(field, FieldArrays if on_grid else Arrays).matrix_work
 
 
 def cpu_target(field: Field, stiff: bool, smooth: bool, members: int, paired: bool) -> Target:
@@ -144,9 +160,11 @@ def cpu_target(field: Field, stiff: bool, smooth: bool, members: int, paired: bo
         return tables._replace(sparse=True)
     if smooth and not stiff and is_on_grid(field, False, members == 1):
         return Target(spread=True, on_grid=True)
-    model = survey(field)
-    slow_to_compile = model.scalars > _MOST_COMPILED_SCALARS and model.widest == 1 and not paired
-    if not stiff and (field.size > MOST_STATES or slow_to_compile):
+    if field.size > MOST_STATES:
+        return tables
+    model = survey(field, Arrays)
+    slow_to_compile = model.scalars > _MOST_COMPILED_SCALARS and model.elements < 3 * model.scalars
+    if slow_to_compile and not (stiff or paired):
         return tables
     return Target(spread=members == 1 and model.widest > 1, paired=paired)
 
@@ -157,7 +175,7 @@ def gpu_target(
     if stiff and is_sparse(field, True):
         return Target(gpu, sparse=True)
     on_grid = smooth and not stiff and is_on_grid(field, True)
-    model = survey(field, on_grid)
+    model = survey(field, FieldArrays if on_grid else Arrays)
     if model.matrix_work >= _FEWEST_TILED and gpu.architecture >= 80:
         target = _tiles(model, gpu, groups, members, field.dtype.itemsize)._replace(on_grid=on_grid)
     elif on_grid:

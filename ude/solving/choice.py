@@ -10,8 +10,9 @@ from ude.core import tableaus
 from ude.core.errors import InputError, UdeWarning
 from ude.core.problem import Field, Plan, Trigger
 from ude.kernel import runtime, target
+from ude.kernel.arrays import Arrays
 from ude.kernel.survey import survey
-from ude.kernel.target import MOST_DENSE_STATES, is_on_grid, is_sparse
+from ude.kernel.target import MOST_DENSE_STATES, is_sparse
 from ude.solving.options import choose
 from ude.switching.hybrid import hybrid_of
 
@@ -92,7 +93,9 @@ def _choose_engine(
     else:
         parts = [part for event in events for part in (event.condition, event.reset) if part]
         obstacle = target.obstacle(field, cuda, method == "rodas5p", smooth)
-        obstacle = obstacle or next(filter(None, (survey(each).obstacle for each in parts)), None)
+        obstacle = obstacle or next(
+            filter(None, (survey(each, Arrays).obstacle for each in parts)), None
+        )
         obstacle = obstacle or runtime.obstacle(platform)
     if obstacle and engine == "fused":
         raise InputError(f'This solve cannot be fused: {obstacle}. Use engine="auto" or "diffrax".')
@@ -103,7 +106,7 @@ def _choose_engine(
         return "diffrax", obstacle
     if engine == "fused":
         return engine, "it was asked for"
-    if survey(field, smooth and is_on_grid(field, cuda)).matrix_work > _MOST_MATRIX_WORK[platform]:
+    if target.matrix_work(field, cuda, smooth) > _MOST_MATRIX_WORK[platform]:
         return "diffrax", "the network is so wide that matrix products over the ensemble are faster"
     return "fused", "every operation of the model has a fused form"
 

@@ -19,7 +19,7 @@ struct Workspace {
 
 #if BACKWARD
 
-constexpr i64 TAPE_BYTES = 1 << (FIELD || TABULATED ? 25 : 22);
+constexpr i64 TAPE_BYTES = 1 << (TABULATED ? 27 : FIELD ? 25 : 22);
 constexpr i64 MOST_RECORDS = TAPE_BYTES / (RECORD * sizeof(V)) + SHORTEST_TAPE;
 constexpr int WINDOW = 256;
 
