@@ -12,7 +12,7 @@ from pathlib import Path
 
 import diffrax
 import jax
-from benchmarks import cases, compare, neuron, plots, precision, scaling, switching
+from benchmarks import cases, compare, neuron, plots, precision, scaling, stock, switching, training
 
 from ude.kernel.runtime import thread_limit
 
@@ -27,7 +27,8 @@ PARTS = {
     **dict.fromkeys(cases.NETWORKS, "a wide network or a field, loss and gradient"),
     "switches": "bouncing balls and a ReLU network, beside their smooth twins",
     "sizes": "A and B over ensemble sizes",
-    "start": "the first gradient, from a cold and a warm cache",
+    "stock": "first and later calls of B and the networks, with both libraries' defaults",
+    "fit": "ude.fit of a 2x64 network, beside a plain diffrax and optax script",
     "growth": "time and memory over N and steps",
     "memory": "an ensemble whose work exceeds a GPU's memory",
     "slow": "one slow or failing trajectory among 1,000",
@@ -50,9 +51,11 @@ def run(part: str, options: argparse.Namespace) -> Iterator[compare.Row]:
     elif part == "precision":
         with jax.enable_x64():
             yield from precision.work_precision(options.reference)
-    elif part in ("start", "growth", "memory", "slow"):
+    elif part == "fit":
+        yield from training.to_equal_error(options.n or 10_000)
+    elif part in ("stock", "growth", "memory", "slow"):
         parts = {
-            "start": scaling.start_up,
+            "stock": stock.side_by_side,
             "growth": scaling.growth,
             "memory": scaling.past_device_memory,
             "slow": scaling.one_slow_trajectory,
@@ -95,7 +98,7 @@ def main() -> None:
         "--peers", action="store_true", help="also time the peers that are installed"
     )
     parser.add_argument("--quick", action="store_true", help="try one diffrax setting only")
-    parser.add_argument("--n", type=int, help="trajectories in the parts F and neuron")
+    parser.add_argument("--n", type=int, help="trajectories in the parts F, fit and neuron")
     parser.add_argument(
         "--widths", type=int, nargs="+", default=[16, 32, 64, 128, 256, 384, 512, 1024]
     )

@@ -1,8 +1,12 @@
 """Timing, and achieved error against a tight float64 solution."""
 
 import functools
+import os
+import subprocess
+import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import diffrax
@@ -52,6 +56,20 @@ def timed(task: Callable[[], Any], seconds: float = 1.0) -> dict[str, float]:
     while (sum(times) < seconds or (len(times) < 3 and first < 3)) and len(times) < 2000:
         times.append(once())
     return {"seconds": float(np.median(times)), "calls": len(times)}
+
+
+def in_new_process(function: Callable[..., list], *args: Any, **variables: str) -> list[float]:
+    """A function's numbers, from a process that has these environment variables too."""
+    program = f"from {function.__module__} import {function.__name__} as f; print(*f(*{args!r}))"
+    paths = [str(Path(__file__).parents[1]), *sys.path]
+    env = os.environ | {
+        "PYTHONPATH": os.pathsep.join(paths),
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+    }
+    done = subprocess.run(
+        [sys.executable, "-c", program], env=env | variables, stdout=-1, text=True, check=True
+    )
+    return [float(word) for word in done.stdout.split()]
 
 
 def sample(case: Case) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -1,10 +1,5 @@
-"""Measurements of the fused engine alone: start-up, growth, and one slow trajectory among many."""
+"""Measurements of the fused engine alone: growth, memory, and one slow trajectory among many."""
 
-import os
-import subprocess
-import sys
-import tempfile
-import time
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -19,21 +14,8 @@ import ude
 
 from . import cases
 from .compare import Row
-from .measure import timed
+from .measure import in_new_process, timed
 from .routes import diffrax_routes
-
-
-def _in_new_process(call: str, **variables: str) -> list[float]:
-    program = f"from benchmarks import scaling; print(*scaling.{call})"
-    paths = [str(Path(__file__).parents[1]), *sys.path]
-    env = os.environ | {
-        "PYTHONPATH": os.pathsep.join(paths),
-        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
-    }
-    done = subprocess.run(
-        [sys.executable, "-c", program], env=env | variables, stdout=-1, text=True, check=True
-    )
-    return [float(word) for word in done.stdout.split()]
 
 
 def _gradient(case: cases.Case, **options: Any) -> Any:
@@ -44,21 +26,6 @@ def _gradient(case: cases.Case, **options: Any) -> Any:
 
     operands = jax.block_until_ready((case.weights(), *case.data()))
     return lambda: gradient(*operands)
-
-
-def first_gradient() -> list[float]:
-    case, _ = cases.case("B"), ude.solve_ensemble
-    task = _gradient(case, rtol=case.rtol, atol=case.atol)
-    start = time.perf_counter()
-    jax.block_until_ready(task())
-    return [time.perf_counter() - start]
-
-
-def start_up() -> Iterator[Row]:
-    with tempfile.TemporaryDirectory() as folder:
-        for cache in ("cold", "warm"):
-            (seconds,) = _in_new_process("first_gradient()", UDE_CACHE_DIR=folder)
-            yield {"case": "first gradient of B", "route": f"{cache} cache", "seconds": seconds}
 
 
 def cost_of(n: int, steps: int) -> list[float]:
@@ -74,7 +41,7 @@ def cost_of(n: int, steps: int) -> list[float]:
 def growth() -> Iterator[Row]:
     sizes = [(10_000, 100), (100_000, 100), (10_000, 1000), (64, 1000), (64, 10_000), (64, 100_000)]
     for n, steps in sizes:
-        seconds, peak = _in_new_process(f"cost_of({n}, {steps})")
+        seconds, peak = in_new_process(cost_of, n, steps)
         row = {"case": "growth", "n": n, "route": f"{steps} steps"}
         yield row | {"seconds": seconds, "peak_megabytes": round(peak / 1e6)}
 
@@ -95,8 +62,8 @@ def past_device_memory() -> Iterator[Row]:
     row = {"case": "memory", "n": case.n}
     yield row | {"route": "diffrax", "not_run": f"it needs {need / 1e6:,.0f} MB"}
     for engine in ("fused", "diffrax"):
-        call = f"in_little_memory({engine!r})"
-        seconds, peak, limit = _in_new_process(call, XLA_PYTHON_CLIENT_MEM_FRACTION="0.02")
+        share = {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.02"}
+        seconds, peak, limit = in_new_process(in_little_memory, engine, **share)
         route = f"ude, {engine} engine, within {limit / 1e6:,.0f} MB"
         yield row | {"route": route, "seconds": seconds, "peak_megabytes": round(peak / 1e6)}
 

@@ -57,24 +57,46 @@ def check(n, ts=TS, **options):
     print(n, *options, flush=True)
 
 
-def check_field(size):
-    net = eqx.nn.MLP(1, 1, 5, 1, activation=jnp.tanh, key=jax.random.key(0))
+def check_large(name, rate, size, n=3, method="tsit5"):
+    """`rate(u, d)` has a parameter for each state."""
 
     def loss(y0s, d):
-        def rate(t, u, _):
-            return d * (jnp.roll(u, 3) - u[::-1]) + jnp.pad(jax.vmap(net)(u[2:, None])[:, 0], 1)
+        options = {"method": method, "engine": "fused"}
+        return jnp.sum(ude.solve_ensemble(lambda t, u, _: rate(u, d), y0s, TS, **options).ys ** 2)
 
-        return jnp.sum(ude.solve_ensemble(rate, y0s, TS, method="tsit5", engine="fused").ys ** 2)
-
-    given = jnp.ones((3, size)), jnp.linspace(0, 1, size)
+    given = jnp.ones((n, size)), jnp.linspace(0, 1, size)
     gradient = jax.grad(loss, (0, 1))(*given)
     squares = sum(jnp.sum(x**2) for x in gradient)
     np.testing.assert_allclose(jax.jvp(loss, given, gradient)[1], squares, rtol=1e-2)
+    print(name, size, flush=True)
 
 
-if jax.default_backend() == "cpu":
-    check_field(259)
-    check_field(4101)
+POINTWISE = eqx.nn.MLP(1, 1, 5, 1, activation=jnp.tanh, key=jax.random.key(0))
+
+
+def stencil(u, d):
+    return d * (jnp.roll(u, 3) - u[::-1]) + jnp.pad(jax.vmap(POINTWISE)(u[2:, None])[:, 0], 1)
+
+
+def check_layers(size, width, n):
+    net = eqx.nn.MLP(size, size, width, 2, activation=jnp.tanh, key=jax.random.key(0))
+
+    def loss(net):
+        sol = ude.solve_ensemble(lambda t, u, _: net(u) - u, y0s, TS, method="tsit5")
+        return jnp.sum(sol.ys**2)
+
+    y0s = jnp.ones((n, size))
+    gradient = eqx.filter_grad(loss)(net)
+    squares = sum(jnp.sum(x**2) for x in jax.tree.leaves(gradient))
+    np.testing.assert_allclose(eqx.filter_jvp(loss, (net,), (gradient,))[1], squares, rtol=1e-2)
+    print("layers", size, width, flush=True)
+
+
+for size in (43, 259, 4101):
+    check_large("field", stencil, size)
+check_large("sparse", lambda u, d: 1e3 * (jnp.roll(u, 1) - u) - d * u**2, 37, method="rodas5p")
+check_layers(11, 50, 19)
+check_layers(3, 130, 5)
 
 for n in (0, 1, 3, 17, 67):
     check(n)
