@@ -5,6 +5,7 @@ Only numbers reach the text: no name from a user's model does.
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
@@ -24,6 +25,7 @@ _FEWEST_DEFERRED = 512  # Sums, which fill a first-level cache of 32 kB.
 _FEW_RUNS = 4  # More of them go into a table.
 _MOST_UNROLLED = 600  # Instructions in all turns of a GPU thread's loop over a grid.
 _MOST_HELD_WEIGHTS = 64  # Scalars that such a loop may keep in registers.
+_LONGEST_MEMO = 2**15  # Numbers. A field's tape would otherwise outgrow the caches.
 _SUMS_SHARE = 0.35  # Of a GPU thread's registers, for a block's sums of outer products.
 _SIGNATURES = {
     "": "(const Weights& w, V t, const V* y, {array} out, V* memo)",
@@ -43,10 +45,10 @@ def signature(name: str) -> str:
     return _SIGNATURES["_vjp" * name.endswith("_vjp")].format(array=array)
 
 
-def array_sizes(program: Program, stack: int) -> str:
+def array_sizes(program: Program, stack: int, memo: str = "0") -> str:
     guards, slots = program.guards.size, program.hybrid.slots
     sizes = f"constexpr int GUARDS = {guards}, HELD = {3 if slots else 1} * GUARDS + {slots};"
-    return f"{sizes}\nconstexpr i64 MODEL_STACK = {stack};"
+    return f"{sizes}\nconstexpr i64 MODEL_STACK = {stack};\nconstexpr int MEMO = {memo};"
 
 
 class Emitter:
@@ -55,30 +57,33 @@ class Emitter:
         self.loads: dict[Node, str] = {}
         self.divisors: dict[Node, str] = {}
         self.slots: dict[Any, str] = {}
-        self.memo: dict[Node, int] = {}
-        self.memo_size = self.stack = 0
-        """In numbers for each trajectory. The second is what the functions' own arrays take."""
+        self.memo: dict[Node, str] = {}
+        """Where `rhs` leaves each costly value for `rhs_vjp`."""
+        self.memo_size, self.stack = "0", 0
+        """The second is what the functions' own arrays take, in numbers for each trajectory."""
         self.tables: dict[str, str] = {}
         functions = program.functions
         # Found from the slopes alone, so that all of a model's kernels round them alike.
         slopes = functions["rhs"].outputs[: program.hybrid.field.size]
         self.rough_quotients = set() if target.cuda else rough_quotients(slopes)
         # On the GPU, arithmetic is cheaper than the memory traffic that would save it.
-        if (
-            "rhs_vjp" in functions
-            and "linear" not in functions
-            and not (target.cuda or target.on_grid)
-        ):
-            forward = needed(functions["rhs"].outputs)
-            dear = {node for node in forward if is_costly(node) or node.op == "sum"}
-            for node in needed(_roots(functions["rhs_vjp"]), dear):
-                if node in dear:
-                    self.memo[node] = self.memo_size
-                    self.memo_size += node.width
+        if "rhs_vjp" in functions and "linear" not in functions and not target.cuda:
+            self._remember(functions["rhs"], functions["rhs_vjp"])
+
+    def _remember(self, forward: Function, backward: Function) -> None:
+        dear = {node for node in needed(_roots(forward)) if is_costly(node) or node.op == "sum"}
+        kept = [x for x in needed(_roots(backward), dear) if x in dear]
+        widths: Counter[int] = Counter()
+        if sum(node.width for node in kept) <= _LONGEST_MEMO:
+            for node in kept:
+                self.memo[node] = self.memo_size
+                widths[node.width] += 1
+                self.memo_size = " + ".join(f"{n} * PER({width})" for width, n in widths.items())
+            self.stack += sum(node.width for node in kept)
 
     def text(self) -> str:
         functions = [self._function(*item) for item in self.program.functions.items()]
-        sizes = array_sizes(self.program, self.stack)
+        sizes = array_sizes(self.program, self.stack, self.memo_size)
         tables = [text.replace("@", name) for text, name in self.tables.items()]
         return "\n".join([sizes, *tables, *self._weights(), *self._sums(), *functions])
 
@@ -212,7 +217,7 @@ class _Writer:
     """Writes the body of one function."""
 
     def __init__(
-        self, emitter: Emitter, function: Function, given: dict[Node, int], backward: bool
+        self, emitter: Emitter, function: Function, given: dict[Node, str], backward: bool
     ) -> None:
         self.emitter, self.function, self.given, target = emitter, function, given, emitter.target
         self.nodes = [
@@ -232,7 +237,7 @@ class _Writer:
         self.written: list[str] = []
         self.exchange = Exchange(target, self.written, self._array, self._matrix, backward)
 
-    def lines(self, memo: dict[Node, int]) -> list[str]:
+    def lines(self, memo: dict[Node, str]) -> list[str]:
         lines, exchange = self.written, self.exchange
         for block in self.blocks:
             if block.width > 1:
@@ -285,7 +290,7 @@ class _Writer:
             return "w." + loads.setdefault(node, f"p{len(loads)}")
         return self.names[node]
 
-    def _statement(self, node: Node, memo: dict[Node, int]) -> list[str]:
+    def _statement(self, node: Node, memo: dict[Node, str]) -> list[str]:
         name, data, args, target = self.names[node], node.data, node.args, self.emitter.target
         if node.op == "pack":
             puts = (f"put_element<{i}>({name}, {self._value(x)});" for i, x in enumerate(args))
@@ -361,7 +366,7 @@ class _Writer:
                 self.exchange.read(node, source, functools.partial(take, runs))
         return []
 
-    def _elementwise(self, node: Node, memo: dict[Node, int]) -> list[str]:
+    def _elementwise(self, node: Node, memo: dict[Node, str]) -> list[str]:
         operands = [self._value(arg) for arg in node.args]
         index = "r" if node.width > 1 else "0"
         if node.op == "sum":
@@ -385,7 +390,7 @@ class _Writer:
         lines = [f"{kind}{value} = {text.format(*operands)};"]
         return lines + [f"memo[{memo.get(node)} + {index}] = {value};"] * (node in memo)
 
-    def _loop(self, block: Block, memo: dict[Node, int]) -> list[str]:
+    def _loop(self, block: Block, memo: dict[Node, str]) -> list[str]:
         sums = [node for node in block.nodes if node.op == "sum"]
         lines = [f"V {self.names[node]}_sum = all(real(0));" for node in sums]
         lines += [

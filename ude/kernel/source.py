@@ -87,7 +87,6 @@ def kernel_source(variant: Variant, method: str, target: Target) -> str:
         "COPIES": 1 + variant.has_tangent,
         "ROW": program.row_size,
         "ROW_VALUES": field.inputs[2].shape[0],
-        "MEMO": emitter.memo_size,
         "S": len(tables["A"]),
         "ERROR_ORDER": order,
         "DENSE_ORDER": len(tables["DENSE"]),

@@ -58,8 +58,6 @@ class Statement(NamedTuple):
 
 
 class Tabulator:
-    memo_size = 0
-
     def __init__(self, program: Program) -> None:
         self.program, self.registers = program, 1
         self.constants: dict[Node, int] = {}
