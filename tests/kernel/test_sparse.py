@@ -122,7 +122,8 @@ def test_fast_exchanges_lose_nothing_to_rounding():
         return jnp.concatenate([back - 1e-3 * y[:20] - there, there - 1e-3 * y[20:] - back])
 
     y0 = np.repeat([0.75, 0.25], 20)
-    sol = ude.solve(rates, y0, [0, 1e3], 1e8, rtol=1e-9, atol=1e-12, method="rodas5p")
+    with jax.default_device(jax.devices("cpu")[0]):
+        sol = ude.solve(rates, y0, [0, 1e3], 1e8, rtol=1e-9, atol=1e-12, method="rodas5p")
     np.testing.assert_allclose(sol.ys[1], y0 / np.e, 1e-7)
 
 

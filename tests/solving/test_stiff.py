@@ -116,3 +116,17 @@ def test_rosenbrock_pivots_and_differentiates_a_larger_system(assert_close):
     difference = float(loss(2 + 1e-6) - loss(2 - 1e-6)) / 2e-6
     assert jax.grad(loss)(2.0) == pytest.approx(difference, rel=1e-6)
     assert jax.jacfwd(loss)(2.0) == pytest.approx(difference, rel=1e-6)
+
+
+def test_the_stiff_method_of_the_diffrax_engine_is_compiled_only_at_need():
+    def end(k, method=None):
+        return ude.solve(
+            lambda t, y, k: -k * y, np.ones(2), [0, 1], k, engine="diffrax", method=method
+        ).ys
+
+    def factors(method):
+        return "triangular" in str(
+            jax.jit(end, static_argnums=1).lower(1.0, method).as_text(debug_info=True)
+        )
+
+    assert factors("kvaerno5") and not factors(None)

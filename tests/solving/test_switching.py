@@ -677,3 +677,26 @@ def test_the_far_tail_of_a_field_takes_few_steps(engine):
     sol = ude.solve(ring, np.eye(64)[0], [0, 5], engine=engine, method="tsit5")
     np.testing.assert_allclose(sol.ys[-1, :20], ive(np.arange(20), 10), rtol=1e-4)
     assert sol.steps < 300
+
+
+@pytest.mark.promise("diffrax", "rodas5p")
+@pytest.mark.parametrize(
+    ("engine", "method", "dtype", "forced"),
+    [
+        ("fused", "tsit5", "float32", False),
+        ("fused", "tsit5", "float64", True),
+        ("fused", "rodas5p", "float64", False),
+        ("diffrax", "tsit5", "float64", False),
+    ],
+)
+def test_the_rounding_errors_on_nodal_lines_do_not_stall_a_field(engine, method, dtype, forced):
+    x = np.linspace(0, 2 * np.pi, 8 if method == "rodas5p" else 32, endpoint=False)
+    wave, rate = np.sin(3 * x)[:, None] * np.cos(2 * x), 2 * np.cos([3 * x[1], 2 * x[1]]).sum() - 4
+
+    def heat(t, u, _):
+        return sum(jnp.roll(u, k, axis) for k in (1, -1) for axis in (0, 1)) - 4 * u + forced * wave
+
+    y0 = np.asarray(wave * (not forced), dtype)
+    sol = ude.solve(heat, y0, [0, 1], engine=engine, method=method, max_steps=2000)
+    exact = wave * (np.expm1(rate) / rate if forced else np.exp(rate))
+    np.testing.assert_allclose(sol.ys[1], exact, atol=1e-5 if dtype == "float32" else 1e-7)

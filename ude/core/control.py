@@ -10,6 +10,11 @@ save. One that holds only rounding errors cannot be resolved either, which shows
 steps whose error is as large as their change. Its size is then raised to all that such noise could
 add up to.
 
+A field has many such entries, on its nodal lines. If their noise comes in bursts, each fails a step
+with an error that is large for the entry, but within the rounding of the largest state. If it is
+steady, it shows in a step so short that a true error would vanish. After either sign, no state is
+resolved more finely than that rounding.
+
 **Guards.** Each step samples the margins of its guards at `SAMPLES` + 1 points, and ends at the
 first root. It is taken again, shorter, if a margin swings, or may dip below zero between samples.
 """
@@ -31,6 +36,12 @@ BRIEF = 32
 
 CRAWL, NOISY = 1e-6, 32
 """The share of the span below which a step crawls, and how many such steps show noise."""
+
+ROUNDINGS = 16
+"""Of the largest state, that noise can be."""
+
+PATIENCE, SHORTER = 64, 16
+"""After how many steps such an entry is looked for, and how many times shorter the test's is."""
 
 SAMPLES = 4
 

@@ -16,6 +16,7 @@ from ude.kernel.graph import Graph, Node
 
 Run = tuple[int, int, int, int]
 """Its first place in the result, its first element in the source, its length and its stride."""
+_FEWEST_TABULATED = 32
 
 
 class FieldArrays(Arrays):
@@ -83,13 +84,24 @@ class FieldArrays(Arrays):
         axes = sorted(strides, key=lambda axis: (-strides[axis], axis))
         return axes if math.prod(arrays[0].shape[axis] for axis in axes) >= WIDE else []
 
+    def _table_axes(self, *arrays: Cells) -> list[int]:
+        """All, if many constants meet a parameter, as when `arange` makes the grid's points."""
+        if arrays[0].size < _FEWEST_TABULATED:
+            return []
+        nodes = [[self.owner(cell) for cell in np.unique(x)[:_FEWEST_TABULATED]] for x in arrays]
+        known = [all(node.op == "const" for node in each) for each in nodes]
+        many = any(
+            k and len(each) == _FEWEST_TABULATED for k, each in zip(known, nodes, strict=True)
+        )
+        return list(range(arrays[0].ndim)) if many and not all(known) else []
+
     def wide_axis(self, *arrays: Cells) -> int | None:
         long = [axis for axis in self.grid_axes(*arrays) if arrays[0].shape[axis] >= WIDE]
         return long[-1] if long else super().wide_axis(*arrays)
 
     def map(self, function: Callable[..., Node], *arrays: Cells) -> Cells:
         arrays = np.broadcast_arrays(*arrays)
-        if not (axes := self.grid_axes(*arrays)):
+        if not (axes := self.grid_axes(*arrays) or self._table_axes(*arrays)):
             return super().map(function, *arrays)
         last = range(-len(axes), 0)
         moved = [np.moveaxis(x, axes, last) for x in arrays]

@@ -101,7 +101,7 @@ def kernel_source(variant: Variant, method: str, target: Target) -> str:
         **_constants(geometry, "RADIX SHORTEST_TAPE"),
         **_constants(stiffness, "EVIDENCE TIMES_SPENT"),
         "STEPS_LEFT": variant.steps_left,
-        **_constants(control, "BRIEF NOISY SAMPLES DUE RESTED"),
+        **_constants(control, "BRIEF NOISY ROUNDINGS PATIENCE SHORTER SAMPLES DUE RESTED"),
         **_constants(instants, "PENDING HALTS NEEDS_SLOT UNDEFINED"),
     }
     reals = {

@@ -9,11 +9,12 @@ constexpr int FIRST_SIZED = FOLLOWS ? 0 : DC, SIZED = D - FIRST_SIZED;
 
 struct Sizes {
   V peak[SIZED + 1];
-  I noisy;
+  I noisy, blurred, age;
 
   FN void reset(M fresh) {
     STATES(i, SIZED) peak[i] = keep(no(fresh), peak[i]);
-    noisy = select(fresh, all_int(0), noisy);
+    noisy = select(fresh, all_int(0), noisy), blurred = select(fresh, all_int(0), blurred);
+    age = select(fresh, all_int(0), age);
   }
 
   FN void note(const V* y) { STATES(i, SIZED) peak[i] = at_least(peak[i], m_abs(y[FIRST_SIZED + i])); }
@@ -30,6 +31,9 @@ struct Sizes {
     }
     return (D > DC ? at_least(summed(sums[0]), summed(sums[1])) : summed(sums[0])) * (real(1) / NS);
   }
+
+  // Whether the next step is the short one that tests for noise.
+  FN M tests_next() const { return FOLLOWS ? age >= PATIENCE : M{}; }
 
   // The squared error of a step from `s`, in tolerances. `span` is the whole solve's.
   FN V judge(const Tolerances& t, const V* y, const Step& step, M active, V s, V h, V horizon, V span, V* scale) {
@@ -54,10 +58,15 @@ struct Sizes {
     if (!SIZED) return error;
     const V size = m_abs(h), brief = BRIEF * EPS * at_least(s, EPS * span);
     const M hard = active & no(error <= 1), crawls = active & (size < at_least(CRAWL * span, 4 * brief));
-    if (!any(hard | crawls)) return error;
+    if (FOLLOWS) age += ones(active);
+    const M listens = active & (age >= PATIENCE), tests = active & (age > PATIENCE);
+    if (!any(hard | crawls | listens)) return error;
 
     const V ahead = at_most(all(AHEAD), real(0.01) * (D > DC ? t.tangent_rtol : t.rtol)) * rough_ratio(horizon, size);
-    M rough = {};
+    M rough = {}, blurs = {}, hums = {};
+    V rounding = all(real(0));
+    if (FOLLOWS) STATES(d, DC) rounding = at_least(rounding, m_abs(y[d]));
+    rounding = ROUNDINGS * EPS * highest(rounding);
     STATES(i, SIZED) {
       const int d = FIRST_SIZED + i;
       const V change = m_abs(step.y1[d] - y[d]), miss = m_abs(step.error[d]);
@@ -73,6 +82,13 @@ struct Sizes {
       }
       extra = select(size <= brief, most, at_most(extra, most));
       scale[d] += keep(hard & (extra == extra), extra);
+      if (d < DC) {
+        const V least = keep((hard | listens) & (blurred >= NOISY), rounding);
+        blurs |= (miss > scale[d]) & (miss < rounding) & (miss > real(0.01) * peak[i]);
+        scale[d] = at_least(scale[d], at_most(least, all(UNIT_ATOL))), peak[i] = at_least(peak[i], least * (1 / UNIT_ATOL));
+        hums |= (scale[d] < rounding) & (miss > at_most(100 * t.rtol, all(real(0.01))) * change) & (size > brief) &
+                (miss > select(tests, all(real(0.05 / SHORTER)), all(real(0.05))) * scale[d]);
+      }
       const M noise = crawls & (miss > real(0.01) * change);
       const M binds = noise & (miss <= scale[d]) & ((miss > real(0.01) * scale[d]) | (size <= brief));
       const V total = at_most(miss * rough_ratio(span, size), most);
@@ -82,6 +98,11 @@ struct Sizes {
     }
     rough = anywhere(rough);
     noisy = select(rough & (noisy >= NOISY), all_int(0), noisy + ones(rough));
+    if (FOLLOWS) {
+      hums = anywhere(hums);
+      blurred = select(tests & hums, all_int(NOISY), blurred + ones(hard & anywhere(blurs)));
+      age = select(tests | (listens & no(hums)), all_int(0), age);
+    }
     V misses[D];
     STATES(d, D) misses[d] = d < DC ? step.error[d] : keep(size > brief, step.error[d]);
     return select(hard, norm(misses, scale, y), error);

@@ -245,17 +245,17 @@ struct Stepper : Progress {
     V size = all(real(1)), rate = all(real(0)), bend = rate, probe = rate, trial = rate;
     STATES(d, D) point[d] = y[d];
     // A state that starts at zero would show a time scale of nothing, and waste steps. So each is
-    // taken to be as many times its `atol` as the largest is.
-    V largest = rate;
-    STATES(d, DC) largest = at_least(largest, rough_ratio(m_abs(y[d]), atol[d]));
-    largest = at_most(highest(largest), all(1 / EPS / EPS));
+    // taken to be as many times its `atol` as the largest is. A wave's node starts at a rounding error.
+    V largest = rate, rounding = rate;
+    STATES(d, DC) largest = at_least(largest, rough_ratio(m_abs(y[d]), atol[d])), rounding = at_least(rounding, m_abs(y[d]));
+    largest = at_most(highest(largest), all(1 / EPS / EPS)), rounding = EPS * highest(rounding);
     // One loop serves both slopes, since each call of the model is a copy of it.
     NO_UNROLL for (int i = 0; i < 2; ++i) {
       rhs(w, sign * trial, point, f[1], memo);
       if (i == 1) break;
       STATES(d, D) f[0][d] = f[1][d];
       STATES(d, DC) {
-        scale[d] = m_fma(rtol, at_least(m_abs(y[d]), largest * atol[d]), atol[d]);
+        scale[d] = m_fma(rtol, at_least(m_abs(y[d]), largest * atol[d]), FOLLOWS ? atol[d] + rounding : atol[d]);
         size = at_least(size, rough_ratio(m_abs(y[d]), scale[d]));
         rate = at_least(rate, rough_ratio(m_abs(f[0][d]), scale[d]));
         gather(probe, f[0][d], all(real(0)));
@@ -336,6 +336,7 @@ struct Stepper : Progress {
       accepted &= error <= 1;
       adapt(select(finite, error, all(INFINITE)), size, trying, accepted, lands);
       stuck = no(h > m_fma(s, all(2 * EPS), all(TINY)));
+      if (FOLLOWS) h = select(trying & sizes.tests_next() & (h > SHORTER * BRIEF * EPS * to), h * real(1.0 / SHORTER), h);
     }
     attempts += ones(trying);
 

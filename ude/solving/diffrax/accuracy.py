@@ -22,6 +22,8 @@ class Tolerances(NamedTuple):
 class Sizes(NamedTuple):
     peak: Float[Array, "r d"]
     noisy: Array
+    blurred: Array
+    age: Array
 
 
 class TrialStep(NamedTuple):
@@ -84,15 +86,46 @@ def judge(
     extra += jnp.where(steady, given.rtol * jnp.abs(trial.end) * gain, 0)
     extra = jnp.where(trial.size <= brief, most, jnp.minimum(extra, most))
     scale += jnp.where(sized & (error > 1) & ~jnp.isnan(extra), extra, 0)
+    sizes = sizes._replace(peak=peak)
+    if given.follows:
+        scale, sizes = _blur(sizes, trial, scale, given.rtol, error > 1, trial.size > brief)
+    peak, unit = sizes.peak, control.default_tolerances(peak.dtype)[1]
 
     crawls = trial.size < jnp.maximum(control.CRAWL * span, 4 * brief)
     binds = sized & crawls & (miss > 0.01 * change) & (miss <= scale)
     binds &= (miss > 0.01 * scale) | (trial.size <= brief)
-    unit = control.default_tolerances(peak.dtype)[1]
     raised = jnp.minimum(miss * span / trial.size, most)
     raised /= jnp.where(is_state, unit, given.tangent_rtol)
     proven = binds & (sizes.noisy >= control.NOISY)
     peak = jnp.where(proven & jnp.isfinite(raised), jnp.maximum(peak, raised), peak)
     noisy = jnp.where(proven.any(), 0, sizes.noisy + binds.any())
     counted = jnp.where(is_state | (trial.size > brief), trial.error, 0)
-    return jnp.where(error > 1, _norm(counted, scale, trial), error), scale, Sizes(peak, noisy)
+    error = jnp.where(error > 1, _norm(counted, scale, trial), error)
+    return error, scale, sizes._replace(peak=peak, noisy=noisy)
+
+
+def _blur(
+    sizes: Sizes, trial: TrialStep, scales: Array, rtol: Array, hard: Array, long: Array
+) -> tuple[Array, Sizes]:
+    """Looks for the noise of a field, and raises the states' tolerances above it."""
+    scale, peak, miss, age = scales[0], sizes.peak[0], jnp.abs(trial.error[0]), sizes.age + 1
+    listens, tests = age >= control.PATIENCE, age > control.PATIENCE
+    rounding = control.ROUNDINGS * jnp.finfo(peak.dtype).eps * jnp.max(jnp.abs(trial.start[0]))
+    bursts = hard & jnp.any((miss > scale) & (miss < rounding) & (miss > 0.01 * peak))
+    least = jnp.where((hard | listens) & (sizes.blurred >= control.NOISY), rounding, 0)
+    unit = control.default_tolerances(peak.dtype)[1]
+    scale, peak = jnp.maximum(scale, jnp.minimum(least, unit)), jnp.maximum(peak, least / unit)
+    binds = (scale < rounding) & (jnp.where(tests, control.SHORTER * miss, miss) > 0.05 * scale)
+    change = jnp.abs(trial.end - trial.start)[0]
+    hums = long & jnp.any(binds & (miss > jnp.minimum(100 * rtol, 0.01) * change))
+    return scales.at[0].set(scale), sizes._replace(
+        peak=sizes.peak.at[0].set(peak),
+        blurred=jnp.where(tests & hums, control.NOISY, sizes.blurred + bursts),
+        age=jnp.where(tests | (listens & ~hums), 0, age),
+    )
+
+
+def shortened(sizes: Sizes, step: Array, time: Array) -> Array:
+    """The next step's size, if error control asks for `step`."""
+    roomy = step > control.SHORTER * control.BRIEF * jnp.finfo(step.dtype).eps * time
+    return jnp.where(roomy & (sizes.age >= control.PATIENCE), step / control.SHORTER, step)

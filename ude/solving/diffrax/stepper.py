@@ -186,7 +186,9 @@ class Stepper:
             base=zero,
             taken=zero,
             cut=zero + jnp.inf,
-            sizes=accuracy.Sizes(jnp.zeros((1 + bool(tangent), len(now.y)), zero.dtype), none),
+            sizes=accuracy.Sizes(
+                jnp.zeros((1 + bool(tangent), len(now.y)), zero.dtype), *[none] * 3
+            ),
             evidence=none,
             crossed=none,
             modes=modes,
@@ -308,7 +310,8 @@ class Stepper:
         step = jnp.where(kept, size, jnp.minimum(size, at.step)) * factor
         # A step that was cut short to land says little about the next one.
         step = jnp.where(kept & lands, jnp.maximum(step, at.step), step)
-        return kept, scale, at._replace(step=step, sizes=where(fit, sizes, at.sizes))
+        sizes = where(fit, sizes, at.sizes)
+        return kept, scale, at._replace(step=accuracy.shortened(sizes, step, t1), sizes=sizes)
 
     def _watch(self, at: StepperState, k: Array, scale: Array, size: Array) -> StepperState:
         steps = stiffness.steps_left(len(at.now.y))
