@@ -16,8 +16,9 @@ def test_tsit5_matches_diffrax():
     np.testing.assert_allclose(tables["ERROR"], theirs.b_error, rtol=1e-14)
 
 
-def test_tsit5_interpolant_is_exact_for_quartics_and_meets_the_step():
-    tables = tableau("tsit5").tables
+@pytest.mark.parametrize("name", ["tsit5", "dopri5"])
+def test_the_interpolant_is_exact_for_quartics_and_meets_the_step(name):
+    tables = tableau(name).tables
     for power in range(4):
         integrals = tables["DENSE"] @ tables["NODES"] ** power
         np.testing.assert_allclose(integrals, np.eye(4)[power] / (power + 1), atol=1e-13)
@@ -40,3 +41,48 @@ def test_a_butcher_tableau_is_all_that_a_method_needs(engine, monkeypatch):
         assert (value, slope) == pytest.approx((1 + np.exp(-2), -np.exp(-2)), 1e-5)
         coarse, fine = (abs(end(2.0, dt=dt) - 1 - np.exp(-2)) for dt in (0.02, 0.01))
     assert coarse / fine == pytest.approx(8, 0.1)
+
+
+def decay(t, y, k):
+    return -k * y**2 * jnp.cos(t)
+
+
+@pytest.mark.slow("diffrax-")
+@pytest.mark.promise("diffrax-rodas5p", "diffrax-bosh3")
+@pytest.mark.parametrize(
+    ("method", "order"),
+    [
+        ("euler", 1),
+        (diffrax.Heun(), 2),
+        ("bosh3", 3),
+        ("rk4", 4),
+        (diffrax.Dopri5(), 5),
+        ("rodas5p", 5),
+    ],
+)
+def test_a_method_has_its_order_between_the_steps_too(engine, method, order, x64):
+    def errors(dt):
+        def end(k):
+            ts = [0, 1 + dt / 3, 2] if order in (2, 3) else [0, 1, 2]
+            return ude.solve(decay, 1.0, ts, k, method=method, dt=dt, engine=engine).ys[1], ts[1]
+
+        (value, time), slope = jax.value_and_grad(end, has_aux=True)(0.7)
+        exact = 1 / (1 + 0.7 * np.sin(time))
+        return abs(value - exact) + abs(slope + np.sin(time) * exact**2)
+
+    assert np.log2(errors(1 / 32) / errors(1 / 64)) == pytest.approx(order, abs=0.5)
+
+
+def test_what_a_method_lacks_is_said(x64):
+    with pytest.raises(ude.InputError, match="rk4 has no error estimate"):
+        ude.solve(decay, 1.0, [0, 1], 0.7, method="rk4")
+    with pytest.raises(ude.InputError, match="one term for the positions and one for the momenta"):
+        ude.solve(decay, 1.0, [0, 1], 0.7, method=diffrax.SemiImplicitEuler(), dt=0.1)
+    with pytest.raises(ude.InputError, match="a drift and a noise term"):
+        ude.solve(decay, 1.0, [0, 1], 0.7, method=diffrax.ShARK(), dt=0.1)
+
+
+@pytest.mark.promise
+def test_an_implicit_explicit_method_runs(x64):
+    sol = ude.solve(decay, 1.0, [0, 1], 0.7, method=diffrax.KenCarp4())
+    assert sol.ys[1] == pytest.approx(1 / (1 + 0.7 * np.sin(1)), 1e-5)

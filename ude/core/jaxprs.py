@@ -1,8 +1,10 @@
 """Small questions about jaxprs."""
 
+import itertools
+import linecache
 import math
 import sysconfig
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +29,26 @@ def live_equations(eqns: Sequence[Any], outvars: Sequence[Any]) -> list[Any]:
     return live[::-1]
 
 
+def reached(jaxpr: Any, sources: Iterable[Any]) -> set[Any]:
+    """The sources, and all variables that are computed from them."""
+    found = set(sources)
+    for eqn in jaxpr.eqns:
+        if any(isinstance(v, core.Var) and v in found for v in eqn.invars):
+            found.update(eqn.outvars)
+    return found
+
+
+def narrowed(closed: Any, outvars: Sequence[Any], among: Sequence[Any]) -> tuple[Any, list[int]]:
+    """The part of a jaxpr that gives `outvars`, and which of the variables `among` it takes."""
+    jaxpr = closed.jaxpr
+    eqns = live_equations([eqn for eqn in jaxpr.eqns if not eqn.effects], outvars)
+    read = {v for v in (*outvars, *(v for e in eqns for v in e.invars)) if isinstance(v, core.Var)}
+    used = [i for i, var in enumerate(among) if var in read]
+    info = jaxpr.debug_info.with_unknown_names()
+    part = core.Jaxpr(jaxpr.constvars, [among[i] for i in used], outvars, eqns, debug_info=info)
+    return core.ClosedJaxpr(part, closed.consts), used
+
+
 def all_equations(jaxpr: Any) -> Iterator[Any]:
     """Every equation, nested ones included."""
     for eqn in getattr(jaxpr, "jaxpr", jaxpr).eqns:
@@ -41,14 +63,30 @@ def intermediate_size(jaxpr: Any) -> int:
     return sum(math.prod(getattr(aval, "shape", ())) for aval in outputs)
 
 
-def user_line(eqn: Any) -> str | None:
-    """The innermost line outside installed libraries that led to an equation."""
+def _user_frame(eqn: Any) -> tuple[Any, tuple] | None:
+    """The innermost code outside installed libraries that led to an equation, and where in it."""
     traceback = eqn.source_info.traceback
-    for frame in traceback.frames if traceback else ():
-        name = frame.file_name
+    for code, offset in zip(*traceback.raw_frames(), strict=True) if traceback else ():
+        name = code.co_filename
         if not name.startswith((*_LIBRARIES, "<frozen")) and "site-packages" not in name:
-            return f"{name}, line {frame.line_num}"
+            return code, next(itertools.islice(code.co_positions(), offset // 2, None))
     return None
+
+
+def user_line(eqn: Any) -> str | None:
+    frame = _user_frame(eqn)
+    return frame and f"{frame[0].co_filename}, line {frame[1][0]}"
+
+
+def user_call(eqn: Any) -> str:
+    """The text of the call on that line, if its source can be read."""
+    if (frame := _user_frame(eqn)) is None:
+        return ""
+    code, (line, last_line, start, end) = frame
+    text = linecache.getline(code.co_filename, line).encode()[
+        start : end if line == last_line else None
+    ]
+    return text.decode(errors="replace").strip()[:80]
 
 
 def library_function(eqn: Any) -> str | None:

@@ -1,4 +1,4 @@
-"""The named methods, by their coefficients. An explicit one in `METHODS` runs on both engines."""
+"""The methods by their coefficients, from which both engines step them."""
 
 import functools
 import math
@@ -16,6 +16,10 @@ class Tableau(NamedTuple):
     tables: dict[str, np.ndarray]
     interpolates: bool = False
     """Whether `DENSE` is as accurate as the steps. If not, it only says where to end one."""
+
+    @property
+    def is_adaptive(self) -> bool:
+        return self.family == "rosenbrock" or bool(self.tables["ERROR"].any())
 
 
 def _lower(rows: list[list[float]]) -> np.ndarray:
@@ -54,13 +58,13 @@ def _tsit5() -> Tableau:
 
 
 def explicit(rows: Any, weights: Any, error: Any, order: int) -> Tableau:
-    """A Runge-Kutta pair from its Butcher tableau. With Hermite's cubic, it lands on save times.
+    """A Runge-Kutta pair from its Butcher tableau. Above order 3, it lands on save times.
 
     `rows` lie below the diagonal, and `error` is `weights` less those of the lower order. Unless
     the last stage is at the step's end already, one is added there, for the next step to reuse.
     """
     rows = [list(row) for row in rows]
-    if not np.array_equal([*rows[-1], 0], weights):
+    if not (rows and np.array_equal([*rows[-1], 0], weights)):
         rows, error = [*rows, list(weights)], [*error, 0]
     a = _lower(rows)
     first, *_, last = np.eye(len(a))
@@ -68,15 +72,56 @@ def explicit(rows: Any, weights: Any, error: Any, order: int) -> Tableau:
     nodes = np.array([math.fsum(row) for row in a[:-1]] + [1.0])
     nodes = np.where(np.abs(nodes - 1) < 1e-12, 1.0, nodes)
     tables = {"A": a, "NODES": nodes, "ERROR": np.array(error, float), "DENSE": hermite}
-    return Tableau("explicit", order, tables)
+    return Tableau("explicit", order, tables, order <= 3 and any(error))
+
+
+def _euler() -> Tableau:
+    return explicit([], [1], [0], 1)
+
+
+def _rk4() -> Tableau:
+    return explicit([[1 / 2], [0, 1 / 2], [0, 0, 1]], [1 / 6, 1 / 3, 1 / 3, 1 / 6], [0] * 4, 4)
+
+
+def _bosh3() -> Tableau:
+    """Bogacki and Shampine (1989)."""
+    weights = [2 / 9, 1 / 3, 4 / 9, 0]
+    error = np.subtract(weights, [7 / 24, 1 / 4, 1 / 3, 1 / 8])
+    return explicit([[1 / 2], [0, 3 / 4], weights[:3]], weights, error, 3)
+
+
+def _dopri5() -> Tableau:
+    """Dormand and Prince (1980), with the quartic through Shampine's midpoint (1986)."""
+    weights = [35 / 384, 0, 500 / 1113, 125 / 192, -2187 / 6784, 11 / 84, 0]
+    rows = [
+        [1 / 5],
+        [3 / 40, 9 / 40],
+        [44 / 45, -56 / 15, 32 / 9],
+        [19372 / 6561, -25360 / 2187, 64448 / 6561, -212 / 729],
+        [9017 / 3168, -355 / 33, 46732 / 5247, 49 / 176, -5103 / 18656],
+        weights[:6],
+    ]
+    lower = [5179 / 57600, 0, 7571 / 16695, 393 / 640, -92097 / 339200, 187 / 2100, 1 / 40]
+    middle = np.array([
+        6025192743 / 30085553152, 0, 51252292925 / 65400821598, -2691868925 / 45128329728,
+        187940372067 / 1594534317056, -1776094331 / 19743644256, 11237099 / 235043384,
+    ]) / 2  # fmt: skip
+    tables = explicit(rows, weights, np.subtract(weights, lower), 5).tables
+    cubic = np.vstack([tables["DENSE"], np.zeros(7)])
+    bump = np.outer([0, 16, -32, 16], middle - 0.5 ** np.arange(1, 5) @ cubic)
+    return Tableau("explicit", 5, tables | {"DENSE": cubic + bump}, True)
+
+
+def _chord() -> Tableau:
+    """Euler's step as a straight line, for rates that are those of a whole step."""
+    return Tableau("explicit", 1, _euler().tables | {"DENSE": np.array([[1.0, 0.0]])}, True)
 
 
 def _dopri8() -> Tableau:
     """Prince and Dormand (1981)."""
     from diffrax import Dopri8
 
-    source = Dopri8.tableau
-    return explicit(source.a_lower, source.b_sol, source.b_error, 8)
+    return tableau(Dopri8())
 
 
 def _rodas5p() -> Tableau:
@@ -123,9 +168,33 @@ def _rodas5p() -> Tableau:
     return Tableau("rosenbrock", 5, {name: np.array(x, float) for name, x in tables.items()})
 
 
-METHODS = {"tsit5": _tsit5, "dopri8": _dopri8, "rodas5p": _rodas5p}
+METHODS = {
+    "tsit5": _tsit5,
+    "dopri5": _dopri5,
+    "dopri8": _dopri8,
+    "bosh3": _bosh3,
+    "rk4": _rk4,
+    "euler": _euler,
+    "rodas5p": _rodas5p,
+}
+CHORD = "chord"
+"""The method of a solve with noise, which a user does not name."""
+
+
+def has_tableau(method: Any) -> bool:
+    """Of a name, or of a diffrax solver."""
+    if isinstance(method, str):
+        return method in METHODS or method == CHORD
+    from diffrax import AbstractERK
+
+    return isinstance(method, AbstractERK) and type(method).step == AbstractERK.step
 
 
 @functools.cache
-def tableau(name: str) -> Tableau:
-    return METHODS[name]()
+def tableau(method: Any) -> Tableau:
+    if isinstance(method, str):
+        return _chord() if method == CHORD else METHODS[method]()
+    from diffrax import ODETerm
+
+    source, order = method.tableau, method.error_order(ODETerm(lambda t, y, _: y))
+    return explicit(source.a_lower, source.b_sol, source.b_error, order)

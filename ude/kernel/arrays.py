@@ -8,6 +8,7 @@ along which its operands are whole vectors, and builds one wide node for it, not
 import functools
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,6 +17,8 @@ from ude.kernel.graph import Graph, Node
 Cells = np.ndarray
 WIDE = 8
 """The shortest axis that is kept as a loop."""
+LAZY = ("buffer", "outer", "scattered")
+"""Nodes that stand for a whole array, which is never computed as one vector."""
 _BITS = 32
 _ELEMENT = (1 << _BITS) - 1
 
@@ -25,12 +28,21 @@ def parts_of(cells: Cells) -> tuple[np.ndarray, np.ndarray]:
     return cells >> _BITS, cells & _ELEMENT
 
 
+class Spike(NamedTuple):
+    """A value that is added to an array at `places[index]`, unless that is -1."""
+
+    index: Node
+    value: Node
+    places: np.ndarray
+
+
 class Arrays:
     most_products = 100_000
     """In a convolution: far more than a kernel takes, but quick to refuse."""
 
     def __init__(self, graph: Graph, dtype: np.dtype) -> None:
         self.graph, self.dtype = graph, dtype
+        self._scattered: list[tuple[Cells, list[Spike]]] = []
 
     def cells(self, node: Node, length: int | None = None) -> Cells:
         """A scalar node's cell, or `length` cells of any node."""
@@ -77,7 +89,40 @@ class Arrays:
             pairs = zip(node.args[::2], node.args[1::2], strict=True)
             terms = [graph.op("mul", graph.pick(u, i), graph.pick(v, j)) for u, v in pairs]
             return functools.reduce(functools.partial(graph.op, "add"), terms)
+        if node.op == "scattered":
+            dense, spikes = self._scattered[node.data]
+            total = self.scalar(dense[element])
+            for index, value, places in spikes:
+                for at in np.flatnonzero(places == element).tolist():
+                    total = graph.op(
+                        "add", total, graph.op("select", graph.op("eq", index, at), value, 0)
+                    )
+            return total
         return node if node.width == 1 else graph.pick(node, element)
+
+    def look_up(self, source: str | tuple, offset: int, count: int, index: Node) -> Node:
+        """`source` names a buffer, or holds constants as `const` nodes do."""
+        return self.graph.node("look_up", index, data=(source, offset, count))
+
+    def scattered(self, array: Cells, spikes: list[Spike]) -> Cells:
+        """The array with these added. Their places count through it in order."""
+        dense, earlier = self.spikes_of(array)
+        self._scattered.append((dense.ravel(), [*earlier, *spikes]))
+        node = self.graph.node("scattered", width=array.size, data=len(self._scattered) - 1)
+        return self.cells(node, array.size).reshape(array.shape)
+
+    def spikes_of(self, array: Cells) -> tuple[Cells, list[Spike]]:
+        """The rest of an array, and the spikes in it."""
+        dense, found, (owners, elements) = array.flatten(), [], parts_of(array.ravel())
+        for node in (self.graph.nodes[i] for i in (np.unique(owners) if self._scattered else ())):
+            here = (
+                np.flatnonzero(owners == node.index) if node.op == "scattered" else np.zeros(0, int)
+            )
+            if 0 < len(here) == len(np.unique(elements[here])):
+                (rest, spikes), moved = self._scattered[node.data], np.full(node.width + 1, -1)
+                dense[here], moved[elements[here]] = rest[elements[here]], here
+                found += [spike._replace(places=moved[spike.places]) for spike in spikes]
+        return dense.reshape(array.shape), [x for x in found if x.places.max() >= 0]
 
     def _whole(self, row: Cells) -> Node | None:
         """The one node that a row of cells is, if there is one. A scalar stands for its copies."""
@@ -86,7 +131,7 @@ class Arrays:
             return None
         if stride == 0:
             return self.scalar(row[0])
-        if self.owner(row[-1]) is not node:
+        if self.owner(row[-1]) is not node or node.op == "scattered":
             return None
         if node.op == "buffer":
             return self.graph.node("load", width=len(row), data=(node.data, element, stride))
@@ -135,7 +180,7 @@ class Arrays:
             for owner in owners[counts >= WIDE]:
                 node, places = self.graph.nodes[owner], np.flatnonzero(row >> _BITS == owner)
                 places = places[np.argsort(row[places])]
-                computed = node.op not in ("buffer", "outer") and node.width == len(places)
+                computed = node.op not in LAZY and node.width == len(places)
                 if computed and free[places].all() and self._whole(row[places]) is node:
                     vectors.append(places)
                     free[places] = False
@@ -167,7 +212,13 @@ class Arrays:
         return self.map(functools.partial(self.graph.op, op), *arrays)
 
     def add(self, a: Cells, b: Cells) -> Cells:
-        """Like `op`, but outer products stay whole."""
+        """Like `op`, but outer products stay whole, and spikes apart."""
+        (rest, spikes), (other, more) = self.spikes_of(a), self.spikes_of(b)
+        if (spikes or more) and a.shape == b.shape:
+            zero = self.cells(self.graph.const(0))
+            total, both = np.where(rest == zero, other, rest), (rest != zero) & (other != zero)
+            total[both] = self.op("add", rest[both], other[both])
+            return self.scattered(total, [*spikes, *more])
         left, right = self.outer_terms(a), self.outer_terms(b)
         if left and right and a.shape == b.shape:
             return self._outer(*left, *right)

@@ -6,7 +6,7 @@ Only numbers reach the text: no name from a user's model does.
 import functools
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -45,6 +45,18 @@ def signature(name: str) -> str:
     return _SIGNATURES["_vjp" * name.endswith("_vjp")].format(array=array)
 
 
+def looking_up(node: Node, table: Callable[[tuple], str]) -> str:
+    """With `{}` for the offset, the count and the index. `table` names an array of constants."""
+    if (source := node.data[0]) == "own":
+        return "look_up(w, {}, {}, {})"
+    return f"look_up({'w.matrices' if source == 'shared' else table(source)} + {{}}, {{}}, {{}})"
+
+
+def adding_at(node: Node) -> str:
+    """The same, and then for the value."""
+    return f"add_at_{node.data[0]}(a, live, {{}}, {{}}, {{}}, {{}})"
+
+
 def array_sizes(program: Program, stack: int, memo: str = "0") -> str:
     guards, slots = program.guards.size, program.hybrid.slots
     sizes = f"constexpr int GUARDS = {guards}, HELD = {3 if slots else 1} * GUARDS + {slots};"
@@ -81,14 +93,15 @@ class Emitter:
                 self.memo_size = " + ".join(f"{n} * PER({width})" for width, n in widths.items())
             self.stack += sum(node.width for node in kept)
 
-    def text(self) -> str:
+    def texts(self) -> tuple[str, str]:
+        """What comes before model.h, and after it."""
         functions = [self._function(*item) for item in self.program.functions.items()]
         sizes = array_sizes(self.program, self.stack, self.memo_size)
         tables = [text.replace("@", name) for text, name in self.tables.items()]
-        return "\n".join([sizes, *tables, *self._weights(), *self._sums(), *functions])
+        return sizes, "\n".join([*tables, *self._weights(), *self._sums(), *functions])
 
     def _weights(self) -> list[str]:
-        members, fill = [], {"shared": ["    matrices = from;"], "own": []}
+        members, fill = [], {"shared": ["    matrices = from;"], "own": ["    owned[l] = from;"]}
         for node, name in self.loads.items():
             buffer, offset, stride = node.data
             kind, lane = ("Weight", "") if buffer == "shared" else ("V", ", l")
@@ -100,10 +113,7 @@ class Emitter:
                 members.append(f"  {kind} {inverse};")
                 fill[buffer].append(f"    {inverse} = 1 / {name}[0];")
         return [
-            "struct Weights {",
-            "  const real* matrices;",
-            "  real* scratch;",
-            "  V row[ROW + 1], held[HELD + 1];",
+            "struct Weights : Context {",
             *members,
             "  FN void load_shared(const real* from) {",
             *fill["shared"],
@@ -137,8 +147,7 @@ class Emitter:
                 line = f"flush<{shape}>({name}{lane}, to + {slot.offset});"
             flush[slot.buffer].append(f"    {line}")
         return [
-            "struct Sums {",
-            "  V row[ROW + 1];",
+            "struct Sums : Totals {",
             *members,
             "  FN void clear(const Weights& w) {",
             "    zero<ROW + 1>(row);",
@@ -172,8 +181,10 @@ class Emitter:
 
     def _function(self, name: str, function: Function) -> str:
         backward = name.endswith("_vjp")
-        writer = _Writer(self, function, self.memo if name == "rhs_vjp" else {}, backward)
+        given = self.memo if name == "rhs_vjp" else {}
+        writer = _Writer(self, needed(_roots(function), given), given, backward)
         lines = writer.lines(self.memo if name == "rhs" else {})
+        lines += [f"out[{i}] = {writer.value(node)};" for i, node in enumerate(function.outputs)]
         self.stack += sum(node.width for node in writer.arrays)
         # A copy of the model in each stage is slow to compile, which only a long sweep repays.
         sweeps = name == "rhs" and self.target.paired and self.program.variant.fold
@@ -192,6 +203,9 @@ class Emitter:
         """The name of an array of constants."""
         text = f"TABLE {kind} @[] = {{{', '.join(items)}}};"
         return self.tables.setdefault(text, f"T{len(self.tables)}")
+
+    def constants(self, values: tuple[str, ...]) -> str:
+        return self.table("real", (literal(float.fromhex(x)) for x in values))
 
     def defers(self, slot: Accumulator) -> bool:
         """Whether its outer products are added in batches; see `Pending` in wide_cpu.h."""
@@ -214,18 +228,21 @@ def _roots(function: Function) -> list[Node]:
 
 
 class _Writer:
-    """Writes the body of one function."""
+    """Writes the body of one function, or of a `while_loop` in it."""
 
     def __init__(
-        self, emitter: Emitter, function: Function, given: dict[Node, str], backward: bool
+        self,
+        emitter: Emitter,
+        nodes: Iterable[Node],
+        given: dict[Node, str],
+        backward: bool,
+        outer: "_Writer | None" = None,
     ) -> None:
-        self.emitter, self.function, self.given, target = emitter, function, given, emitter.target
-        self.nodes = [
-            node
-            for node in needed(_roots(function), given)
-            if node not in given and node.op not in GIVEN
-        ]
-        self.names = {node: f"v{i}" for i, node in enumerate(self.nodes)}
+        """`outer` writes the function around a loop, and has all the other nodes."""
+        self.emitter, self.given, self.backward, target = emitter, given, backward, emitter.target
+        self.nodes = [node for node in nodes if node not in given and node.op not in GIVEN]
+        self.prefix = f"{outer.prefix}v" if outer else "v"
+        self.names = {node: f"{self.prefix}{i}" for i, node in enumerate(self.nodes)}
         self.blocks = blocks(self.nodes, short_chains=not (target.cuda or target.on_grid))
         home = {node: i for i, block in enumerate(self.blocks) for node in block.nodes}
         self.arrays = {node for node in self.nodes if node.op in ("pack", "matvec", "gather")} | {
@@ -234,6 +251,8 @@ class _Writer:
             for arg in node.args
             if arg.width > 1 and home.get(arg, home[node]) != home[node]
         }
+        if outer:
+            self.names, self.arrays = outer.names | self.names, outer.arrays | self.arrays
         self.written: list[str] = []
         self.exchange = Exchange(target, self.written, self._array, self._matrix, backward)
 
@@ -248,10 +267,9 @@ class _Writer:
                     exchange.finish()
                 lines += self._statement(node, memo)
             exchange.finish()
-        outputs = enumerate(self.function.outputs)
-        return lines + [f"out[{i}] = {self._value(node)};" for i, node in outputs]
+        return lines
 
-    def _value(self, node: Node) -> str:
+    def value(self, node: Node) -> str:
         """A node's C expression. A vector is read at the loop's index."""
         index = "r" if node.width > 1 else "0"
         if node.op == "const":
@@ -284,7 +302,7 @@ class _Writer:
         if node.op == "name":
             return str(node.data)
         if node.op == "table":
-            return self.emitter.table("real", (literal(float.fromhex(x)) for x in node.data))
+            return self.emitter.constants(node.data)
         if node.op == "load":
             loads = self.emitter.loads
             return "w." + loads.setdefault(node, f"p{len(loads)}")
@@ -293,7 +311,7 @@ class _Writer:
     def _statement(self, node: Node, memo: dict[Node, str]) -> list[str]:
         name, data, args, target = self.names[node], node.data, node.args, self.emitter.target
         if node.op == "pack":
-            puts = (f"put_element<{i}>({name}, {self._value(x)});" for i, x in enumerate(args))
+            puts = (f"put_element<{i}>({name}, {self.value(x)});" for i, x in enumerate(args))
             return [f"V {name}[PER({node.width})] = {{}};", *puts]
         if node.op == "gather":
             return self._gather_by_threads(node) if target.cuda else self._gather(node)
@@ -319,9 +337,33 @@ class _Writer:
             if self.emitter.defers(data):
                 return [f"{sums}_pending.add({sums}, {vectors});"]
             return [f"add_outer<{args[0].width}, {args[1].width}>({sums}, {vectors});"]
+        if node.op == "loop":
+            return self._while(node)
         if node.op == "pick":
             return [f"const V {name} = element<{data}>({self._array(args[0])});"]
         return self._elementwise(node, memo)
+
+    def _while(self, node: Node) -> list[str]:
+        """Each lane keeps its values once its own test has failed."""
+        (carried, following, body), name = node.data, self.names[node]
+        self.exchange.forget()
+        self.names |= {x: f"{name}[{i}]" for i, x in enumerate(carried)}
+        inner = _Writer(self.emitter, body, self.given, self.backward, self)
+        *first, test = map(self.value, node.args[: len(following)])
+        turn = inner.lines({})
+        turn.append(f"const V next[] = {{{', '.join(map(inner.value, following))}}};")
+        each = f"UNROLL for (int i = 0; i < {len(carried)}; ++i) {name}[i] ="
+        self.emitter.stack += sum(x.width for x in inner.arrays)
+        return [
+            f"V {name}[] = {{{', '.join(first)}}};",
+            f"M {name}_on = w.busy & ({test} != 0);",
+            f"NO_UNROLL for (int turn = 0; turn < MOST_TURNS && any({name}_on); ++turn) {{",
+            *(f"  {line}" for line in turn),
+            f"  {each} select({name}_on, next[i], {name}[i]);",
+            f"  {name}_on &= next[{len(carried)}] != 0;",
+            "}",
+            f"{each} select({name}_on, all(NOT_A_NUMBER), {name}[i]);",
+        ]
 
     def _gather(self, node: Node) -> list[str]:
         (into, parts), size = node.data, f"PER({node.width})"
@@ -334,7 +376,7 @@ class _Writer:
                 text = " ".join(f"copy_run({given}, {run});" for run in texts)
             else:
                 text = f"copy_runs({given}, {self.emitter.table('Run', texts)}, {len(runs)});"
-            lines.append(text if whole else f"{{ const V x = {self._value(source)}; {text} }}")
+            lines.append(text if whole else f"{{ const V x = {self.value(source)}; {text} }}")
         return lines
 
     def _gather_by_threads(self, node: Node) -> list[str]:
@@ -354,7 +396,7 @@ class _Writer:
 
         for source, runs in zip(node.args, parts, strict=True):
             if source.width == 1:
-                self.written.append(take(runs, self._value(source)))
+                self.written.append(take(runs, self.value(source)))
             elif source.op == "table":
                 self.written.append(take(runs, self._array(source)))
             elif (pointer := self._in_memory(source)) and source.data[2] == 1:
@@ -367,8 +409,10 @@ class _Writer:
         return []
 
     def _elementwise(self, node: Node, memo: dict[Node, str]) -> list[str]:
-        operands = [self._value(arg) for arg in node.args]
+        operands = [self.value(arg) for arg in node.args]
         index = "r" if node.width > 1 else "0"
+        if node.op == "add_at":
+            return [f"{adding_at(node).format(*node.data[1:], *operands)};"]
         if node.op == "sum":
             terms = (f"within<{node.args[0].width}>(r, {x})" for x in operands)
             return [f"gather({self.names[node]}_sum, {', '.join(terms)});"]
@@ -382,9 +426,12 @@ class _Writer:
             return [f"gather({self.emitter.slot(node.data)}[0], {', '.join(terms)});"]
         if node.op == "add_to":
             return [f"gather({self.emitter.slot(node.data)}[{index}], {', '.join(operands)});"]
-        value = self._value(node)
+        value = self.value(node)
         kind = "" if node in self.arrays else "const M " if node.is_mask else "const V "
-        text = OPERATIONS[node.op].text
+        if node.op == "look_up":
+            text, operands = looking_up(node, self.emitter.constants), [*node.data[1:], *operands]
+        else:
+            text = f"{{0}}[{node.data}]" if node.op == "result" else OPERATIONS[node.op].text
         if node in self.emitter.rough_quotients:
             text, operands[1] = OPERATIONS["mul"].text, self.emitter.reciprocal(node.args[1])
         lines = [f"{kind}{value} = {text.format(*operands)};"]

@@ -69,7 +69,7 @@ class Exchange:
         if self.low + sum(padded(x.width) for x in new) + spare > self.high:
             self.finish()
             if self.low + sum(padded(x.width) for x in new) + spare > self.high:
-                self.posted, self.low, self.in_use = {}, 0, True
+                self.forget()
         for vector, key in given.items():
             if key not in self.posted:
                 self.lines += ["meet();"] * self.in_use
@@ -79,6 +79,11 @@ class Exchange:
                 self.low += padded(key.width)
         assert self.low + spare <= self.high, "target.py sizes the exchange"
         return [self.posted[given[x]] for x in vectors]
+
+    def forget(self) -> None:
+        """Frees the whole row, for new posts or for a loop."""
+        self.finish()
+        self.posted, self.low, self.in_use = {}, 0, True
 
     def finish(self) -> None:
         """Writes the statements that wait."""

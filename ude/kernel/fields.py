@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from ude.kernel.arrays import WIDE, Arrays, Cells, parts_of
+from ude.kernel.arrays import LAZY, WIDE, Arrays, Cells, parts_of
 from ude.kernel.graph import Graph, Node
 
 Run = tuple[int, int, int, int]
@@ -59,7 +59,7 @@ class FieldArrays(Arrays):
         for places in groups:
             node, taken = self.owner(int(row[places[0]])), elements[places]
             low, high = int(taken.min()), int(taken.max())
-            if node.op == "outer":
+            if node.op in ("outer", "scattered"):
                 yield from (
                     (self.scalar(int(row[i])), np.array([i]), np.zeros(1, int)) for i in places
                 )
@@ -79,7 +79,7 @@ class FieldArrays(Arrays):
                 along = (steps != 0) & (np.diff(owners, axis=axis) == 0)
                 if along.any() and 2 * np.count_nonzero(along) >= along.size:
                     first = np.unravel_index(along.argmax(), along.shape)
-                    if self.owner(int(array[first])).op not in ("buffer", "outer"):
+                    if self.owner(int(array[first])).op not in LAZY:
                         strides[axis] = abs(int(steps[first]))
         axes = sorted(strides, key=lambda axis: (-strides[axis], axis))
         return axes if math.prod(arrays[0].shape[axis] for axis in axes) >= WIDE else []

@@ -12,6 +12,10 @@ Besides the elementwise operations, where a scalar operand is broadcast, a node 
     sum           the sum of one vector, or of the product of two
     matvec        a matrix in a buffer, times a vector
     outer         a sum of outer products, only ever added to a gradient
+    scattered     an array with values added at computed places, likewise
+    look_up       the entry of a buffer or a table at a computed index
+    loop          a `while_loop`. `carried` is a value inside it, and `result` one after it
+    add_at        adds a value to a gradient, at a computed index
     add_to        adds a value, or the product of two, to a gradient
     outer_to      adds an outer product to a gradient
     put           stores a scalar or a vector
@@ -19,7 +23,7 @@ Besides the elementwise operations, where a scalar operand is broadcast, a node 
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -51,6 +55,16 @@ class Node:
 
     def __repr__(self) -> str:
         return f"<{self.op} {self.index}>"
+
+
+class Loop(NamedTuple):
+    """A `loop` node's operands are the first values, the first test, and all else that it reads."""
+
+    carried: tuple[Node, ...]
+    following: tuple[Node, ...]
+    """The next values, and then whether to go on."""
+    body: tuple[Node, ...]
+    """The nodes behind those that depend on what is carried."""
 
 
 class Graph:
@@ -96,7 +110,7 @@ class Graph:
         return self._simplify(op, *args) or self.node(op, *args, width=max(x.width for x in args))
 
     def _simplify(
-        self, op: str, a: Node, b: Node | None = None, c: Node | None = None
+        self, op: str, a: Node, b: Node | None = None, c: Node | None = None, *_: Node
     ) -> Node | None:
         if b is None:
             if op == "neg" and a.op == "neg":

@@ -1,76 +1,137 @@
-"""Indexing: resolved at compile time where the indices are known, else by a chain of selects."""
+"""Indexing. Known indices are resolved at compile time, and a computed one that has few choices by a
+chain of selects. Any other is a look-up in a table, whose gradient is added at that index."""
 
 import functools
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from ude.kernel.arrays import Arrays, Cells
-from ude.kernel.graph import Unsupported
+from ude.kernel.arrays import Arrays, Cells, Spike, parts_of
+from ude.kernel.graph import Node, Unsupported
 from ude.kernel.scalar_rules import select_n
 
-_LONGEST_CHOICE = 64
+LONGEST_CHOICE = 16
+
+Start = int | Node
+"""Of a window along one axis, within its bounds."""
 
 
-def _starts(a: Arrays, start: Cells, last: int) -> list[int]:
-    """The places at which a window may start, once its index is clamped."""
-    known = a.values(start)
-    if known is not None:
-        return [int(np.clip(known, 0, last))]
-    if last >= _LONGEST_CHOICE:
-        raise Unsupported(f"a computed index runs over more than {_LONGEST_CHOICE} entries")
-    return list(range(last + 1))
+def _clamped(a: Arrays, starts: Sequence[Cells], lasts: Sequence[int]) -> list[Start]:
+    def one(start: Node, last: int) -> Start:
+        if start.op == "const" or not last:
+            return last and int(np.clip(start.value, 0, last))
+        return a.graph.op("min", a.graph.op("max", start, 0), last)
+
+    return [one(a.scalar(int(x)), int(last)) for x, last in zip(starts, lasts, strict=True)]
 
 
-def _choose(a: Arrays, index: Cells, cases: list[Cells]) -> Cells:
-    if len(cases) == 1:
-        return cases[0]
-    index = a.op("max", index, a.constant(np.zeros(())))
-    return a.map(functools.partial(select_n, a.graph), index, *cases)
+def _choose(a: Arrays, index: Node, cases: list[Cells]) -> Cells:
+    return a.map(functools.partial(select_n, a.graph), a.cells(index), *cases)
 
 
-def dynamic_slice(a: Arrays, x: Cells, *starts: Cells, slice_sizes: tuple) -> Cells:
-    for axis, (start, size) in enumerate(zip(starts, slice_sizes, strict=True)):
-        places = _starts(a, start, x.shape[axis] - size)
-        x = _choose(a, start, [np.take(x, range(p, p + size), axis) for p in places])
+def _first_window(starts: Sequence[Start], sizes: Sequence[int]) -> tuple[slice, ...]:
+    firsts = (x if isinstance(x, int) else 0 for x in starts)
+    return (*(slice(x, x + size) for x, size in zip(firsts, sizes, strict=True)), ...)  # pyright: ignore[reportReturnType]
+
+
+def _choices(x: Cells, starts: Sequence[Start], sizes: Sequence[int]) -> dict[int, int]:
+    """For each axis with a computed start, how many places it has."""
+    return {k: x.shape[k] - sizes[k] + 1 for k, at in enumerate(starts) if isinstance(at, Node)}
+
+
+def _shift(
+    a: Arrays, places: np.ndarray, starts: Sequence[Start], choices: dict[int, int]
+) -> tuple[Node, int, int]:
+    """How far a window lies from the first in a regular array of places, as an index from 0.
+
+    Also gives the distance that index 0 stands for, and the number of indices.
+    """
+    steps = {k: int(np.diff(places, axis=k).flat[0]) for k in choices}
+    low, high = (sum(end(0, steps[k] * (n - 1)) for k, n in choices.items()) for end in (min, max))
+    index = a.graph.const(-low)
+    for k, step in steps.items():
+        index = a.graph.op("add", index, a.graph.op("mul", starts[k], step))
+    return index, low, high - low + 1
+
+
+def _read(a: Arrays, x: Cells, starts: Sequence[Start], sizes: Sequence[int]) -> Cells:
+    choices, first = _choices(x, starts, sizes), _first_window(starts, sizes)
+    if math.prod(choices.values()) > LONGEST_CHOICE and (table := _table(a, x, choices)):
+        source, places = table
+        index, low, count = _shift(a, places, starts, choices)
+        found = (a.look_up(source, int(at) + low, count, index) for at in places[first].flat)
+        return a.from_nodes([*found], (*sizes,))
+    x = x[tuple(slice(None) if k in choices else part for k, part in enumerate(first[:-1]))]
+    for axis, count in choices.items():
+        cases = [np.take(x, range(at, at + sizes[axis]), axis) for at in range(count)]
+        x = _choose(a, starts[axis], cases)  # pyright: ignore[reportArgumentType]
+    return np.asarray(x)
+
+
+def _table(a: Arrays, x: Cells, axes: dict[int, int]) -> tuple[str | tuple, np.ndarray] | None:
+    """The buffer or the constants that hold an array, and each entry's place there."""
+    first, (owners, elements) = a.owner(x.flat[0]), parts_of(x)
+    if first.op == "buffer" and np.all(owners == first.index):
+        regular = not any(np.ptp(np.diff(elements, axis=axis)) for axis in axes)
+        return (first.data, elements) if regular else None
+    if first.op == "const" and (values := a.values(x)) is not None:
+        return tuple(value.hex() for value in values.flat), np.arange(x.size).reshape(x.shape)
+    return None
+
+
+def _write(a: Arrays, x: Cells, update: Cells, starts: Sequence[Start], op: str | None) -> Cells:
+    """It may change `x` itself."""
+    choices, first = _choices(x, starts, update.shape), _first_window(starts, update.shape)
+    many = math.prod(choices.values()) > LONGEST_CHOICE
+    if many and (op == "add" or (op is None and np.all(x == a.cells(a.graph.const(0))))):
+        places = np.arange(x.size).reshape(x.shape)
+        index, _, count = _shift(a, places, starts, choices)
+        pairs = zip(places[first].flat, update.flat, strict=True)
+        return a.scattered(x, [Spike(index, a.scalar(v), at + np.arange(count)) for at, v in pairs])
+    if choices:
+        axis = min(choices)
+        known = ([*starts[:axis], at, *starts[axis + 1 :]] for at in range(choices[axis]))
+        return _choose(a, starts[axis], [_write(a, x.copy(), update, each, op) for each in known])  # pyright: ignore[reportArgumentType]
+    x[first] = a.op(op, x[first], update) if op else update
     return x
 
 
-def dynamic_update_slice(a: Arrays, x: Cells, update: Cells, *starts: Cells) -> Cells:
-    def place(window: tuple[slice, ...]) -> Cells:
-        axis = len(window)
-        if axis == x.ndim:
-            result = x.copy()
-            result[window] = update
-            return result
-        size = update.shape[axis]
-        places = _starts(a, starts[axis], x.shape[axis] - size)
-        return _choose(a, starts[axis], [place((*window, slice(p, p + size))) for p in places])
+def dynamic_slice(a: Arrays, x: Cells, *starts: Cells, slice_sizes: tuple) -> Cells:
+    return _read(a, x, _clamped(a, starts, np.subtract(x.shape, slice_sizes)), slice_sizes)
 
-    return place(())
+
+def dynamic_update_slice(a: Arrays, x: Cells, update: Cells, *starts: Cells) -> Cells:
+    lasts = np.subtract(x.shape, update.shape)
+    return _write(a, x.copy(), update, _clamped(a, starts, lasts), None)
 
 
 def _windows(
     a: Arrays,
     shape: tuple[int, ...],
     indices: Cells,
-    sizes: list[int],
+    sizes: Sequence[int],
     indexed: tuple,
     batching: tuple[tuple, tuple],
     mode: Any,
-) -> Iterator[tuple[tuple[int, ...], tuple[slice, ...] | None]]:
-    """For each index vector, its position and its window, or None where that is dropped."""
-    known = a.values(indices)
-    if known is None:
-        raise Unsupported("an array of indices is only known at run time")
+) -> Iterator[tuple[tuple[int, ...], list[Start], Node]]:
+    """For each index vector: its position, its window's starts, and whether that is used."""
+    graph, lasts = a.graph, [shape[axis] - sizes[axis] for axis in indexed]
     for position in np.ndindex(indices.shape[:-1]):
-        starts = np.zeros(len(shape), int)
-        starts[list(indexed)] = known[position]
-        starts[list(batching[0])] = [position[axis] for axis in batching[1]]
-        clamped = np.clip(starts, 0, np.subtract(shape, sizes))
-        dropped = mode.name == "FILL_OR_DROP" and np.any(clamped != starts)
-        yield position, None if dropped else tuple(map(slice, clamped, clamped + sizes))
+        own = dict(zip(indexed, _clamped(a, indices[position], lasts), strict=True))  # pyright: ignore[reportArgumentType]
+        used = graph.const(1)
+        if mode.name == "FILL_OR_DROP":
+            for cell, start in zip(indices[position], own.values(), strict=True):
+                used = graph.op("and", used, graph.op("eq", a.scalar(cell), start))
+        own |= {axis: position[other] for axis, other in zip(*batching, strict=True)}
+        yield position, [own.get(axis, 0) for axis in range(len(shape))], used
+
+
+def _if(a: Arrays, used: Node, yes: Cells, no: Cells) -> Cells:
+    if used.op == "const":
+        return yes if used.value else no
+    return a.op("select", a.cells(used), yes, no)
 
 
 def gather(
@@ -85,15 +146,17 @@ def gather(
     dims = dimension_numbers
     hidden = (*dims.collapsed_slice_dims, *dims.operand_batching_dims)
     kept = [size for axis, size in enumerate(slice_sizes) if axis not in hidden]
-    fill = np.nan if params["fill_value"] is None else params["fill_value"]
-    result = np.full((*indices.shape[:-1], *kept), a.constant(np.array(fill)))
+    fill = a.constant(np.array(np.nan if params["fill_value"] is None else params["fill_value"]))
+    result = np.full((*indices.shape[:-1], *kept), fill)
     batching = (dims.operand_batching_dims, dims.start_indices_batching_dims)
-    for position, window in _windows(
-        a, x.shape, indices, list(slice_sizes), dims.start_index_map, batching, params["mode"]
+    for position, starts, used in _windows(
+        a, x.shape, indices, slice_sizes, dims.start_index_map, batching, params["mode"]
     ):
-        if window is not None:
-            result[position] = x[window].reshape(kept)
+        result[position] = _if(a, used, _read(a, x, starts, slice_sizes).reshape(kept), fill)
     return np.moveaxis(result, range(indices.ndim - 1, result.ndim), dims.offset_dims)
+
+
+_NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "max": -math.inf, "min": math.inf}
 
 
 def scatter(
@@ -107,11 +170,13 @@ def scatter(
     hidden = (*dims.inserted_window_dims, *dims.operand_batching_dims)
     sizes = [1 if axis in hidden else next(kept) for axis in range(x.ndim)]
     batching = (dims.operand_batching_dims, dims.scatter_indices_batching_dims)
-    result = x.copy()
-    for position, window in _windows(
+    x = x.copy()
+    for position, starts, used in _windows(
         a, x.shape, indices, sizes, dims.scatter_dims_to_operand_dims, batching, params["mode"]
     ):
-        if window is not None:
-            update = np.reshape(updates[position], sizes)
-            result[window] = a.op(op, np.asarray(result[window]), update) if op else update
-    return result
+        update = np.reshape(updates[position], sizes)
+        if not used.equals(1):
+            idle = a.constant(np.full(sizes, _NEUTRAL[op])) if op else _read(a, x, starts, sizes)
+            update = _if(a, used, update, idle)
+        x = _write(a, x, update, starts, op)
+    return x

@@ -15,7 +15,7 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from ude.core import stiffness
-from ude.kernel.arrays import Arrays, Cells
+from ude.kernel.arrays import Arrays, Cells, Spike
 from ude.kernel.fields import FieldArrays
 from ude.kernel.graph import Graph, Node
 from ude.kernel.layout import BufferLayout, BufferSlice
@@ -239,6 +239,9 @@ class Program:
         """The nodes that add an array to its gradient."""
         a, graph = self.arrays, self.graph
         keep = functools.partial(graph.op, "keep")
+        rest, spikes = (cells, []) if place.buffer == "row" else a.spikes_of(cells)
+        if spikes:
+            return [*self._sums(place, rest), *(self._added(place, spike) for spike in spikes)]
         if terms := a.outer_terms(cells):
             n, m = cells.shape
             slot = Accumulator(place.buffer, place.offset, n, m, m, 1)
@@ -263,6 +266,17 @@ class Program:
                 factors, width, slot = value.args, value.args[0].width, slot._replace(by_lanes=True)
             nodes.append(graph.node("add_to", *map(keep, factors), width=width, data=slot))
         return nodes
+
+    def _added(self, place: BufferSlice, spike: Spike) -> Node:
+        (index, value, places), graph = spike, self.graph
+        if places[0] >= 0 and np.array_equal(places, places[0] + np.arange(len(places))):
+            where = (place.buffer, place.offset + int(places[0]), len(places))
+        else:
+            table = tuple(float(at).hex() for at in places)
+            index = self.arrays.look_up(table, 0, len(places), index)
+            value = graph.op("select", graph.op("ge", index, 0), value, 0)
+            where = (place.buffer, place.offset, place.end - place.offset)
+        return graph.node("add_at", index, graph.real(value), data=where)
 
 
 def guards_in_thread(variant: Variant, target: Target) -> int:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ude.kernel.graph import Node
 from ude.kernel.operations import OPERATIONS
 
-_NEEDS_WHOLE = ("pick", "matvec", "outer_to", "gather")  # these read a vector after its loop
+_NEEDS_WHOLE = ("pick", "matvec", "outer_to", "gather", "loop")  # These read a finished vector.
 GIVEN = ("const", "name", "load", "table")
 """Nodes that need no statement."""
 
@@ -79,7 +79,7 @@ def blocks(nodes: list[Node], *, short_chains: bool) -> list[Block]:
 
 def is_costly(node: Node) -> bool:
     """Whether an element takes longer to compute than to store and read again."""
-    return node.op != "sum" and cost(node) >= 8 * node.width
+    return node.op not in ("sum", "loop") and cost(node) >= 8 * node.width
 
 
 def cost(node: Node) -> int:
@@ -90,6 +90,10 @@ def cost(node: Node) -> int:
         return node.args[0].width * node.args[1].width
     if node.op == "gather":
         return node.width
+    if node.op == "loop":
+        return 4 * sum(map(cost, node.data.body))
+    if node.op in ("look_up", "add_at", "result"):
+        return 8
     if node.op in GIVEN:
         return 0
     return loop_width(node) * (OPERATIONS[node.op].cost if node.op in OPERATIONS else 1)

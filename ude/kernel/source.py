@@ -126,7 +126,7 @@ def kernel_source(variant: Variant, method: str, target: Target) -> str:
             *(f"constexpr real {name} = {literal(value)};" for name, value in reals.items()),
             *(_table(name, values) for name, values in tables.items()),
             *_pattern(program.pattern),
-            emitter.text(),
+            header("model.h").join(f"{text}\n" for text in emitter.texts()),
             *map(header, (*stepping, *["reverse.h"] * backward, f"entry_{device}.h")),
             *["}"] * target.paired,
         ]

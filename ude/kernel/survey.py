@@ -11,7 +11,7 @@ import numpy as np
 
 from ude.core.jaxprs import all_equations, function_of
 from ude.core.problem import Field
-from ude.kernel.arrays import Arrays
+from ude.kernel.arrays import LAZY, Arrays
 from ude.kernel.fields import FieldArrays
 from ude.kernel.graph import Graph, Node, Unsupported
 from ude.kernel.layout import BufferLayout, padded
@@ -86,7 +86,7 @@ def survey(field: Field, kind: type[Arrays]) -> ModelSurvey:
     matrices = [node for node in nodes if node.op == "matvec"]
     work, matrix_work = sum(map(cost, nodes)), sum(map(cost, matrices))
     widest = max([1, *map(loop_width, nodes), *(node.width for node in matrices)])
-    vectors = (x for x in (*forward.nodes, *backward.nodes) if x.op not in ("buffer", "outer"))
+    vectors = (x for x in (*forward.nodes, *backward.nodes) if x.op not in LAZY)
     longest = max([1, *(x.width for x in vectors)])
     sides = sum(padded(x.width) for node in matrices for x in (node, *node.args))
     computed = [node for node in nodes if node.op not in (*GIVEN, "gather", "pack")]

@@ -13,7 +13,7 @@ from collections import Counter, defaultdict
 from collections.abc import Container
 from typing import NamedTuple
 
-from ude.kernel.emit import array_sizes, literal, signature
+from ude.kernel.emit import adding_at, array_sizes, literal, looking_up, signature
 from ude.kernel.graph import Node
 from ude.kernel.operations import OPERATIONS
 from ude.kernel.program import Function, Program
@@ -36,15 +36,16 @@ template <bool EXACT, class Index> FN const Index* add_up(V* r, const Index* p) 
   r[p[0]] = EXACT ? sum + keep(lost == lost, lost) : sum;
   return term;
 }}
-struct Weights {{
-  const real* matrices;
-  V row[ROW + 1], held[HELD + 1], own[{own} + 1];
+struct Weights : Context {{
+  V own[{own} + 1];
   FN void load_shared(const real* from) {{ matrices = from; }}
-  FN void load_own(int l, const real* from) {{ fetch<{own}, 1>(own, l, from); }}
+  FN void load_own(int l, const real* from) {{ fetch<{own}, 1>(own, l, owned[l] = from); }}
 }};
-struct Sums {{
-  V row[ROW + 1], shared[SHARED_GRADIENT + 1], own[OWN_GRADIENT + 1];
-  FN void clear(const Weights&) {{ zero<1>(this); }}
+struct Sums : Totals {{
+  V shared[SHARED_GRADIENT + 1], own[OWN_GRADIENT + 1];
+  FN void clear(const Weights&) {{
+    zero<ROW + 1>(row), zero<SHARED_GRADIENT + 1>(shared), zero<OWN_GRADIENT + 1>(own);
+  }}
   FN void flush_shared(const Weights&, real* to) {{ flush<SHARED_GRADIENT, 1, 1, 0>(shared, to); }}
   FN void flush_own(int l, real* to) {{ flush<OWN_GRADIENT, 1, 1, 0>(own, l, to); }}
 }};"""
@@ -61,18 +62,18 @@ class Tabulator:
     def __init__(self, program: Program) -> None:
         self.program, self.registers = program, 1
         self.constants: dict[Node, int] = {}
+        self.tables: dict[tuple, str] = {}
 
-    def text(self) -> str:
+    def texts(self) -> tuple[str, str]:
+        """What comes before model.h, and after it."""
         functions = [self._function(*item) for item in self.program.functions.items()]
-        constants = ", ".join(["0", *(literal(node.value) for node in self.constants)])
-        return "\n".join(
-            [
-                array_sizes(self.program, self.registers),
-                f"TABLE real CONSTANTS[] = {{{constants}}};",
-                _STRUCTS.format(own=self.program.variant.layout.size("own")),
-                *functions,
-            ]
-        )
+        tables = {("0", *(node.data for node in self.constants)): "CONSTANTS"} | self.tables
+        arrays = [
+            f"TABLE real {name}[] = {{{', '.join(literal(float.fromhex(x)) for x in values)}}};"
+            for values, name in tables.items()
+        ]
+        structs = _STRUCTS.format(own=self.program.variant.layout.size("own"))
+        return array_sizes(self.program, self.registers), "\n".join([*arrays, structs, *functions])
 
     def _function(self, name: str, function: Function) -> str:
         kinds: dict[str, int] = {}
@@ -153,6 +154,13 @@ class Tabulator:
         if op == "put" and (entry := re.fullmatch(r"\((.*) \+ (\d+)\)", data)):
             return Statement(f"({entry[1]})[{{}}] = r[{{}}]", (int(entry[2]), *node.args))
         values = ["(M)r[{}]" if x.is_mask else "r[{}]" for x in node.args]
+        if op == "look_up":
+            text = looking_up(node, lambda x: self.tables.setdefault(x, f"T{len(self.tables)}"))
+            return Statement(
+                f"r[{{}}] = {text.format('{}', '{}', *values)}", (node, *data[1:], *node.args)
+            )
+        if op == "add_at":
+            return Statement(adding_at(node).format("{}", "{}", *values), (*data[1:], *node.args))
         if op == "add_to":
             text = f"gather(a.{data.buffer}[{{}}], {', '.join(values)})"
             return Statement(text, (data.offset, *node.args))

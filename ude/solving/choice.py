@@ -43,27 +43,49 @@ def make_plan(
     engine, reason = _choose_engine(field, events, engine, method, fixed, platform)
     if method is None:
         methods = ("tsit5", *(() if fixed else _stiff_methods(field, engine)))
-    elif method == "rodas5p" and engine == "diffrax":
-        methods, reason = ("kvaerno5",), f"{reason}; diffrax has no rodas5p, so kvaerno5 stands in"
     else:
         methods = (method,)
     return Plan(field, engine, methods, fixed, max_steps, events=events), reason
 
 
 def _read_method(method: Any, fixed: bool) -> Any:
+    """A name, where there is one for it."""
     names = (*tableaus.METHODS, "kvaerno5")
-    if method is None or isinstance(method, str):
-        return method and choose("method", method, names)
+    if method is None:
+        return None
+    if isinstance(method, str):
+        method = choose("method", method, names)
+        adaptive = method == "kvaerno5" or tableaus.tableau(method).is_adaptive
+    else:
+        import diffrax
+
+        if not isinstance(method, diffrax.AbstractSolver):
+            raise InputError(
+                f"method={method!r} is neither a name ({', '.join(names)}) nor a diffrax solver, "
+                "such as diffrax.Dopri5()."
+            )
+        _check_terms(method)
+        adaptive = isinstance(method, diffrax.AbstractAdaptiveSolver)
+        if method_name(method) in tableaus.METHODS and type(method).__module__.startswith(
+            "diffrax"
+        ):
+            method = method_name(method)
+    if not (fixed or adaptive):
+        raise InputError(f"{method_name(method)} has no error estimate. Give a step size, dt=.")
+    return method
+
+
+def _check_terms(solver: Any) -> None:
     import diffrax
 
-    if not isinstance(method, diffrax.AbstractSolver):
-        raise InputError(
-            f"method={method!r} is neither a name ({', '.join(names)}) nor a diffrax solver, "
-            "such as diffrax.Dopri5()."
-        )
-    if not fixed and not isinstance(method, diffrax.AbstractAdaptiveSolver):
-        raise InputError(f"{type(method).__name__} has no error estimate. Give a step size, dt=.")
-    return method
+    imex = isinstance(getattr(solver, "tableau", None), diffrax.MultiButcherTableau)
+    if imex or solver.term_structure in (diffrax.AbstractTerm, diffrax.ODETerm):
+        return
+    need, fix = "a drift and a noise term", 'Give noise=, with method="sra1", "heun" or "euler".'
+    if isinstance(solver.term_structure, tuple):
+        need = "one term for the positions and one for the momenta"
+        fix = 'To keep the energy, use method="dopri8" with a tight rtol.'
+    raise InputError(f"{type(solver).__name__} needs {need}, but a model is one term. {fix}")
 
 
 def _stiff_methods(field: Field, engine: str) -> tuple[str, ...]:
@@ -87,7 +109,7 @@ def _choose_engine(
         return engine, "it was asked for"
     plan, cuda = Plan(field, "fused", (), fixed, 0, differentiated=True), platform == "gpu"
     smooth = not (events or hybrid_of(plan).count)
-    theirs = method is not None and method not in list(tableaus.METHODS)
+    theirs = method is not None and not tableaus.has_tableau(method)
     if theirs:
         obstacle = f"the method {method_name(method)} is diffrax's"
     else:

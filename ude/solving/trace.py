@@ -18,6 +18,7 @@ from ude.core.errors import InputError, UdeWarning
 from ude.core.indices import strays
 from ude.core.jaxprs import user_line
 from ude.core.problem import Field
+from ude.solving import hoisting
 from ude.solving.closure_conversion import lift
 from ude.solving.devices import unplaced
 from ude.solving.schedule import read_row, row_size
@@ -82,10 +83,14 @@ def _trace(
     with jax.default_matmul_precision("highest"), unplaced():
         closed = jax.make_jaxpr(flat_model)(*specs)
     field, captured, kept = lift(closed, 3, _identity((model, others)))
-    if message := _stray_index(field):
-        warnings.warn(message, UdeWarning, stacklevel=1)
     given = [(t0, 0 if np.ndim(t0) else None), *((x, 0 if ensemble else None) for x in leaves)]
     params = [given[i] for i in kept] + [(value, None) for value in captured]
+    if tables := hoisting.computed_tables(field.jaxpr):
+        params += [hoisting.value_of(field.jaxpr, var, params) for var in tables]
+        field, _, kept = lift(hoisting.hoisted(field.jaxpr, tables), 3, _identity((model, others)))
+        params = [params[i] for i in kept]
+    if message := _stray_index(field):
+        warnings.warn(message, UdeWarning, stacklevel=1)
     return field, [value for value, _ in params], [axis for _, axis in params]
 
 

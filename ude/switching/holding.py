@@ -16,7 +16,7 @@ import numpy as np
 from jax.extend import core
 from jaxtyping import Array
 
-from ude.core import marks
+from ude.core import loops, marks
 from ude.core.jaxprs import (
     all_equations,
     apply_equation,
@@ -57,7 +57,7 @@ def evaluate(closed: Any, inputs: Sequence[Array], choose: Choose, policy: Polic
 
 
 def may_have_sites(closed: Any) -> bool:
-    names = (*RULES, *REWRITES, REVERSE_ONLY)
+    names = (*RULES, *REWRITES, REVERSE_ONLY, "while")
     return any(operation(eqn) in names or is_wrapper(eqn) for eqn in all_equations(closed))
 
 
@@ -113,8 +113,12 @@ class _Walk(Sites):
         return results
 
     def as_written(self, eqn: Any, args: list[Value]) -> list[Any]:
-        transposes = self.policy.forward and eqn.primitive.name == REVERSE_ONLY
-        return (_by_transposing if transposes else apply_equation)(eqn, [x.array for x in args])
+        operands = [x.array for x in args]
+        if self.policy.forward and eqn.primitive.name == REVERSE_ONLY:
+            return _by_transposing(eqn, operands)
+        if eqn.primitive.name == "while" and not eqn.effects:
+            return loops.reversible(eqn, operands)
+        return apply_equation(eqn, operands)
 
     def trial(self, body: Any, args: Sequence[Value]) -> tuple[list[Kind], bool]:
         """The sites that a body would hold, and whether any of its results would move."""

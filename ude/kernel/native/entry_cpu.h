@@ -59,6 +59,7 @@ static void work(const Launch& launch, Workspace& space) {
     Stepper lanes = {};
     lanes.group = group, lanes.scratch = {space.matrices};
     space.w.load_shared(cell(launch, SHARED, group, 0));
+    space.sums.shared_gradient = cell(launch, D_SHARED, group, slice);
     for (i64 first = slice * size, keys[WINDOW]; first < last && !cancelled(launch); first += WINDOW) {
       const int count = sort_by_attempts(launch, group, first, least(last, first + WINDOW), keys);
       if (count) space.sums.clear(space.w);

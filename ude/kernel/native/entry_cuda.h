@@ -32,7 +32,7 @@ extern "C" __global__ void BOUNDS ude_kernel(const Launch launch) {
     w.load_shared(cell(launch, SHARED, group, 0));
     Sums sums;
     bool begun = false;
-    sums.clear(w);
+    sums.clear(w), sums.shared_gradient = shared;
     for (i64 first = slice * SEATS; first < launch.members; first += launch.slices * SEATS) {
       const i64 member = lanes.member[0] = first + seat();
       if (member < launch.members && !launch.tier) clear_gradients(launch, group, member);

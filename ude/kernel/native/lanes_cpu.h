@@ -44,6 +44,7 @@ FN I ones(M m) { return -m; }
 FN V select(M m, V a, V b) { return m < 0 ? a : b; }
 FN I select(M m, I a, I b) { return m < 0 ? a : b; }
 FN V keep(M m, V x) { return (V)(m & (I)x); }
+FN I to_int(V x) { return __builtin_convertvector(x, I); }
 FN V to_real(I x) { return __builtin_convertvector(x, V); }
 
 // The builtins are used directly, because <immintrin.h> takes longer to compile than a kernel.
@@ -84,6 +85,7 @@ template <class T> FN EveryLane<T> every_lane(T& x) { return {x}; }
 #else
 #define LANE(x, l) (x)[l]
 #endif
+#define LANE_OF(x, l) (x)[l]  // only to read
 
 // On the GPU several threads carry one trajectory. Here there is one.
 FN bool leader() { return true; }

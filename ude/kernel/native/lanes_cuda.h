@@ -32,6 +32,7 @@ FN I ones(M m) { return m; }
 FN V select(M m, V a, V b) { return m ? a : b; }
 FN I select(M m, I a, I b) { return m ? a : b; }
 FN V keep(M m, V x) { return m ? x : real(0); }
+FN I to_int(V x) { return x; }
 FN V to_real(I x) { return x; }
 
 // The vote keeps the whole team in step, which the shuffles and barriers inside a right-hand side
@@ -44,6 +45,7 @@ FN bool any_thread(M m) {
 
 #define EACH(l, mask) if (constexpr int l = 0; mask)
 #define LANE(x, l) (x)
+#define LANE_OF LANE
 
 FN int thread() { return threadIdx.x % TEAM; }
 FN int warp() { return threadIdx.x % TEAM / 32; }

@@ -206,6 +206,8 @@ FN void differentiate(const Launch& launch, Stepper& lanes, Weights& w, Sums& su
     if (!begun && HAS_STOPS && !SWITCHED) reverse.undo_last_stops(launch, lanes, w, sums);
     begun = true;
     if (ROW) EACH(l, used) lanes.load_row(launch, w, l, LANE(reverse.stops, l));
+    w.busy = used;
+    EACH(l, used) sums.own_gradient[l] = lanes.mine(launch, D_OWN, l);
     settle();
     while (length--) reverse.undo(launch, lanes, w, sums, tape + length * RECORD);
     settle();

@@ -212,7 +212,7 @@ struct Stepper : Progress {
     attempts = select(fresh, none, attempts), steps = select(fresh, none, steps);
     evidence = select(fresh, none, evidence);
     sizes.reset(fresh);
-    active |= fresh;
+    active |= fresh, w.busy = fresh;
     for (M due; any(due = fresh & (next_save <= 0));) emit(launch, w, due, y);
     const M moves = fresh & (end > 0) & no(has_enough(launch));
     V probe = all(real(0));
@@ -283,6 +283,7 @@ struct Stepper : Progress {
   // Returns whether there is anything to undo.
   FN bool advance(const Launch& launch, Weights& w, Record record) {
     bool moved = false;
+    w.busy = active;
 #if SWITCHED
     if (BACKWARD) {
       record[KIND] = record[ACTED] = all(SKIPPED);

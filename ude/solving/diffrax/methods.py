@@ -17,7 +17,12 @@ from jaxtyping import Array, PyTree
 
 from ude.core import stiffness, tableaus
 
-_THEIRS = {"tsit5": diffrax.Tsit5, "dopri8": diffrax.Dopri8, "kvaerno5": diffrax.Kvaerno5}
+_THEIRS = {
+    "tsit5": diffrax.Tsit5,
+    "dopri5": diffrax.Dopri5,
+    "dopri8": diffrax.Dopri8,
+    "kvaerno5": diffrax.Kvaerno5,
+}
 
 Rates = Callable[[Array, Array], Array]
 
@@ -44,8 +49,22 @@ def _is_runge_kutta(x: Any) -> bool:
     return isinstance(x, diffrax.AbstractRungeKutta)
 
 
-class _FromTableau(diffrax.AbstractERK):
-    interpolation_cls: ClassVar = diffrax.ThirdOrderHermitePolynomialInterpolation.from_k
+class _Polynomial(diffrax.AbstractLocalInterpolation):
+    """The start, and the terms in each power of the share of the step."""
+
+    t0: Array
+    t1: Array
+    y0: Array
+    terms: Array
+
+    def evaluate(self, t0: Any, t1: Any = None, left: bool = True) -> Array:
+        share = (t0 - self.t0) / (self.t1 - self.t0)
+        return self.y0 + functools.reduce(lambda sum, x: (sum + x) * share, self.terms[::-1], 0)
+
+
+def _combined(weights: np.ndarray, stages: Any) -> Array:
+    """Weights of zero are left out."""
+    return sum((float(w) * k for w, k in zip(weights, stages, strict=False) if w), 0 * stages[0])
 
 
 @functools.cache
@@ -57,15 +76,62 @@ def _named(name: str) -> Any:
     a = tables["A"]
     rows = tuple(row[:i] for i, row in enumerate(a) if i)
 
-    class Explicit(_FromTableau):
+    def dense(*, t0: Array, t1: Array, y0: Array, y1: Array, k: Array) -> _Polynomial:
+        return _Polynomial(t0, t1, y0, jnp.stack([_combined(row, k) for row in tables["DENSE"]]))
+
+    class Explicit(diffrax.AbstractERK):
         tableau: ClassVar = diffrax.ButcherTableau(
             tables["NODES"][1:], a[-1], tables["ERROR"], rows
         )
+        interpolation_cls: ClassVar = staticmethod(dense)
 
         def order(self, terms: Any) -> int:
             return order
 
     return Explicit
+
+
+class _Rosenbrock(diffrax.AbstractAdaptiveSolver):
+    """As in rosenbrock.h, which diffrax lacks."""
+
+    name: str
+    mass: np.ndarray
+    term_structure: ClassVar = diffrax.ODETerm
+    interpolation_cls: ClassVar = _Polynomial
+
+    def order(self, terms: Any) -> int:
+        return tableaus.tableau(self.name).error_order
+
+    def init(self, *_: Any) -> None:
+        return None
+
+    def func(self, terms: Any, t0: Array, y0: Array, args: Any) -> Array:
+        return terms.vf(t0, y0, args)
+
+    def step(self, terms: Any, t0: Array, t1: Array, y0: Array, args: Any, *_: Any) -> tuple:
+        def rates(time: Array, y: Array) -> Array:
+            return terms.vf(time, y, args)
+
+        tables, mass = tableaus.tableau(self.name).tables, self.mass.astype(y0.dtype)
+        h = jnp.where(t1 > t0, t1 - t0, 1)  # A trajectory that waits takes a step of no length.
+        # An infinite slope is left out. Error control covers for it.
+        in_time, jacobian = (
+            jnp.where(jnp.isfinite(x), x, 0) for x in jax.jacfwd(rates, (0, 1))(t0, y0)
+        )
+        factors = jax.scipy.linalg.lu_factor(mass / (float(tables["GAMMAS"][0]) * h) - jacobian)
+
+        def stage(k: Array, row: tuple) -> tuple[Array, Array]:
+            place, a, coupling, node, gamma = row
+            y = y0 + jnp.sum(a[:, None] * k, axis=0)
+            memory = jnp.sum(mass * jnp.sum(coupling[:, None] * k, axis=0), axis=1) / h
+            right = rates(t0 + node * h, y) + memory + gamma * h * in_time
+            return k.at[place].set(jax.scipy.linalg.lu_solve(factors, right)), y
+
+        rows = [tables[name].astype(y0.dtype) for name in ("A", "COUPLING", "NODES", "GAMMAS")]
+        blank = jnp.zeros((len(rows[0]), len(y0)), y0.dtype)
+        k, ys = jax.lax.scan(stage, blank, (np.arange(len(blank)), *rows))
+        dense = {"y0": y0, "terms": jnp.stack([_combined(row, k) for row in tables["DENSE"]])}
+        return ys[-1] + k[-1], k[-1], dense, None, diffrax.RESULTS.successful
 
 
 class Method:
@@ -78,22 +144,31 @@ class Method:
             kind = "bounded" if reverse else "lax"
             return eqx.tree_at(lambda s: s.scan_kind, solver, kind, is_leaf=lambda x: x is None)
 
-        solver = _named(method)() if isinstance(method, str) else method
+        table = tableaus.tableau(method) if tableaus.has_tableau(method) else None
+        if table and table.family == "rosenbrock":
+            solver = _Rosenbrock(method, np.eye(atol.shape[-1]))
+        else:
+            solver = _named(method)() if isinstance(method, str) else method
         solver = jax.tree.map(looped, solver, is_leaf=_is_runge_kutta)
         self.solver = _with_tolerances(solver, rtol, atol)
-        self.is_implicit = isinstance(solver, diffrax.AbstractImplicitSolver)
-        self.interpolates = not (
-            self.is_implicit or isinstance(solver, diffrax.Dopri8 | _FromTableau)
-        )
+        self.is_implicit = isinstance(solver, diffrax.AbstractImplicitSolver | _Rosenbrock)
+        self.interpolates = table.interpolates if table else not self.is_implicit
         """False if the interpolant is of a far lower order than the steps."""
 
     @property
     def error_order(self) -> float:
-        return self.solver.error_order(diffrax.ODETerm(lambda t, y, _: y))
+        return self.solver.error_order(self._terms(lambda t, y: y))
+
+    def _terms(self, rates: Rates) -> Any:
+        """An implicit-explicit method takes all of the model implicitly."""
+        term = diffrax.ODETerm(lambda time, y, _: rates(jnp.asarray(time, y.dtype), y))
+        if isinstance(getattr(self.solver, "tableau", None), diffrax.MultiButcherTableau):
+            return diffrax.MultiTerm(diffrax.ODETerm(lambda t, y, _: jnp.zeros_like(y)), term)
+        return term
 
     def begin(self, rates: Rates, t0: Array, t1: Array, y: Array) -> tuple[Carried, PyTree]:
         """Also gives the rest of the solver's state, which has no derivative."""
-        state = self.solver.init(_term(rates), t0, t1, y, None)
+        state = self.solver.init(self._terms(rates), t0, t1, y, None)
         memory, flags = eqx.partition(jax.tree.map(jnp.asarray, state), eqx.is_inexact_array)
         return Carried(y, memory), flags
 
@@ -105,7 +180,7 @@ class Method:
             # To diffrax `made_jump` is a jump of the rate only: these keep their earlier states.
             start, flags = where(restart, self.begin(rates, t0, t1, start.y), (start, flags))
         y1, error, dense, state, result = self.solver.step(
-            _term(rates), t0, t1, start.y, None, eqx.combine(start.memory, flags), restart
+            self._terms(rates), t0, t1, start.y, None, eqx.combine(start.memory, flags), restart
         )
         memory, flags = eqx.partition(jax.tree.map(jnp.asarray, state), eqx.is_inexact_array)
         error = jnp.zeros_like(y1) if error is None else error
@@ -122,10 +197,6 @@ class Method:
     def pace(self, dense: PyTree, share: Array) -> Array:
         """The interpolant's slope."""
         return jax.jvp(lambda share: self.inside(dense, share), (share,), (0 * share + 1,))[1]
-
-
-def _term(rates: Rates) -> diffrax.ODETerm:
-    return diffrax.ODETerm(lambda time, y, _: rates(jnp.asarray(time, y.dtype), y))
 
 
 def _with_tolerances(solver: Any, rtol: Array, atol: Array) -> Any:
