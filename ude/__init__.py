@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from ude.api.plot import plot_errors, plot_forecast, plot_loss, plot_residuals, plot_term
     from ude.api.result import Result
     from ude.api.train import train
+    from ude.core.delays import delay
     from ude.core.errors import InputError, UdeError, UdeWarning
     from ude.core.forcing import Doses, Event, Input
     from ude.core.solution import Solution, Status
@@ -48,6 +49,7 @@ _HOMES = {
     "collocate": "pinn.collocate",
     "compare": "api.compare",
     "cross_validate": "api.cross_validate",
+    "delay": "core.delays",
     "diffusion_map": "analysis.spectra",
     "discover": "api.discover",
     "extremes": "analysis.extremes",
@@ -86,6 +88,7 @@ __all__ = [
     "collocate",
     "compare",
     "cross_validate",
+    "delay",
     "diffusion_map",
     "discover",
     "extremes",

@@ -291,12 +291,11 @@ def test_conversion_factors_scale_reactions_only(sbml):
 @pytest.mark.parametrize(
     ("parts", "message"),
     [
-        ({"rules": {"0": "x - 1"}}, r"model.xml, line \d+: an algebraic rule is not supported"),
-        ({"rules": {"x'": "delay(x, 1)"}}, "the rate rule for x has a delay"),
+        ({"rules": {"0": "time - 1"}}, r"model.xml, line \d+: this algebraic rule has no variable"),
+        ({"rules": {"x'": "delay(x, x)"}}, "has a delay that changes"),
         ({"rules": {"x'": "factorial(x)"}}, '"factorial"'),
         ({"rules": {"x'": "f(x)"}, "functions": {"f": "lambda(x, f(x))"}}, "calls itself"),
         ({"rules": {"x'": "unset"}}, "unset has no value"),
-        ({"events": [("x > 1", {"x": "0"}, {"delay": "1"})]}, "an event with a delay"),
         ({"events": [("x > 0", {"x": "0"}, {"eager": True})]}, "fires at the start"),
         ({"events": [("time == x || time == 2", {"x": "0"})]}, "the time for equality"),
         ({"rules": {"y": "y + time"}, "events": [("y > 1", {"x": "0"})]}, "itself"),
@@ -425,3 +424,39 @@ def test_an_exported_model_counts_its_time_from_the_start(tmp_path, start):
     assert "<log/>" in path.read_text()
     rates = opened(path)[1]
     assert [rates(t, x=1000)["x"] for t in (0.5, 2)] == [5.5 + 3, 17 + 3]
+
+
+def simulated(path, times):
+    config = read_config(path, [f"simulate.times={times}", "solver.rtol=1e-9"])
+    parts, data = ensemble(config)
+    run = forward.simulate(parts, data, config.keys.solver)
+    return dict(zip(parts.states, run.states[0].T, strict=True)), run.status[0]
+
+
+@pytest.mark.promise
+def test_algebraic_rules_find_their_variables_and_may_hold_a_delay(sbml):
+    path = sbml(
+        species={"A": 2},
+        parameters={"u": None, "v": 5},
+        reactions=[("loss", "A ->", "u")],
+        rules={"0": "u + v - A - 2*delay(A, 1)", "10": "v - A"},
+    )
+    found, _ = simulated(path, [0, 1, 1.5])
+    np.testing.assert_allclose(found["A"], [2, -2, -3], rtol=1e-7)  # A' = -2 A(t - 1)
+    np.testing.assert_allclose(found["u"], [4, 4, 0], atol=1e-6)
+
+
+@pytest.mark.promise
+def test_delayed_events_queue_keep_their_values_and_lapse(sbml):
+    parts = {"parameters": {"x": 0, "early": 0, "late": 0, "never": 0}, "rules": {"x'": "1"}}
+    crest = "sin(2*pi*x) > 0.5"  # from 1/12 to 5/12, in each unit of time
+    events = [
+        (crest, {"early": "early + x"}, {"delay": "1.5"}),
+        ("x > 0.25", {"late": "x"}, {"delay": "2*x", "late": True}),
+        (crest, {"never": "1"}, {"delay": "0.5", "lapses": True}),
+    ]
+    found, _ = simulated(sbml(**parts, events=events), [0, 1.5, 2, 3, 4])
+    np.testing.assert_allclose(found["early"], np.array([0, 0, 1, 13, 26]) / 12, rtol=1e-7)
+    np.testing.assert_allclose([found["late"][1:], found["never"][1:]], [[0.75] * 4, [0] * 4])
+    crowded = [(crest, {"early": "x"}, {"delay": "9"})]
+    assert simulated(sbml(**parts, events=crowded), [0, 5])[1] == ude.Status.NOT_FINITE

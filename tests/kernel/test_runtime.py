@@ -181,19 +181,19 @@ def test_a_large_ensemble_gives_what_its_halves_give(method, assert_close):
     assert_close(weights, jax.tree.map(jnp.add, a, b), 1e-5)
 
 
-def sorting(t, y, _):
-    return -jnp.sort(y)
+def special(t, y, _):
+    return -y * jax.scipy.special.gammaln(3 + 0 * y) / np.log(2)
 
 
 def test_an_operation_outside_the_table_is_reported_with_its_line():
-    line = sorting.__code__.co_firstlineno + 1
-    place = rf'"sort" has no fused form \(.*test_runtime.py, line {line}\)'
+    line = special.__code__.co_firstlineno + 1
+    place = rf'"lgamma" has no fused form, in jax.*gammaln.* \(.*runtime.py, line {line}\)'
     with pytest.raises(ude.InputError, match=place):
-        ude.solve(sorting, np.ones(2), [0, 1], engine="fused")
+        ude.solve(special, np.ones(2), [0, 1], engine="fused")
     with pytest.warns(ude.UdeWarning, match=place):
-        sol = ude.solve(sorting, np.ones(2), [0, 1])
+        sol = ude.solve(special, np.ones(2), [0, 1])
     assert sol.engine == "diffrax"
-    assert "sort" in sol.reason
+    assert "lgamma" in sol.reason
     np.testing.assert_allclose(sol.ys[-1], np.exp(-1), rtol=1e-4)
 
 

@@ -213,11 +213,6 @@ def test_a_custom_derivative_rule_is_honoured(engine):
     np.testing.assert_allclose(jax.jvp(end, (1.2,), (1.0,)), [2, 6], rtol=1e-12)
 
 
-def test_a_second_derivative_is_refused():
-    with pytest.raises(ude.UdeError, match="first derivatives only"):
-        jax.hessian(lambda k: ude.solve(lambda t, y, k: -k * y, 1.0, [0, 1], k).ys[-1])(1.0)
-
-
 @pytest.mark.slow
 def test_the_diffrax_engine_works_in_chunks(monkeypatch, assert_close):
     from ude.solving.diffrax.engine import DiffraxTier

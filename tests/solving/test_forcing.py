@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy.interpolate import CubicSpline
 
 import ude
 
@@ -110,3 +111,29 @@ def test_a_solver_that_remembers_its_last_state_sees_a_dose():
     options = {"doses": ude.Doses([1.0], np.array([10.0])), "method": diffrax.ReversibleHeun()}
     sol = ude.solve(lambda t, y, _: -y, 1.0, [0, 2], dt=0.01, **options)
     assert sol.ys[-1] == pytest.approx(np.exp(-2) + 10 * np.exp(-1), rel=2e-4)
+
+
+@pytest.mark.promise("diffrax")
+def test_a_cubic_input_of_vectors_is_scipys_spline(engine, x64):
+    rng = np.random.default_rng(0)
+    runs = [np.sort(rng.uniform(0, 1, 7)), [1, 1.2, 1.7], [1.7, 2], [2, 2.1, 2.5, 3]]
+    runs[0][[0, -1]] = 0, 1
+    knots = np.concatenate([*runs, [3, 3]])
+    values = rng.normal(size=(3, len(knots), 2))
+    edges = np.cumsum([0, *map(len, runs)])
+
+    def exact(values):
+        pieces = zip(runs, edges, edges[1:], strict=False)
+        return sum(
+            CubicSpline(t, values[:, a:b], axis=1).integrate(t[0], t[-1]) for t, a, b in pieces
+        )
+
+    def areas(values):
+        options = {"inputs": ude.Input(knots, values, "cubic"), "engine": engine, "method": "tsit5"}
+        return ude.solve_ensemble(lambda t, y, a: a[1], np.zeros((3, 2)), [0, 3], **options).ys[
+            :, 1
+        ]
+
+    np.testing.assert_allclose(areas(values), exact(values), rtol=1e-10)
+    gradient, way = jax.grad(lambda v: areas(v).sum())(values), rng.normal(size=values.shape)
+    assert np.vdot(gradient, way) == pytest.approx(exact(way).sum(), 1e-10)

@@ -82,6 +82,54 @@ def test_shared_noise_is_ito_and_meets_doses_and_inputs():
     assert ys["wiener"][1, 1] < 3.5 < ys["wiener"][2, 1]
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.promise("diffrax")
+def test_the_increments_are_those_of_jax_random(dtype, engine):
+    options = {"noise": lambda t, y, _: 1.0, "key": KEY, "dt": 0.25, "engine": engine}
+    sol = ude.solve(lambda t, y, _: 0 * y, np.zeros(9, dtype), np.arange(5001) / 4, **options)
+    keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.split(KEY)[0], np.arange(5000))
+    normal = jax.vmap(lambda key: jax.random.normal(key, (9,), dtype))(keys)
+    assert abs(normal).max() > 4  # The tail has a series of its own.
+    atol = 1e-4 if dtype == np.float32 else 1e-11
+    np.testing.assert_allclose(2 * np.diff(sol.ys, axis=0), normal, atol=atol)
+
+
+def test_sra1_has_the_law_of_integrated_noise_at_any_step():
+    """Heun's method would give the position three quarters of its variance."""
+    sol = ude.solve_ensemble(
+        lambda t, y, _: jnp.stack([y[1], 0.0]),
+        np.zeros((40_000, 2)),
+        [0, 0.3, 1, 2],
+        noise=lambda t, y, _: np.array([[0.0], [1.0]]),
+        key=KEY,
+        dt=1.0,
+        method="sra1",
+    )
+    for i, t in enumerate([0.3, 1, 2], 1):
+        exact = [[t**3 / 3, t**2 / 2], [t**2 / 2, t]]
+        np.testing.assert_allclose(np.cov(sol.ys[:, i].T), exact, rtol=0.03)
+
+
+@pytest.mark.promise("diffrax")
+def test_a_noisy_neuron_fires_at_the_rate_of_its_drift(engine):
+    """The time to a threshold is inverse Gaussian. A grid of times raises the threshold by
+    0.5826 sigma sqrt(dt) (Siegmund, 1979)."""
+
+    def spikes(drift, n):
+        fire = ude.Event(lambda t, y, _: y - 1, lambda t, y, _: 0.0, direction="up")
+        options = {"noise": lambda t, y, _: 0.3, "key": KEY, "dt": 1e-3, "engine": engine}
+        sol = ude.solve_ensemble(
+            lambda t, y, _: drift, np.zeros(n), [0, 3], events=fire, max_events=20, **options
+        )
+        return sol.events.ts[:, :2]
+
+    gaps = np.diff(np.asarray(spikes(2.0, 2000)), prepend=0)
+    np.testing.assert_allclose(gaps.mean(0), (1 + 0.5826 * 0.3 * 1e-3**0.5) / 2, rtol=0.015)
+    np.testing.assert_allclose(gaps.var(0), 0.3**2 / 2**3, rtol=0.1)
+    slope = (spikes(2 + 1e-7, 3).sum() - spikes(2 - 1e-7, 3).sum()) / 2e-7
+    assert jax.grad(lambda drift: spikes(drift, 3).sum())(2.0) == pytest.approx(slope, 1e-5)
+
+
 def test_failures_get_a_status():
     assert (ornstein_uhlenbeck((-1e12, 0.0, 1.0)).status == ude.Status.NOT_FINITE).all()
     sol = ornstein_uhlenbeck((1.0, 0.0, 1.0), ts=np.array([0, 1, 2, 1e9, 1e9]))
@@ -99,7 +147,7 @@ def test_failures_get_a_status():
         ({"noise": lambda t, y, _: jnp.ones((3, 2))}, r"has shape \(3, 2\)"),
         ({"method": "tsit5"}, "heun, euler"),
         ({"t0": 2, "ts": [1, 0]}, "run forward"),
-        ({"engine": "fused"}, "has no noise"),
+        ({"method": "sra1"}, "does not depend on the state"),
     ],
 )
 def test_bad_noise_is_refused(options, message):

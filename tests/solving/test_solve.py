@@ -62,9 +62,9 @@ def test_complex_states_run_on_diffrax():
     np.testing.assert_allclose(sol.ys[-1], 1j, atol=1e-5)
 
 
-def test_a_diffrax_solver_is_taken_as_it_is():
+def test_an_explicit_solver_of_diffrax_is_fused():
     sol = ude.solve(decay, 1.0, [0, 1], 1.0, method=diffrax.Euler(), dt=0.1)
-    assert (sol.engine, sol.method, sol.steps) == ("diffrax", "euler", 10)
+    assert (sol.engine, sol.method, sol.steps) == ("fused", "euler", 10)
     np.testing.assert_allclose(sol.ys[-1], 0.9**10, rtol=1e-12)
 
 

@@ -264,6 +264,8 @@ def _model_of(model: Any, args: PyTree, grid: Any) -> tuple[Any, Sequence[str] |
         )
     if model.system.triggers or model.system.noise:
         raise InputError("A sweep cannot follow a model with events or noise. Use `ude simulate`.")
+    if model.system.algebraic or model.system.delayed:
+        raise InputError("A sweep cannot follow constraints or a delay. Use `ude simulate`.")
     if inputs := model.uses("input"):
         raise InputError(
             f"The model is driven by the measured input {inputs[0]}, so it has no attractors of "

@@ -71,6 +71,10 @@ def discover(
         cause = "events" if layout.system.triggers is not None else 'the loss "transitions"'
         raise InputError(f"Formulas cannot be found for a fit with {cause}.")
 
+    if layout.system.plan.mass or layout.system.plan.delayed:
+        cause = "a delay" if layout.system.plan.delayed else "constraints or a mass matrix"
+        raise InputError(f"Formulas cannot be found for a fit with {cause}.")
+
     with working_on("cpu", 0), np.errstate(all="ignore"):
         found = survey(outcome.record, outcome.data, monitor)
         for role in found.roles:

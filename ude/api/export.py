@@ -83,6 +83,7 @@ def _text(config: Config, summary: Mapping[str, Any], dataset: Dataset | None) -
     refused = {
         ("model", "python"): (spec.python, "Write the model as expressions."),
         ("model", "networks"): (spec.networks, "Find formulas for them with `ude discover`."),
+        ("model", "constraints"): (spec.constraints, "Solve each for its state, under `define`."),
         ("model", "noise"): (spec.noise, "Remove it."),
         **{("model", "events", k, "stop"): (v.stop, "Remove it.") for k, v in spec.events.items()},
         **{
@@ -93,6 +94,16 @@ def _text(config: Config, summary: Mapping[str, Any], dataset: Dataset | None) -
     for at, (given, fix) in refused.items():
         if given:
             raise document.key_error(at, f"a model with `{at[-1]}` cannot become SBML.", fix)
+    for written in (
+        *declared.definitions.values(),
+        *declared.rates.values(),
+        *declared.initial.values(),
+    ):
+        for step in written.steps:
+            if (step.kind, step.value) == ("call", "delay"):
+                raise written.error(
+                    "has a delay, which is not written as SBML.", step.start, step.end
+                )
     for name in (name for name in declared.free_names() if name != time):
         cause = f'"{name}" is not declared in the model, so SBML would have no value for it.'
         raise document.key_error(("model",), cause, "Give it one under `parameters`.")

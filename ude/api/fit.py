@@ -29,6 +29,7 @@ def fit(
     states: Sequence[str] | None = None,
     breaks: Any = None,
     events: Any = None,
+    mass: Any = None,
     test: Dataset | None = None,
     test_args: PyTree = None,
     warmup: int = 0,
@@ -72,6 +73,7 @@ def fit(
         breaks: Further times on which steps land, or a function of `(model, args)`.
         events: An `Event`, a list of them, or a function of the model that returns them. As with
             `observe`, a condition or reset that is a method of the model sees its estimates.
+        mass: As in `solve`. The initial value of a state with a constraint is only a guess.
         test, test_args: Data that is only scored, beside the physics alone and a naive forecast.
         warmup: How many first rows of each test trajectory set its estimated initial values.
         loss: "scaled", "squares", "log", "gaussian", "lognormal", "poisson", "robust",
@@ -103,6 +105,7 @@ def fit(
         entries = jax.tree.leaves(default_y0(y0), is_leaf=is_entry)
         test = continued(data, test, [isinstance(entry, str) for entry in entries])
     parts = {"y0": y0, "observe": observe, "states": states, "breaks": breaks, "events": events}
+    parts["mass"] = mass
     record = run_fit(
         model, data, options, args=args, test=test, test_args=test_args, progress=progress, **parts
     )

@@ -21,7 +21,9 @@ first root. It is taken again, shorter, if a margin swings, or may dip below zer
 
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 
 AHEAD = 1e-8
 """The most, as a share of the size ahead, that the error of a growing entry may be. With a tight
@@ -58,6 +60,14 @@ DERIVATIVE_STEPS = 1_000_000
 def default_tolerances(dtype: Any) -> tuple[float, float]:
     """`rtol` and `atol` for states whose scale is 1 or more."""
     return (1e-6, 1e-8) if np.dtype(dtype) == np.float64 else (1e-4, 1e-6)
+
+
+def cell_of(time: Array, dt: Array, roundings: int = 4) -> Array:
+    """How many whole steps of `dt` lie before a time, or within a few roundings after it."""
+    steps = time / dt
+    return jnp.floor(
+        steps + jnp.minimum(roundings * jnp.finfo(dt.dtype).eps * steps, roundings / 16)
+    )
 
 
 def scattered(shape: tuple[int, ...], dtype: Any, seed: int = 0) -> np.ndarray:

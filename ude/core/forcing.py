@@ -7,17 +7,21 @@ from typing import Any, Literal
 import equinox as eqx
 from jaxtyping import ArrayLike, Int, PyTree, Real
 
+InputKind = Literal["hold", "linear", "cubic"]
+
 
 class Input(eqx.Module):
     """One measured signal. Steps land on its times, and outside them it keeps its end values.
 
-    In `solve_ensemble`, `ts` and `values` are each `(K,)`, shared, or `(N, K)`. Pad a ragged row
-    by repeating its last time and value. Times must not decrease.
+    `values` is `(K,)`, or `(K, C)` for a vector. In `solve_ensemble`, it and `ts` may have a
+    leading axis N, and `(N, K)` always means that. Pad a ragged row by repeating its last time and
+    value. Times must not decrease. "cubic" is the not-a-knot spline, which starts anew at a
+    repeated time.
     """
 
     ts: Real[ArrayLike, "*#n k"]
-    values: Real[ArrayLike, "*#n k"]
-    kind: Literal["hold", "linear"] = eqx.field(static=True, default="hold")
+    values: Real[ArrayLike, "*#n k"] | Real[ArrayLike, "*#n k c"]
+    kind: InputKind = eqx.field(static=True, default="hold")
 
 
 class Doses(eqx.Module):
@@ -51,7 +55,7 @@ class Event(eqx.Module):
 
 
 class SelfTimed(eqx.Module):
-    """A model that knows its own breaks and events. A solve takes those that it is not given."""
+    """A model that knows its breaks, events and mass. A solve takes those that it is not given."""
 
     @abc.abstractmethod
     def __call__(self, t: Any, y: Any, args: Any, /) -> Any: ...
@@ -62,3 +66,6 @@ class SelfTimed(eqx.Module):
 
     @abc.abstractmethod
     def events(self) -> list[Event]: ...
+
+    def mass(self) -> Any:
+        return None

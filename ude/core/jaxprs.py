@@ -57,6 +57,12 @@ def all_equations(jaxpr: Any) -> Iterator[Any]:
             yield from all_equations(inner)
 
 
+def is_fragile(jaxpr: Any) -> bool:
+    """Whether it may not end, or may raise, away from a path."""
+    names = (eqn.primitive.name for eqn in all_equations(jaxpr))
+    return any("while" in name or "callback" in name for name in names)
+
+
 def intermediate_size(jaxpr: Any) -> int:
     """How many numbers one evaluation produces along the way."""
     outputs = (var.aval for eqn in all_equations(jaxpr) for var in eqn.outvars)

@@ -15,7 +15,7 @@ from jax.interpreters import ad, batching, mlir
 from ude.core.jaxprs import function_of
 
 Linear = Callable[[Sequence[Any], Sequence[Any]], Sequence[Any]]
-"""Of `(point, vector)`, both lists of arrays. It is linear in the vector, and captures no tracer."""
+"""Of `(point, vector)`, both lists of arrays. It is linear in the vector and captures no tracer."""
 
 linear_p = Primitive("ude_linear")
 linear_p.multiple_results = True

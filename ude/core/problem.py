@@ -11,8 +11,12 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
+
+from ude.core.delays import at_rest
+from ude.core.mass import Rows
 
 T = TypeVar("T")
 
@@ -38,6 +42,11 @@ class Operands(NamedTuple, Generic[T]):
     def tables(self) -> list[T]:
         """All but the parameters."""
         return [self.y0, self.saves, self.stops, self.jumps, self.rows, self.control, self.atol]
+
+    def row_at(self: "Operands[Array]", time: Any) -> Array:
+        """The row with which a value is saved at that time."""
+        stops = jnp.abs(self.stops)
+        return self.rows[jnp.sum((stops < jnp.abs(time)) | (stops == 0))]
 
     def flat(self) -> list[T]:
         return [*self.tables(), *self.params]
@@ -87,12 +96,27 @@ class Field:
     """A digest of the user's own derivative rules in it, which its jaxpr does not show."""
     first: int = 0
     """Where its own parameters begin among those of the problem."""
+    mass: Rows = ()
+    """A singular matrix by which dy/dt is multiplied to give it."""
+    lags: int = 0
+    """How many delays it has. For each, its row has a piece of the past beyond the problem's."""
 
     def __call__(self, time: Array, y: Array, row: Array, params: Sequence[Array]) -> Array:
-        return self.function(time, y, row, *self.own(params))[0]
+        return self.function(*self.arguments(time, y, row, params))[0]
 
-    def own(self, params: Sequence[T]) -> Sequence[T]:
-        return params[self.first : self.first + len(self.jaxpr.in_avals) - 3]
+    def arguments(self, time: Array, y: Array, row: Array, params: Sequence[Array]) -> list[Array]:
+        """Its own part of the row and of the parameters."""
+        avals = self.jaxpr.in_avals
+        return [
+            time,
+            y,
+            row[: avals[2].shape[0]],
+            *params[self.first : self.first + len(avals) - 3],
+        ]
+
+    def resting(self, row: Array, y: Array) -> Array:
+        """A problem's row, with a past in which the state has always been `y`."""
+        return jnp.append(row, at_rest(y, self.lags)) if self.lags else row
 
     @property
     def inputs(self) -> list[jax.ShapeDtypeStruct]:
@@ -117,6 +141,16 @@ class Trigger(NamedTuple):
     stop: bool
 
 
+class Noise(NamedTuple):
+    """Of a model whose rates are those of a whole noisy step."""
+
+    scheme: str
+    first: int
+    """Where its keys lie among the parameters."""
+    bridged: bool
+    """Whether a save or a stop may lie inside a step of `dt`."""
+
+
 @dataclass(frozen=True)
 class Plan:
     """All that is static about a solve."""
@@ -139,8 +173,8 @@ class Plan:
     differentiated: bool = False
     slopes: bool = False
     """Whether the rates are saved in place of the states."""
-    noise: Field | None = None
-    """Of shape (D,) or (D, M). The problem's last parameter then holds the random key's data."""
+    noise: Noise | None = None
+    """With it, steps end at the multiples of `dt`, also after a landing."""
     devices: tuple[Any, ...] = ()
     """Those that a large batch may spread to, beyond the ones that its program has anyway."""
 

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from ude.core.errors import InputError, noting
+from ude.core.forcing import InputKind
 from ude.data import cells
 from ude.data.clock import TimeUnit
 from ude.data.dataset import Dataset
@@ -46,7 +47,7 @@ def read_data(
     id: str | None = None,
     columns: Sequence[str] | None = None,
     start: float | str | None = None,
-    inputs: Mapping[str, Literal["hold", "linear"]] | None = None,
+    inputs: Mapping[str, InputKind] | None = None,
     doses: Mapping[str, DoseKeys] | None = None,
     rates: Mapping[str, str | float] | None = None,
     durations: Mapping[str, str | float] | None = None,

@@ -3,12 +3,11 @@
 import unicodedata
 import warnings
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 
 from ude.core.errors import UdeWarning
-from ude.core.forcing import Input
+from ude.core.forcing import Input, InputKind
 from ude.data.table import Table
 
 
@@ -127,7 +126,7 @@ class Rows:
         self.refuse(given & (values != firsts[self.groups]), name, problem, fix)
         return firsts
 
-    def signal(self, name: str, values: np.ndarray, kind: Literal["hold", "linear"]) -> list[Input]:
+    def signal(self, name: str, values: np.ndarray, kind: InputKind) -> list[Input]:
         given = ~np.isnan(values)
         self._require(name, given)
         moments, differs = (self.moments() + np.cumsum(self.resets))[given], given.copy()

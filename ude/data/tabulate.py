@@ -2,11 +2,12 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple, get_args
 
 import numpy as np
 
 from ude.core.errors import InputError, UdeWarning
+from ude.core.forcing import InputKind
 from ude.data import reshape
 from ude.data.clock import TimeUnit, read_times
 from ude.data.dataset import Dataset
@@ -30,7 +31,7 @@ def tabulate(
     id: str | None,
     columns: Sequence[str],
     start: float | str | None,
-    inputs: Mapping[str, Literal["hold", "linear"]],
+    inputs: Mapping[str, InputKind],
     doses: Mapping[str, DoseKeys],
     rates: Timing,
     durations: Timing,
@@ -109,8 +110,10 @@ def _check_keys(
 ) -> None:
     if not columns:
         raise InputError(f"{table.file}: no column of observations is left.\n{table.hint('')}")
-    if bad := [name for name, kind in inputs.items() if kind not in ("hold", "linear")]:
-        raise InputError(f'The input {bad[0]} is "hold" or "linear", not {inputs[bad[0]]!r}.')
+    if bad := [name for name, kind in inputs.items() if kind not in get_args(InputKind)]:
+        raise InputError(
+            f'The input {bad[0]} is "hold", "linear" or "cubic", not {inputs[bad[0]]!r}.'
+        )
     if bad := [
         n for n in (*rates, *durations) if n not in doses or (n in rates and n in durations)
     ]:

@@ -55,7 +55,7 @@ def run_fit(
                 if stage.applies(state):
                     state = stage.run(state)
         if (fit := state.fit) is None:
-            parts.pop("states", None)
+            parts = {name: x for name, x in parts.items() if name not in ("states", "mass")}
             stored = monitor.inherited
             fit = _stopped(
                 state, [store.restore(stored[0], stored[1], model, **parts)] if stored else []

@@ -45,6 +45,13 @@ def signature(name: str) -> str:
     return _SIGNATURES["_vjp" * name.endswith("_vjp")].format(array=array)
 
 
+def recalling(program: Program, name: str, lines: list[str]) -> list[str]:
+    """The body of a function that may read the past. See history.h."""
+    if not program.hybrid.field.lags:
+        return lines
+    return ["recall(w, t);", *lines, *["deposit(w, a, live);"] * name.endswith("_vjp")]
+
+
 def looking_up(node: Node, table: Callable[[tuple], str]) -> str:
     """With `{}` for the offset, the count and the index. `table` names an array of constants."""
     if (source := node.data[0]) == "own":
@@ -193,7 +200,9 @@ class Emitter:
             states = states_in_thread(self.program.hybrid.field.size, self.target)
             small = states <= MOST_STATES_ON_STACK["explicit"] and not self.target.sparse
         head = f"{'FN' if small else 'CALLED'} void {name}{signature(name)} {{"
-        return "\n".join([head, *(f"  {line}" for line in lines), "}"])
+        return "\n".join(
+            [head, *(f"  {line}" for line in recalling(self.program, name, lines)), "}"]
+        )
 
     def reciprocal(self, node: Node) -> str:
         """The C expression of one over a parameter, which is worked out once for a whole solve."""

@@ -29,13 +29,12 @@ Tiers = tuple[tuple[Variant, str, Target], ...]
 def _kernels(tiers: Tiers) -> list[int]:
     """Their names. The first one's source, and the user's own rules, decide all the others."""
     first = runtime.register(kernel_source(*tiers[0]), tiers[0][2].cuda)
-    names = [first]
-    for variant, method, target in tiers[1:]:
-        hybrid = variant.hybrid
-        names.append(runtime.name_of(first, hybrid.rules, hybrid.slots, method))
-        write = functools.partial(kernel_source, variant, method, target)
-        runtime.register_lazily(names[-1], write, target.cuda)
-    return names
+    names = {tiers[0]: first}
+    for tier in (tier for tier in tiers if tier not in names):
+        (variant, method, target), write = tier, functools.partial(kernel_source, *tier)
+        names[tier] = runtime.name_of(first, variant.hybrid.rules, variant.hybrid.slots, method)
+        runtime.register_lazily(names[tier], write, target.cuda)
+    return [names[tier] for tier in tiers]
 
 
 def hands_over(plan: Plan, platform: str | None) -> bool:
@@ -85,7 +84,7 @@ class FusedEngine:
         self.hybrid, field, cuda = hybrid_of(plan), plan.field, platform == "cuda"
         self._methods = plan.methods[: 1 if hands_over(plan, platform) else 2]
         stiff = [tableau(method).family == "rosenbrock" for method in self._methods]
-        smooth = not (self.hybrid.count or folds)
+        smooth = not (self.hybrid.count or folds or field.lags)
         if cause := obstacle(field, cuda, stiff[0], smooth):
             raise UdeError(f'This solve cannot be fused here: {cause}. Pass engine="diffrax".')
         if cuda:
@@ -192,7 +191,7 @@ class FusedEngine:
         variant = Variant(
             self.hybrid,
             role,
-            (tangents.rows is not None, *moving),
+            (tangents.rows is not None or (role != "solve" and plan.field.lags > 0), *moving),
             BufferLayout(()),
             BufferLayout.of([*compress(shapes, wanted)], [*compress(own, wanted)]),
             plan.fixed,
@@ -200,6 +199,7 @@ class FusedEngine:
             plan.follows and not plan.fixed,
             plan.slopes,
             stiffness.steps_left(plan.field.size if "kvaerno5" in plan.methods else 1),
+            noisy=plan.noise is not None,
         )
         if variant.has_tangent:
             given = [t for t in tangents.params if t is not None]
@@ -219,7 +219,9 @@ class FusedEngine:
         return dataclasses.replace(variant, layout=layout), [*_tables(values), *packed]
 
     def _tiers(self, variant: Variant) -> Tiers:
-        hybrids = (hybrid_of(self.plan, slots) for slots in self.hybrid.rooms)
+        rooms = self.hybrid.rooms
+        rooms += rooms[-1:] * (len(geometry.HISTORIES) - len(rooms)) * bool(self.plan.field.lags)
+        hybrids = (hybrid_of(self.plan, slots) for slots in rooms)
         variants = [dataclasses.replace(variant, hybrid=hybrid) for hybrid in hybrids]
         methods = list(zip(self._methods, self._targets, strict=True))
         return tuple((each, *method) for each in variants for method in methods)
@@ -227,10 +229,10 @@ class FusedEngine:
     def _geometry(self, variant: Variant) -> geometry.Geometry:
         groups, members = (max(n, 1) for n in self.lead)
         task = (groups, members, variant.role == "cotangent", self.plan.max_steps)
-        tiers = self._tiers(variant)
+        tiers = enumerate(self._tiers(variant))
+        wants = [(i // len(self._methods), geometry.needs(*tier), tier[2]) for i, tier in tiers]
         if not self.target.cuda:
-            return geometry.cpu_geometry(*task, len(tiers))
-        wants = [(geometry.needs(*tier), tier[2]) for tier in tiers]
+            return geometry.cpu_geometry(*task, wants)
         return geometry.gpu_geometry(*task, wants, self.dtype.itemsize)
 
     def _call(

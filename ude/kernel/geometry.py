@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ude.core.delays import DEGREE
 from ude.core.tableaus import tableau
 from ude.kernel.layout import padded
 from ude.kernel.program import Variant, guards_in_thread
@@ -14,6 +15,9 @@ RADIX = 8
 SHORTEST_TAPE = 8
 MOST_STATES_ON_STACK = {"rosenbrock": 12, "explicit": 64}
 """In float64, the matrices then take about 4 kB of a thread's stack, and the stages 11 kB."""
+HISTORIES = (2**10, 2**15, 2**31)
+"""The steps that a history has room for. A trajectory that needs more is handed to the next."""
+_LONGEST_HISTORY = {False: 2**24, True: 2**21}  # reals, on a CPU and on a GPU
 _MOST_TEAMS = 4096
 _WARPS_SCRATCH, _BLOCKS_SCRATCH = 2**29, 2**31  # bytes
 
@@ -30,6 +34,12 @@ class Needs(NamedTuple):
     """For each thread."""
     model: int
     """For each team: an exchange that is too large for shared memory, and a block's sums."""
+    entry: int
+    """For each step of each trajectory, in the history of a model with delays."""
+
+
+Tier = tuple[int, Needs, Target]
+"""Its kernel's number among those of its method, its needs and its target."""
 
 
 class Geometry(NamedTuple):
@@ -38,7 +48,7 @@ class Geometry(NamedTuple):
     slices: int
     tape: int
     checkpoints: int
-    tiers: list[tuple[int, int, int, int]]
+    tiers: list[tuple[int, int, int, int, int]]
 
 
 def needs(variant: Variant, method: str, target: Target) -> Needs:
@@ -61,6 +71,9 @@ def needs(variant: Variant, method: str, target: Target) -> Needs:
         matrices if states > MOST_STATES_ON_STACK[family] else 0,
         exchange_scratch(target, hybrid.field.dtype.itemsize)
         + sum(math.prod(map(padded, p.shape)) for p in shared if target.tiled),
+        3 + (DEGREE + 1) * states * (1 + derivative + (variant.role == "cotangent"))
+        if hybrid.field.lags
+        else 0,
     )
 
 
@@ -72,6 +85,11 @@ def exchange_scratch(target: Target, itemsize: int) -> int:
     return 0 if target.shared_bytes(itemsize) else target.exchange * target.seats
 
 
+def _history(number: int, tier: Needs, target: Target, max_steps: int) -> int:
+    most = tier.entry and _LONGEST_HISTORY[target.cuda] // tier.entry
+    return min(HISTORIES[min(number, len(HISTORIES) - 1)], most, max_steps + 2)
+
+
 def _checkpoints(max_steps: int, tape: int) -> int:
     return RADIX * math.ceil(math.log(2 * max_steps / tape + 2, RADIX))
 
@@ -80,16 +98,19 @@ def _pieces(count: int, size: int) -> int:
     return -(-count // size)
 
 
-def cpu_geometry(groups: int, members: int, backward: bool, max_steps: int, tiers: int) -> Geometry:
+def cpu_geometry(
+    groups: int, members: int, backward: bool, max_steps: int, tiers: Sequence[Tier]
+) -> Geometry:
+    def launches(slices: int) -> list[tuple[int, int, int, int, int]]:
+        return [(groups * slices, 0, 0, 0, _history(*tier, max_steps)) for tier in tiers]
+
     if not backward:
-        return Geometry(
-            _pieces(members, 4), 0, 0, [(groups * _pieces(members, 4), 0, 0, 0)] * tiers
-        )
+        return Geometry(_pieces(members, 4), 0, 0, launches(_pieces(members, 4)))
     # Long slices sort better, and many slices keep many threads busy.
     many = 0 if is_paired(members) else _pieces(64, groups)
     slices = min(_pieces(members, 8), max(many, _pieces(members, 256)), 512)
     checkpoints = _checkpoints(max_steps, SHORTEST_TAPE)
-    return Geometry(slices, 8192, checkpoints, [(groups * slices, 0, 0, 0)] * tiers)
+    return Geometry(slices, 8192, checkpoints, launches(slices))
 
 
 def gpu_geometry(
@@ -97,20 +118,21 @@ def gpu_geometry(
     members: int,
     backward: bool,
     max_steps: int,
-    tiers: Sequence[tuple[Needs, Target]],
+    tiers: Sequence[Tier],
     itemsize: int,
 ) -> Geometry:
     """The scratch is bounded: a kernel that needs much of it gets fewer teams."""
-    target, tape, checkpoints = tiers[0][1], 0, 0
+    target, tape, checkpoints = tiers[0][2], 0, 0
     assert target.gpu
     slices = _pieces(members, target.seats)
     room = (_BLOCKS_SCRATCH if target.exchange else _WARPS_SCRATCH) // itemsize
 
-    def scratch(tier: Needs, target: Target, tape: int) -> int:
+    def scratch(number: int, tier: Needs, target: Target, tape: int) -> int:
         size = (
             tier.model + target.team * tier.matrices + checkpoints * tier.checkpoint * tier.copies
         )
         size += tape * tier.record * (target.team if target.on_grid else target.seats)
+        size += target.seats * tier.entry * _history(number, tier, target, max_steps)
         return _pieces(size, 4) * 4
 
     if backward:
@@ -123,10 +145,14 @@ def gpu_geometry(
         step = scratch(*first, 4) // 4 - scratch(*first, 0) // 4
         tape = min(max(spare // step, 32), 256 if target.exchange else 1024)
     launches = []
-    for tier, target in tiers:
+    for number, tier, target in tiers:
         tasks = groups * (slices if backward else _pieces(members, target.seats))
-        size, teams = scratch(tier, target, tape), min(tasks, _MOST_TEAMS) if backward else tasks
+        size, teams = (
+            scratch(number, tier, target, tape),
+            min(tasks, _MOST_TEAMS) if backward else tasks,
+        )
         teams = max(1, min(teams, room // size)) if size else teams
         block = target.team if target.exchange else 0
-        launches.append((teams, size, block, target.shared_bytes(itemsize)))
+        history = _history(number, tier, target, max_steps)
+        launches.append((teams, size, block, target.shared_bytes(itemsize), history))
     return Geometry(slices, tape, checkpoints, launches)

@@ -1,4 +1,4 @@
-"""Indexing. Known indices are resolved at compile time, and a computed one that has few choices by a
+"""Indexing. Known indices are resolved at compile time, and a computed one with few choices by a
 chain of selects. Any other is a look-up in a table, whose gradient is added at that index."""
 
 import functools

@@ -1,7 +1,7 @@
 """JAX's primitives for small matrices, written with the operations that a kernel has.
 
-Each function takes a primitive's operands and parameters. Its loops are unrolled, and zeros that are
-known fold away. Derivatives come from JAX's own rules, which end in these primitives again.
+Each function takes a primitive's operands and parameters. Its loops are unrolled, and known zeros
+fold away. Derivatives come from JAX's own rules, which end in these primitives again.
 """
 
 import functools
@@ -16,15 +16,15 @@ from jaxtyping import Array
 from ude.kernel.graph import Unsupported
 from ude.switching.dataflow import REWRITES
 
-_LARGEST = 32  # rows or columns
+LARGEST = 32  # rows or columns
 
 
 def _of_matrices(function: Callable[..., list[Array]]) -> Callable[..., list[Array]]:
     """Maps a function of matrices over the leading axes."""
 
     def mapped(*operands: Array, **params: Any) -> list[Array]:
-        if max(operands[0].shape[-2:]) > _LARGEST:
-            raise Unsupported(f"a kernel factors matrices of up to {_LARGEST} rows")
+        if max(operands[0].shape[-2:]) > LARGEST:
+            raise Unsupported(f"a kernel factors matrices of up to {LARGEST} rows")
         lead = operands[0].shape[:-2]
         each = [function(*(x[i] for x in operands), **params) for i in np.ndindex(lead)]
         return [jnp.stack(x).reshape((*lead, *x[0].shape)) for x in zip(*each, strict=True)]

@@ -30,7 +30,10 @@ _CALLS = {
     "remat2": "jaxpr",
 }
 # These of Equinox and Lineax are written in JAX.
-_PLAIN = ["linear_solve", "maybe_set", "nonbatchable", "nondifferentiable_backward", "nontraceable", "select_if_vmap", "unvmap_all", "unvmap_any", "unvmap_max"]
+_PLAIN = (
+    *("linear_solve", "maybe_set", "nonbatchable", "nondifferentiable_backward", "nontraceable"),
+    *("select_if_vmap", "unvmap_all", "unvmap_any", "unvmap_max"),
+)
 _RANDOM = "random numbers have no fused form"
 _LONGEST_SCAN = 256
 _OWN = ("cond", "scan", "while", "custom_linear_solve", "empty", "empty2", "platform_index")
@@ -144,6 +147,8 @@ def _apply(arrays: Arrays, eqn: Any, operands: list[Cells]) -> Any:
         params = {**params, "source": dtype}
         if jnp.issubdtype(params["new_dtype"], jnp.floating):
             return operands[0]
+    if name == "erf_inv":
+        params = {"double": arrays.dtype == np.float64}
     # Integers are held as floats.
     if name in ("and", "or", "xor", "not") and dtype != jnp.bool_:
         raise Unsupported("the model works on the bits of integers")

@@ -44,6 +44,7 @@ OPERATIONS = {
     "sqrt": Operation("m_sqrt({0})", 8, np.sqrt),
     "pow": Operation("m_pow({0}, {1})", 50, np.power),
     "atan2": Operation("m_atan2({0}, {1})", 100),
+    "uniform": Operation("m_uniform({0}, {1}, {2}, {3}, {4}, {5})", 150),
     "tanh": Operation("m_tanh({0})", 15),
     **{n: Operation(f"m_{n}({{0}})", 20) for n in ("exp", "expm1", "log", "log1p", "sin", "cos")},
     **{

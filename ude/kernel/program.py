@@ -53,6 +53,7 @@ class Variant:
     slopes: bool = False
     steps_left: float = stiffness.STEPS_LEFT
     fold: Fold | None = None
+    noisy: bool = False
 
     @property
     def has_tangent(self) -> bool:
@@ -87,6 +88,7 @@ class Program:
     tangent, the state is `[y, dy]`, and both give their value and then its tangent. A function
     that ends in `_vjp` gives the cotangent of `y`, and adds to the other gradients. `fold` takes
     `[y, summary]` and gives the new summary. `margins`, `act` and `carry` are the hybrid system's.
+    `consistent` gives the state that meets the constraints.
 
     For a sparse target, `linear` gives only the entries that are not zero, and has no derivatives.
     `slope` is its product with the change of time and state in `memo`, and gives only its tangent.
@@ -125,6 +127,8 @@ class Program:
             if variant.role == "cotangent":
                 value = self._run(_linearised, "solve", self._modes, units)
                 self.functions["linear_value"] = Function(self._scalars(value))
+        if model.mass and (variant.has_stops or self.hybrid.count):
+            self._add("consistent", _consistent, ())
         if self.hybrid.count:
             self._add_switches()
         if self.hybrid.moves and variant.role != "solve":
@@ -353,6 +357,10 @@ def _arrays(shapes: Sequence[tuple[int, ...]], dtype: np.dtype) -> list[jax.Shap
 
 def _rates(hybrid: Hybrid, at: Point, modes: Modes, *_: Any) -> Array:
     return hybrid.flow(at, modes)[0]
+
+
+def _consistent(hybrid: Hybrid, at: Point, modes: Modes, *_: Any) -> Array:
+    return hybrid.consistent(at, modes.mode)
 
 
 def _linearised(hybrid: Hybrid, at: Point, modes: Modes, units: Array, _: Any) -> Array:

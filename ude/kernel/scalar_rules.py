@@ -6,6 +6,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
+from numpy.polynomial import chebyshev
 
 from ude.kernel.arrays import Arrays, Cells
 from ude.kernel.graph import Graph, Node, Unsupported
@@ -108,6 +110,31 @@ def _polynomial(g: Graph, x: Node, *coefficients: Node, **_: Any) -> Node:
     return functools.reduce(lambda p, c: g.op("add", g.op("mul", p, x), c), coefficients[::-1])
 
 
+@functools.cache
+def _erf_inv_series(degree: int, tail: bool, end: float) -> np.ndarray:
+    """Of erfinv(x) / x, as w = -log(1 - x^2) runs up to 6.25, or its root from there to `end`."""
+    from scipy.special import erfcinv, erfinv
+
+    def ratio(u: np.ndarray) -> np.ndarray:
+        w = (2.5 + (u + 1) * (end - 2.5) / 2) ** 2 if tail else 3.125 * (u + 1)
+        x = np.sqrt(-np.expm1(-w))
+        return np.where(w < 1, erfinv(x), erfcinv(np.exp(-w) / (1 + x))) / x
+
+    return chebyshev.cheb2poly(chebyshev.chebinterpolate(ratio, degree))
+
+
+def _erf_inv(g: Graph, x: Node, *, double: bool) -> Node:
+    """In the variables of Giles (2012)."""
+    degree, end = (20, 6.1) if double else (9, 4.1)
+    w = g.op("neg", g.op("log", g.op("mul", g.op("sub", 1, x), g.op("add", 1, x))))
+    tail, stretch = g.op("gt", w, 6.25), 2 / (end - 2.5)
+    far = g.op("fma", g.op("sqrt", w), stretch, -2.5 * stretch - 1)
+    u = g.op("select", tail, far, g.op("fma", w, 1 / 3.125, -1))
+    pairs = zip(*(_erf_inv_series(degree, each, end) for each in (True, False)), strict=True)
+    ratio = _polynomial(g, u, *(g.op("select", tail, *pair) for pair in pairs))
+    return g.op("mul", x, g.op("select", g.op("eq", w, math.inf), math.inf, ratio))
+
+
 _DIRECT = """
     add sub mul div neg abs max min floor ceil rem sqrt atan2 tanh exp expm1 log log1p sin cos
     asin acos atan asinh acosh atanh cbrt erf erfc lt le gt ge eq ne and or xor not
@@ -118,6 +145,7 @@ SCALAR_RULES: dict[str, Rule] = {
     "clamp": lambda g, low, x, high: g.op("min", g.op("max", x, low), high),
     "convert_element_type": _convert,
     "cosh": _cosh,
+    "erf_inv": _erf_inv,
     "exp2": lambda g, x, **_: g.op("exp", g.op("mul", x, math.log(2))),
     "fmuladd": lambda g, a, b, c, **_: g.op("add", g.op("mul", a, b), c),
     "integer_pow": _integer_pow,
@@ -137,4 +165,5 @@ SCALAR_RULES: dict[str, Rule] = {
     "sinh": _sinh,
     "square": lambda g, x: g.op("mul", x, x),
     "tan": lambda g, x, **_: g.op("div", g.op("sin", x), g.op("cos", x)),
+    "ude_uniform": _same("uniform"),
 }

@@ -5,7 +5,7 @@ from importlib import resources
 
 import numpy as np
 
-from ude.core import control, stiffness
+from ude.core import control, delays, stiffness
 from ude.core.problem import SLIDES, STIFF
 from ude.core.solution import Status
 from ude.core.tableaus import tableau
@@ -56,6 +56,9 @@ def kernel_source(variant: Variant, method: str, target: Target) -> str:
         "TABULATED": target.tabulated,
         "NARROW": target.narrow,
         "SWITCHED": switched,
+        "DELAYED": field.lags > 0,
+        "CONSTRAINED": bool(field.mass),
+        "PROJECTS": "consistent" in program.functions,
         "MOVES": hybrid.moves,
         "WATCHES": method == "tsit5" and not variant.fixed,
         "MATRIX_SCRATCH": scratch.matrices,
@@ -87,6 +90,11 @@ def kernel_source(variant: Variant, method: str, target: Target) -> str:
         "COPIES": 1 + variant.has_tangent,
         "ROW": program.row_size,
         "ROW_VALUES": field.inputs[2].shape[0],
+        "ROW_GIVEN": field.inputs[2].shape[0] - field.lags * delays.piece_size(field.size),
+        "LAGS": field.lags,
+        "DEGREE": delays.DEGREE,
+        "ENTRY_SIZE": scratch.entry,
+        "NOISY_CELLS": variant.noisy,
         "S": len(tables["A"]),
         "ERROR_ORDER": order,
         "DENSE_ORDER": len(tables["DENSE"]),
@@ -109,6 +117,7 @@ def kernel_source(variant: Variant, method: str, target: Target) -> str:
         "UNIT_ATOL": control.default_tolerances(field.dtype)[1],
         **_constants(control, "AHEAD STEEP CRAWL"),
     }
+    sizes, functions = emitter.texts()
     factors = ["sparse_lu.h" if target.sparse else "lu.h"] * (family == "rosenbrock")
     stepping = ["tape.h", *factors, f"{family}.h", "accuracy.h"]
     stepping += ["roots.h", "stepper.h", "switches.h"] if switched else ["stepper.h"]
@@ -116,7 +125,9 @@ def kernel_source(variant: Variant, method: str, target: Target) -> str:
         [
             *(f"#define {name} {int(value)}" for name, value in macros.items()),
             *(f"constexpr int {name} = {int(value)};" for name, value in integers.items()),
-            *map(header, ("launch.h", f"lanes_{device}.h", "math.h", f"math_{device}.h")),
+            *map(
+                header, ("launch.h", f"lanes_{device}.h", "math.h", f"math_{device}.h", "random.h")
+            ),
             *[header("pairs_cpu.h")] * target.paired,
             *map(
                 header, (f"wide_{'spread' if target.spread else device}.h", "states.h", "matrix.h")
@@ -125,8 +136,11 @@ def kernel_source(variant: Variant, method: str, target: Target) -> str:
             *[header("tiles_cuda.h")] * target.tiled,
             *(f"constexpr real {name} = {literal(value)};" for name, value in reals.items()),
             *(_table(name, values) for name, values in tables.items()),
+            *[_table("MASS", np.array(field.mass))] * bool(field.mass),
             *_pattern(program.pattern),
-            header("model.h").join(f"{text}\n" for text in emitter.texts()),
+            sizes,
+            *map(header, ("model.h", *["history.h"] * (field.lags > 0))),
+            functions,
             *map(header, (*stepping, *["reverse.h"] * backward, f"entry_{device}.h")),
             *["}"] * target.paired,
         ]

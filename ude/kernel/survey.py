@@ -63,6 +63,8 @@ class ModelSurvey(NamedTuple):
     """The operations, if every loop were unrolled."""
     couplings: int = 0
     """Roughly, the sum over those of how many states each depends on."""
+    weights: int = 0
+    """In the wide matrices, each counted once."""
 
 
 @functools.lru_cache(maxsize=256)
@@ -104,6 +106,7 @@ def survey(field: Field, kind: type[Arrays]) -> ModelSurvey:
         sum(loop_width(node) == 1 for node in computed),
         elements,
         elements * (field.size if dense else _STENCIL) if on_grid else _couplings(nodes),
+        sum({node.data[0]: cost(node) for node in matrices}.values()),
     )
 
 

@@ -13,7 +13,7 @@ from collections import Counter, defaultdict
 from collections.abc import Container
 from typing import NamedTuple
 
-from ude.kernel.emit import adding_at, array_sizes, literal, looking_up, signature
+from ude.kernel.emit import adding_at, array_sizes, literal, looking_up, recalling, signature
 from ude.kernel.graph import Node
 from ude.kernel.operations import OPERATIONS
 from ude.kernel.program import Function, Program
@@ -79,9 +79,11 @@ class Tabulator:
         kinds: dict[str, int] = {}
         table = self._table(self._groups(function), kinds)
         kind = "unsigned short" if max(table, default=0) < 2**16 else "int"
-        lines = [
+        head = [
             f"TABLE {kind} {name}_table[] = {{{','.join(map(str, [*table, 0]))}}};",
             f"CALLED void {name}{signature(name)} {{",
+        ]
+        lines = [
             "  V r[MODEL_STACK];",
             f"  constexpr bool exact = {int(name in ('rhs', 'linear'))};",
             f"  for (const {kind}* p = {name}_table; int count = *p++;) switch (*p++) {{",
@@ -90,7 +92,7 @@ class Tabulator:
             operands = [f"p[{i}]" for i in range(text.count("{}"))]
             loop = f"for (; count; --count, p += {len(operands)})"
             lines.append(f"    case {index}: {loop} {text.format(*operands)}; break;")
-        return "\n".join([*lines, "  }", "}"])
+        return "\n".join([*head, *recalling(self.program, name, [*lines, "  }"]), "}"])
 
     def _groups(self, function: Function) -> list[list[Statement]]:
         """Each has statements of one kind, which need only the results of earlier groups."""

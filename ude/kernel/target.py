@@ -3,10 +3,12 @@
 import math
 from typing import NamedTuple
 
+from ude.core.mass import mass_of
 from ude.core.problem import Field
 from ude.kernel.arrays import WIDE, Arrays
 from ude.kernel.fields import FieldArrays
 from ude.kernel.layout import TILE, padded
+from ude.kernel.linear_algebra import LARGEST
 from ude.kernel.sparse import ScalarArrays
 from ude.kernel.survey import MOST_ELEMENTS, MOST_SCALAR_STATES, ModelSurvey, survey
 
@@ -113,6 +115,8 @@ def is_paired(members: int, long: bool = False) -> bool:
 
 def is_sparse(field: Field, cuda: bool) -> bool:
     """Whether a stiff kernel can and should work with a sparse Jacobian."""
+    if field.mass or field.lags:
+        return False
     if (
         not _FEWEST_SPARSE_STATES
         <= field.size
@@ -132,6 +136,8 @@ def is_sparse(field: Field, cuda: bool) -> bool:
 
 def obstacle(field: Field, cuda: bool, stiff: bool, smooth: bool) -> str | None:
     """Why no kernel can step a model. `smooth` says that it has no switch, event or fold."""
+    if field.mass and (count := len(mass_of(field.mass).left)) > LARGEST:
+        return f"a kernel takes at most {LARGEST} constraints, and there are {count}"
     if stiff and field.size > MOST_DENSE_STATES:
         limit = f"rodas5p takes at most {MOST_DENSE_STATES} states, and there are {field.size}"
         more = "on a GPU" if cuda else "unless the model is a sparse one of moderate size"
@@ -148,10 +154,10 @@ def obstacle(field: Field, cuda: bool, stiff: bool, smooth: bool) -> str | None:
     )
 
 
-def matrix_work(field: Field, cuda: bool, smooth: bool) -> int:
-    """The multiply-adds that a kernel would do in wide matrices."""
+def matrix_weights(field: Field, cuda: bool, smooth: bool) -> int:
+    """Those that a kernel would read as wide matrices."""
     on_grid = field.size > MOST_STATES or (smooth and is_on_grid(field, cuda))
-    return survey(field, FieldArrays if on_grid else Arrays).matrix_work
+    return survey(field, FieldArrays if on_grid else Arrays).weights
 
 
 def cpu_target(field: Field, stiff: bool, smooth: bool, members: int, paired: bool) -> Target:
@@ -164,7 +170,7 @@ def cpu_target(field: Field, stiff: bool, smooth: bool, members: int, paired: bo
         return tables
     model = survey(field, Arrays)
     slow_to_compile = model.scalars > _MOST_COMPILED_SCALARS and model.elements < 3 * model.scalars
-    if slow_to_compile and not (stiff or paired):
+    if slow_to_compile and not (stiff or paired or survey(field, ScalarArrays).obstacle):
         return tables
     return Target(spread=members == 1 and model.widest > 1, paired=paired)
 

@@ -1,5 +1,6 @@
 """The module that a config's expressions become."""
 
+import contextlib
 import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -34,6 +35,23 @@ class EquationNodes:
     noise: tuple[int, ...] = ()
     dosing: tuple[tuple[str, int], ...] = ()
     """The text and the node of each lag, fraction, rate and duration of a dose."""
+    algebraic: tuple[str, ...] = ()
+    """The states whose entry in `rates` is a constraint, which is kept at zero."""
+
+    def __post_init__(self) -> None:
+        events = (node for each in self.triggers for node in (each.test, *each.after))
+        others = [*self.observed, *events, *self.noise, *(node for _, node in self.dosing)]
+        for index in self.graph.needed(others):
+            if self.graph.nodes[index].op == "delay":
+                expression, start, end = self.graph.origins[index]
+                fix = "Give it a state of its own, as in constraints: {z: 'z - delay(x, tau)'}."
+                raise expression.error(
+                    "has a delay, which only equations and constraints may use.", start, end, fix
+                )
+
+    @functools.cached_property
+    def delayed(self) -> bool:
+        return bool(self.graph.uses(self.rates, "delay"))
 
     @property
     def dynamics(self) -> list[int]:
@@ -66,7 +84,8 @@ class Equations(SelfTimed):
     system: EquationNodes = eqx.field(static=True)
 
     def __call__(self, t: ArrayLike, y: Float[Array, " n"], args: Any = None) -> Float[Array, " n"]:
-        with jax.named_scope(marks.TIMED):
+        # Its breaks do not foresee a pulse that a delay repeats.
+        with contextlib.nullcontext() if self.system.delayed else jax.named_scope(marks.TIMED):
             return jnp.stack(self.at(t, y, args, apart=True)(self.system.rates))
 
     def observe(self, t: ArrayLike, y: Float[Array, " n"], args: Any = None) -> Float[Array, " c"]:
@@ -88,6 +107,10 @@ class Equations(SelfTimed):
             )
 
         return [event(trigger) for trigger in self.system.triggers]
+
+    def mass(self) -> list[bool] | None:
+        algebraic = self.system.algebraic
+        return [name not in algebraic for name in self.system.states] if algebraic else None
 
     def at(self, t: Any, y: Any, args: Any, *, apart: bool = False) -> Evaluation:
         """The values of the expressions at one point. With no `y`, those that need no state.

@@ -16,6 +16,7 @@ import numpy as np
 from jaxtyping import Array
 
 from ude.core import marks
+from ude.core.delays import delay
 from ude.models import arithmetic
 from ude.models.graph import LEAVES, LOGS_OF_BASES, ExpressionGraph
 from ude.models.operations import DOMAINS, OPERATIONS
@@ -84,6 +85,8 @@ class Evaluation:
             return jnp.where(jnp.isnan(xs[0]), jnp.nan, out) if args[0] in self._risky else out
         if op == "network":
             return self._network(self.leaves[op][str(value)], jnp.stack(xs), risky)
+        if op == "delay":
+            return delay(*xs)
         if op == "output":
             return xs[0][value]
         if op == "instant":  # for how long `t == x` holds in an event's test
@@ -239,7 +242,7 @@ class Evaluation:
         xs = [jax.lax.stop_gradient(self.values[a]) for a in args]
         if op == "*":
             return sum(error * jnp.abs(xs[1 - i]) for i, error in moved)
-        if op in ("+", "-", "neg", "abs", "min", "max", "where"):
+        if op in ("+", "-", "neg", "abs", "min", "max", "where", "delay"):
             return sum(error for _, error in moved)
         function, total = _ALWAYS_SAFE.get(op) or OPERATIONS[op].jax, 0
         for i, error in moved:

@@ -2,7 +2,7 @@
 
 import graphlib
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ _ARITY = {
     **dict.fromkeys(("log2", "log10", "cot", "ceil", "heaviside", "not", "relu"), 1),
     **{"%": 2, "clip": 3},
 }
-FUNCTIONS = sorted(name for name in (*_ARITY, *_ALIASES) if name.isidentifier())
+FUNCTIONS = sorted(name for name in (*_ARITY, *_ALIASES, "delay") if name.isidentifier())
 
 
 class ExpressionNode(NamedTuple):
@@ -101,6 +101,18 @@ class ExpressionGraph:
         for node in self.nodes:
             flags.append(node.op in ops or any(flags[a] for a in node.args))
         return flags
+
+
+def matching(choices: Mapping[Any, Collection[str]]) -> dict[Any, str | None]:
+    """Gives as many keys as can be one of their choices each, and no choice twice."""
+    if not (names := sorted({name for each in choices.values() for name in each})):
+        return dict.fromkeys(choices)
+    from scipy.sparse import csr_array
+    from scipy.sparse.csgraph import maximum_bipartite_matching
+
+    table = csr_array([[int(name in each) for name in names] for each in choices.values()])
+    found = maximum_bipartite_matching(table, "column")
+    return {key: names[i] if i >= 0 else None for key, i in zip(choices, found, strict=True)}
 
 
 class GraphBuilder:
@@ -193,6 +205,8 @@ class GraphBuilder:
                 cause = f"gives the network {name} {len(args)} inputs{elsewhere}."
                 raise expression.error(cause, start, end)
             return self.node("network", *args, value=name)
+        if name == "delay":
+            return self._delay(args)
         op = _ALIASES.get(name, name)
         if op not in _ARITY:
             fix = suggestion(name, [*self.outputs, *FUNCTIONS], "Networks and functions")
@@ -204,6 +218,21 @@ class GraphBuilder:
             cause = f"gives {name} {len(args)} arguments; it takes {_ARITY[op] or '2 or more'}."
             raise expression.error(cause, start, end)
         return self._apply(op, args)
+
+    def _delay(self, args: list[int]) -> int:
+        (expression, start, end), graph = self._at, self.graph()
+        if len(args) not in (2, 3):
+            fix = "Write delay(x, tau), or delay(x, tau, past) to give x before the start."
+            raise expression.error(f"gives delay {len(args)} arguments.", start, end, fix)
+        if any(graph.uses(args[1:2], op) for op in ("time", "state", "input")):
+            fix = "It may use numbers, parameters and covariates."
+            raise expression.error("has a delay that changes during the solve.", start, end, fix)
+        if inputs := graph.uses(args, "input"):
+            fix = "Shift that column's times, or delay a state that it drives."
+            raise expression.error(f"delays the input {inputs[0]}.", start, end, fix)
+        if graph.uses(args, "delay"):
+            raise expression.error("delays another delay.", start, end, "Take one, of their sum.")
+        return self.node("delay", *args)
 
     def _apply(self, op: str, args: list[int]) -> int:
         """Add an operation, rewritten in terms of the few that are evaluated directly."""

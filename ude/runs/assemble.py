@@ -15,7 +15,7 @@ from ude.core.errors import InputError
 from ude.data.dataset import Dataset
 from ude.models.equations import EquationNodes, Equations, InitialValue
 from ude.models.events import add_event
-from ude.models.graph import GraphBuilder
+from ude.models.graph import GraphBuilder, matching
 from ude.models.network import Network
 from ude.models.parameters import Parameter, is_parameter
 from ude.models.syntax import parse
@@ -111,7 +111,10 @@ def assemble(declared: Declarations, dataset: Dataset, *, python: Any = None) ->
     noisy = tuple(noise.get(s, builder.node("number", value=0.0)) for s in states if noise)
     nodes = (tuple(rates.values()), tuple(observed), triggers, noisy)
     dosing = {text: builder.add(term) for text, term in declared.dosing.items() if rates}
-    system = EquationNodes(builder.graph(), states, *nodes, tuple(dosing.items()))
+    system = EquationNodes(
+        builder.graph(), states, *nodes, tuple(dosing.items()), tuple(spec.constraints)
+    )
+    _check_index(declared, system)
     for text, node in dosing.items():
         for state in system.graph.uses([node], "state"):
             fix = "It may use numbers, parameters, covariates, inputs and the time."
@@ -155,6 +158,23 @@ def assemble(declared: Declarations, dataset: Dataset, *, python: Any = None) ->
     equations = Equations(parameters | shared, networks, dict.fromkeys(states, 0.0), system)
     model = equations if python is None else python
     return Assembled(model, equations, states, y0, sources)
+
+
+def _check_index(declared: Declarations, system: EquationNodes) -> None:
+    """Each constraint must hold a state with no rate of its own, which no other one needs."""
+    rates, graph = dict(zip(system.states, system.rates, strict=False)), system.graph
+    present = [node._replace(args=()) if node.op == "delay" else node for node in graph.nodes]
+    graph = dataclasses.replace(graph, nodes=tuple(present))
+    reads = {
+        name: set(graph.uses([rates[name]], "state")) & set(system.algebraic)
+        for name in system.algebraic
+    }
+    for name in (name for name, state in matching(reads).items() if state is None):
+        fix = "Differentiate it in time, and put in the equations, until such a state appears."
+        cause = (
+            "determines none of the states under `constraints`, so the model's index is above 1."
+        )
+        raise declared.rates[name].error(cause, 0, len(declared.rates[name].text), fix)
 
 
 def _parameter(declared: Declarations, section: str, name: str, spec: Any, label: str = "") -> Any:

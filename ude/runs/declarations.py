@@ -23,6 +23,7 @@ class Declarations:
     """Where `spec` is in the config."""
     definitions: dict[str, Expression]
     rates: dict[str, Expression]
+    """Each state's equation, or its constraint."""
     initial: dict[str, Expression]
     """The initial values that are numbers or expressions."""
     observed: dict[str, Expression]
@@ -83,7 +84,15 @@ def declare(
         seen[name] = path, kind
 
     if spec.python is not None:
-        for name in ("parameters", "networks", "define", "equations", "events", "noise"):
+        for name in (
+            "parameters",
+            "networks",
+            "define",
+            "equations",
+            "constraints",
+            "events",
+            "noise",
+        ):
             if getattr(spec, name):
                 cause = f"a Python model cannot also have `{name}`."
                 raise document.key_error(section(name), cause, "Only `states` may go with it.")
@@ -94,7 +103,16 @@ def declare(
             cause = f'there is an equation for "{name}", which is not a state.'
             fix = suggestion(name, spec.states, "States")
             raise document.key_error((*section("equations"), name), cause, fix)
-    targets = [(*section("noise"), name) for name in spec.noise]
+    for name in (name for name in spec.constraints if name in spec.equations):
+        cause = f"{name} has both an equation and a constraint."
+        raise document.key_error((*section("constraints"), name), cause, "Remove one.")
+    for path, name in dose_entries(data if observe else None, ["to"]):
+        if name in spec.constraints:
+            cause = f"{name} is set by its constraint, so a dose cannot be added to it."
+            raise document.value_error(path, cause, "Give it to a state that has an equation.")
+    targets = [
+        (*section(key), name) for key in ("noise", "constraints") for name in getattr(spec, key)
+    ]
     targets += [(*section("events"), k, "set", s) for k, v in spec.events.items() for s in v.set]
     for path in (path for path in targets if path[-1] not in spec.states):
         fix = suggestion(str(path[-1]), spec.states, "States")
@@ -103,7 +121,7 @@ def declare(
         cause = "a model with noise is solved with a fixed step."
         raise document.key_error(section("noise"), cause, "Give one, as in solver: {dt: 0.01}.")
     for name in () if spec.python else spec.states:
-        if name not in spec.equations:
+        if name not in spec.equations and name not in spec.constraints:
             fix = "Give its rate of change under `equations`; 0 keeps it constant."
             raise document.key_error((*section("states"), name), f"{name} has no equation.", fix)
 
@@ -123,7 +141,8 @@ def declare(
         spec,
         section("states")[:-1],
         parsed(section("define"), spec.define, "the definition of {}"),
-        parsed(section("equations"), spec.equations, "the equation for {}"),
+        parsed(section("equations"), spec.equations, "the equation for {}")
+        | parsed(section("constraints"), spec.constraints, "the constraint of {}"),
         parsed(section("states"), written, "the initial value of {}"),
         parsed(("data", "observe"), data.observe if data and observe else {}, "the observable {}"),
         {name: event(name, keys) for name, keys in spec.events.items()},

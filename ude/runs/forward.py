@@ -105,6 +105,8 @@ def simulate(
     """`seed` draws the noise of a stochastic model."""
     if data.resets and parts.equations.system.noise:
         raise InputError("A model with `noise` cannot follow a table's resets or steady states.")
+    if data.resets and parts.equations.system.delayed:
+        raise InputError("A model with a delay cannot follow a table's resets or steady states.")
     options = solver.model_dump(exclude={"precision", "device"})
     states: list[Any] = [None] * len(data)
     columns: list[Any] = [None] * len(data)
@@ -128,6 +130,7 @@ def simulate(
                 keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(seed), rows)
                 options |= {"noise": parts.equations.noise, "key": keys}
             options |= {"breaks": times, "events": parts.equations.events() or None}
+            options["mass"] = parts.equations.mass()
             if (regimen := batch.regimen) is None:
                 given = {"t0": batch.t0, "inputs": batch.inputs or None, "doses": batch.doses}
                 solution = solve_ensemble(rate, y0[rows], batch.ts, batch.args, **given, **options)

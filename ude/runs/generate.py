@@ -222,7 +222,7 @@ def _true_model(config: Config, spec: schema.Generate) -> Declarations:
         return declare(config, config.with_sbml(spec.model, *_AT, "model"), (*_AT, "model"))
     own: dict[str, Any] = {key: getattr(spec.model, key) for key in spec.model.model_fields_set}
     if "equations" in own:
-        own = {"python": None, "networks": {}, "define": {}, "events": {}} | own
+        own = {"python": None, "networks": {}, "define": {}, "constraints": {}, "events": {}} | own
     base = schema.Model() if spec.model.python else config.keys.model
     base = base.model_copy(update={"states": config.keys.model.states})
     return declare(config, base.model_copy(update=own), (*_AT, "model"))

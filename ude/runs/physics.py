@@ -28,14 +28,19 @@ def merge_sbml(
         raise document.key_error((*at, "sbml"), "a model is either `python` or `sbml`.")
     own = {
         name: parse(text, document.value(*at, key, name), f"the expression for {name}")
-        for key in ("replace", "define", "equations", "states")
+        for key in ("replace", "define", "equations", "constraints", "states")
         for name, text in getattr(spec, key).items()
         if isinstance(text, str)
     }
     data = keys.data or schema.Data()
     changes = Changes(
         {name: own[name] for name in (*spec.replace, *spec.define)},
-        [*spec.equations, *data.inputs, *{data.time} - {*spec.parameters, *spec.define}],
+        [
+            *spec.equations,
+            *spec.constraints,
+            *data.inputs,
+            *{data.time} - {*spec.parameters, *spec.define},
+        ],
         [state for event in spec.events.values() for state in event.set],
     )
     sbml = read_sbml(read_bytes(path), str(path), changes)
@@ -43,7 +48,7 @@ def merge_sbml(
     clocks = {"t", *{data.time} - {*sbml.places, *spec.parameters, *spec.states, *spec.define}}
     time = 0.0 if data.start is None else given_start(keys)
     sections: dict[str, dict[str, Any]] = {k: {} for k in ("parameters", "states", "define")}
-    sections["equations"] = {}
+    sections |= {"equations": {}, "constraints": {}}
 
     def put(section: str, name: str, expression: Expression) -> None:
         if section == "states" and time is not None:
@@ -65,14 +70,14 @@ def merge_sbml(
     written = (*sbml.rates.values(), *own.values(), *acting)
     roots = [name for each in written for name in each.names]
     used = reach([*roots, *rules, *sbml.rates], starts | rules)
-    moving = {"t", *sbml.rates, *spec.replace, *spec.equations}
+    moving = {"t", *sbml.rates, *spec.replace, *spec.equations, *spec.constraints}
     for name, start in starts.items():
         if start is None and name in used:
             fix = "Give it one under `parameters` or `states` in the config."
             raise sbml.places[name].error(f"{name} has no value.", fix)
         if start is None:
             continue
-        if name in sbml.rates or name in spec.equations:
+        if name in (*sbml.rates, *spec.equations, *spec.constraints):
             put("states", name, start)
         elif as_number(start.text) is not None:
             put("parameters", name, start)
@@ -82,7 +87,8 @@ def merge_sbml(
             put("states", name, start)
             put("equations", name, parse("0", start.place, ""))
     for name, rate in sbml.rates.items():
-        put("equations", name, rate)
+        if name not in spec.constraints and not (name in sbml.algebraic and name in spec.equations):
+            put("constraints" if name in sbml.algebraic else "equations", name, rate)
     for name, rule in (rules | {name: own[name] for name in spec.replace}).items():
         put("define", name, rule)
 
@@ -90,7 +96,7 @@ def merge_sbml(
     mentioned |= _other_names(spec, document)
     flowing = {
         name for name, rate in (sections["equations"] | spec.equations).items() if rate != "0"
-    }
+    } | {*sbml.algebraic, *spec.constraints}
     unchanged = {name: rule for name, rule in rules.items() if rule is sbml.definitions[name]}
     sections["events"] = {}
     for name, (when, sets, _) in sbml.events.items():

@@ -64,6 +64,7 @@ class Model(Section):
     networks: dict[str, NetworkSpec] = {}
     define: dict[str, Text] = {}
     equations: dict[str, Text] = {}
+    constraints: dict[str, Text] = {}
     events: dict[str, EventKeys] = {}
     noise: dict[str, Text] = {}
     python: str | None = None
@@ -131,7 +132,7 @@ class Data(Section):
     id: str | None = None
     start: str | None = None
     observe: dict[str, Text] = {}
-    inputs: dict[str, Literal["hold", "linear"]] = {}
+    inputs: dict[str, Literal["hold", "linear", "cubic"]] = {}
     doses: dict[str, Annotated[str | Dose, either(Text, mapping=Dose)]] = {}
     rates: dict[str, Text] = {}
     durations: dict[str, Text] = {}

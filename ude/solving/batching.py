@@ -6,6 +6,7 @@ start, and no weight is copied for each trajectory.
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any
 
 import jax
@@ -27,6 +28,15 @@ def over(function: Callable[..., Any], shape: Sequence[int], masks: Sequence[Mas
         in_axes = tuple(0 if mask[axis] else None for mask in masks)
         function = jax.vmap(function, in_axes, axis_size=shape[axis])
     return function
+
+
+def with_axes(value: Array, shape: Sequence[int], mask: Mask, wanted: Mask) -> Array:
+    """A value, copied along the wanted axes that it lacks."""
+    kept = [has for has, is_wanted in zip(mask, wanted, strict=True) if is_wanted]
+    whole = (*compress(shape, wanted), *value.shape[sum(mask) :])
+    return jnp.broadcast_to(
+        jnp.expand_dims(value, [a for a, has in enumerate(kept) if not has]), whole
+    )
 
 
 class Folding:

@@ -1,5 +1,6 @@
 """Choose the engine and the method, and say why."""
 
+import dataclasses
 import warnings
 from typing import Any
 
@@ -16,10 +17,10 @@ from ude.kernel.target import MOST_DENSE_STATES, is_sparse
 from ude.solving.options import choose
 from ude.switching.hybrid import hybrid_of
 
-# Above this many multiply-adds in wide matrices, one matrix product for a whole ensemble is faster
-# than a kernel's threads. These are the crossings that `benchmark.py F` shows; on a CPU it lies
+# Above this many weights in wide matrices, one matrix product for a whole ensemble is faster than
+# a kernel's threads. These are the crossings that `benchmark.py F` shows; on a CPU it lies
 # near 80,000 for Ice Lake and near 200,000 for Zen 4.
-_MOST_MATRIX_WORK = {"cpu": 100_000, "gpu": 300_000}
+_MOST_WEIGHTS = {"cpu": 100_000, "gpu": 300_000}
 _MOST_KVAERNO_STATES = 2048  # Each trajectory's Jacobian then takes 32 MB.
 
 
@@ -36,19 +37,31 @@ def make_plan(
     y0: PyTree,
     events: tuple[Trigger, ...] = (),
 ) -> tuple[Plan, str]:
-    """The plan, and the reason for its engine."""
+    """The plan, and the reason for its engine. `method` is from `read_method`."""
     engine = choose("engine", engine, ("auto", "fused", "diffrax"))
-    method = _read_method(method, fixed)
-    platform = platform_of(y0)
-    engine, reason = _choose_engine(field, events, engine, method, fixed, platform)
-    if method is None:
-        methods = ("tsit5", *(() if fixed else _stiff_methods(field, engine)))
-    else:
-        methods = (method,)
+    method = _suited(method, field)
+    engine, reason = _choose_engine(field, events, engine, method, fixed, platform_of(y0))
+    methods = (method,) if method else ("tsit5", *(() if fixed else _stiff_methods(field, engine)))
     return Plan(field, engine, methods, fixed, max_steps, events=events), reason
 
 
-def _read_method(method: Any, fixed: bool) -> Any:
+def replanned(plan: Plan, field: Field) -> Plan:
+    """The same solve of another model, on the diffrax engine if the first was or if it must be."""
+    engine, method = ("auto" if plan.engine == "fused" else "diffrax"), plan.methods[0]
+    named = method if len(plan.methods) == 1 else None
+    new, _ = make_plan(field, engine, named, plan.fixed, plan.max_steps, None)
+    return dataclasses.replace(plan, field=field, engine=new.engine, methods=new.methods)
+
+
+def _suited(method: Any, field: Field) -> Any:
+    if field.mass and method not in (None, "rodas5p"):
+        raise InputError(f'{method_name(method)} cannot keep to constraints. Use method="rodas5p".')
+    if field.lags and method == "dopri8":
+        raise InputError('dopri8 has no interpolant that is fit for a delay. Use "tsit5".')
+    return "rodas5p" if field.mass else method
+
+
+def read_method(method: Any, fixed: bool) -> Any:
     """A name, where there is one for it."""
     names = (*tableaus.METHODS, "kvaerno5")
     if method is None:
@@ -94,7 +107,7 @@ def _stiff_methods(field: Field, engine: str) -> tuple[str, ...]:
         return ("kvaerno5",)
     if field.size <= MOST_DENSE_STATES or is_sparse(field, False):
         return ("rodas5p",)
-    return ("kvaerno5",) if field.size <= _MOST_KVAERNO_STATES else ()
+    return ("kvaerno5",) if field.size <= _MOST_KVAERNO_STATES and not field.lags else ()
 
 
 def _choose_engine(
@@ -105,10 +118,10 @@ def _choose_engine(
     fixed: bool,
     platform: str,
 ) -> tuple[str, str]:
-    if engine == "diffrax":
+    if engine == "diffrax" and not field.lags:
         return engine, "it was asked for"
     plan, cuda = Plan(field, "fused", (), fixed, 0, differentiated=True), platform == "gpu"
-    smooth = not (events or hybrid_of(plan).count)
+    smooth = not (events or hybrid_of(plan).count or field.lags)
     theirs = method is not None and not tableaus.has_tableau(method)
     if theirs:
         obstacle = f"the method {method_name(method)} is diffrax's"
@@ -119,6 +132,10 @@ def _choose_engine(
             filter(None, (survey(each, Arrays).obstacle for each in parts)), None
         )
         obstacle = obstacle or runtime.obstacle(platform)
+    if field.lags and (obstacle or engine == "diffrax"):
+        raise InputError(
+            f"A delay needs the fused engine, but {obstacle or 'diffrax was asked for'}."
+        )
     if obstacle and engine == "fused":
         raise InputError(f'This solve cannot be fused: {obstacle}. Use engine="auto" or "diffrax".')
     if obstacle:
@@ -128,8 +145,9 @@ def _choose_engine(
         return "diffrax", obstacle
     if engine == "fused":
         return engine, "it was asked for"
-    if target.matrix_work(field, cuda, smooth) > _MOST_MATRIX_WORK[platform]:
-        return "diffrax", "the network is so wide that matrix products over the ensemble are faster"
+    weights = target.matrix_weights(field, cuda, smooth)
+    if weights > _MOST_WEIGHTS[platform] and not field.lags:
+        return "diffrax", f"with {weights:,} weights, matrix products over the ensemble are faster"
     return "fused", "every operation of the model has a fused form"
 
 

@@ -10,7 +10,7 @@ still right.
 
 import hashlib
 import re
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax.core
@@ -28,7 +28,9 @@ from ude.core.jaxprs import (
     live_equations,
     unwrapped,
 )
+from ude.core.mass import Rows
 from ude.core.problem import Field
+from ude.solving.devices import unplaced
 
 _FEWEST_INCIDENCES = 1024
 
@@ -53,6 +55,22 @@ def lift(closed: Any, fixed: int, identity: Hashable) -> tuple[Field, list[Any],
     key = (_fingerprint(jaxpr, functions), identity if functions else None)
     field = Field(_Key(key), jaxpr, core.jaxpr_as_fun(jaxpr), _rules(jaxpr) if functions else "")
     return field, list(lifted.values()), kept
+
+
+def derived(
+    key: Hashable,
+    function: Callable[..., Any],
+    specs: Sequence[Any],
+    rules: str,
+    mass: Rows = (),
+    lags: int = 0,
+) -> Field:
+    """A field that is written in terms of others, which `key` names."""
+    with jax.default_matmul_precision("highest"), unplaced():
+        closed = jax.make_jaxpr(lambda *operands: [function(*operands)])(*specs)
+    eqns = live_equations(closed.jaxpr.eqns, closed.jaxpr.outvars)
+    closed = core.ClosedJaxpr(closed.jaxpr.replace(eqns=eqns), closed.consts)
+    return Field(_Key(key), closed, core.jaxpr_as_fun(closed), rules, mass=mass, lags=lags)
 
 
 def _rules(jaxpr: Any) -> str:

@@ -1,6 +1,5 @@
 """Check and trace the events of a solve, and read their log from its result."""
 
-import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
@@ -8,10 +7,9 @@ from jaxtyping import Array, PyTree
 
 from ude.core.errors import InputError
 from ude.core.forcing import Event
-from ude.core.problem import Field, Plan, SolveStats, Trigger
+from ude.core.problem import SolveStats, Trigger
 from ude.core.solution import EventLog, Status
 from ude.solving import options
-from ude.solving.choice import make_plan
 from ude.solving.schedule import Timeline
 from ude.solving.state import StateLayout, as_array
 from ude.solving.trace import Tracing
@@ -20,27 +18,17 @@ DEFAULT_MAX_EVENTS = 256
 _DIRECTIONS = {"both": 0, "up": 1, "down": -1}
 
 
-def plan_events(
-    field: Field,
-    engine: str,
-    method: Any,
-    fixed: bool,
-    max_steps: int,
-    events: Any,
-    max_events: Any,
-    trace: Tracing,
-    y0: PyTree,
-) -> tuple[Plan, str]:
-    """The plan, and the reason for its engine."""
+def read_events(events: Any, max_events: Any, trace: Tracing) -> tuple[tuple[Trigger, ...], int]:
+    """The traced events, and how many may fire."""
+    if events is None or (isinstance(events, list | tuple) and not events):
+        return (), 0
     if isinstance(events, list | tuple):
         triggers = tuple(_trace(event, f"events[{i}]", trace) for i, event in enumerate(events))
     else:
         triggers = (_trace(events, "events", trace),)
     if max_events is None:
         max_events = 1 if all(trigger.stop for trigger in triggers) else DEFAULT_MAX_EVENTS
-    limit = options.read_count("max_events", max_events)
-    plan, reason = make_plan(field, engine, method, fixed, max_steps, y0, triggers)
-    return dataclasses.replace(plan, max_events=limit), reason
+    return triggers, options.read_count("max_events", max_events)
 
 
 def _trace(event: Any, name: str, trace: Tracing) -> Trigger:

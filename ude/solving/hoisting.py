@@ -1,6 +1,6 @@
 """Moves what a model computes from its parameters alone out of the solve.
 
-A table that is made inside the model, as by `jnp.linspace`, then becomes one that a kernel looks up.
+A table that is made inside the model, as by `jnp.linspace`, then becomes one that is looked up.
 """
 
 from collections.abc import Sequence
@@ -64,5 +64,6 @@ def hoisted(closed: Any, tables: Sequence[Any]) -> Any:
         return [inputs.get(v, v) if isinstance(v, core.Var) else v for v in atoms]
 
     eqns = [eqn.replace(invars=renamed(eqn.invars)) for eqn in jaxpr.eqns]
-    changed = jaxpr.replace(invars=[*jaxpr.invars, *inputs.values()], eqns=eqns)
+    invars, outvars = [*jaxpr.invars, *inputs.values()], renamed(jaxpr.outvars)
+    changed = jaxpr.replace(invars=invars, outvars=outvars, eqns=eqns)
     return core.ClosedJaxpr(changed, closed.consts)

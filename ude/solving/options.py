@@ -36,14 +36,6 @@ def read_count(name: str, count: Any) -> int:
     return int(float(count))
 
 
-def refuse_fused(engine: str, what: str) -> str:
-    """The reason for the diffrax engine, for a solve that has no other."""
-    reason = f"the fused engine has no {what}"
-    if choose("engine", engine, ("auto", "fused", "diffrax")) == "fused":
-        raise InputError(f'This solve cannot be fused: {reason}. Use engine="auto" or "diffrax".')
-    return reason
-
-
 def read_control(rtol: Any, dt: Any, dtype: np.dtype) -> Any:
     """`Problem.control`."""
     rtol = _number("rtol", default_tolerances(dtype)[0] if rtol is None else rtol)

@@ -20,10 +20,12 @@ from jaxtyping import Array
 
 from ude.core.control import DERIVATIVE_STEPS
 from ude.core.errors import UdeError
+from ude.core.jaxprs import function_of
+from ude.core.linear import is_moving, linear_map
 from ude.core.problem import Operand, Operands, Path, Plan, SolveStats
 from ude.kernel.engine import FusedEngine, hands_over
-from ude.solving import devices, time_slopes
-from ude.solving.batching import Folding, Mask, over
+from ude.solving import devices, time_slopes, variational
+from ude.solving.batching import Folding, Mask, over, with_axes
 from ude.solving.hand_over import HandOver
 from ude.solving.probe import probe
 from ude.switching.hybrid import hybrid_of
@@ -176,14 +178,13 @@ def _batch(primitive: Primitive, operands: Sequence, axes: Sequence, **params: A
 def _solve_jvp(
     primals: Sequence, tangents: Sequence, *, plan: Plan, shape: tuple, masks: tuple
 ) -> tuple[list, list]:
+    if plan.field.lags and any(event.reset for event in plan.events):
+        raise UdeError("A solve with both a delay and an event that resets has no derivatives.")
     plan = dataclasses.replace(plan, differentiated=True)
     ys, log, *stats = solve_p.bind(*primals, plan=plan, shape=shape, masks=masks)
     full = (True,) * len(shape)
     given = Operands.of(
-        [
-            (t, mask) if not isinstance(t, ad.Zero) and t.dtype != jax.dtypes.float0 else None
-            for t, mask in zip(tangents, masks, strict=True)
-        ]
+        [(t, mask) if is_moving(t) else None for t, mask in zip(tangents, masks, strict=True)]
     )
 
     def mapped(function: Callable[..., Array], *extra: Array) -> Array:
@@ -251,17 +252,89 @@ def _transpose(
     return [None] * known + [g if ad.is_undefined_primal(x) else None for x, g in linear]
 
 
+def _transpose_back(
+    cotangents: Sequence, *operands: Any, masks: tuple, moving: Moving, **params: Any
+) -> list:
+    known, given = len(moving) + _TRAIL, [mask for mask in moving if mask is not None]
+    linear = map(ad.instantiate_zeros, cotangents)
+    masks = (*masks[:known], *given)
+    path = tangent_p.bind(*operands[:known], *linear, masks=masks, moving=moving, **params)
+    pairs = zip(operands[known:], path, strict=True)
+    return [None] * known + [y if ad.is_undefined_primal(x) else None for x, y in pairs]
+
+
 def _linear_jvp(
-    primitive: Primitive, primals: Sequence, tangents: Sequence, **params: Any
+    primitive: Primitive, change: Callable, primals: Sequence, tangents: Sequence, **params: Any
 ) -> tuple:
-    known = len(params["moving"]) + _TRAIL
-    if not all(isinstance(t, ad.Zero) for t in tangents[:known]):
-        raise UdeError(
-            "A solve has first derivatives only, and a second was asked for. For curvature, use "
-            "the Gauss-Newton matrix J.T @ J from jax.jacfwd, or finite differences of jax.grad."
+    """`change` gives the part that comes from the problem's own operands, at those places."""
+    n, results, parts = len(params["moving"]), primitive.bind(*primals, **params), []
+    if any(map(is_moving, tangents[n + _TRAIL :])):
+        linear = map(ad.instantiate_zeros, tangents[n + _TRAIL :])
+        parts.append(primitive.bind(*primals[: n + _TRAIL], *linear, **params))
+    if places := [i for i in range(n) if is_moving(tangents[i])]:
+        given = (primals[:n], primals[n + _TRAIL :], places, [tangents[i] for i in places])
+        parts.append(change(*given, **params))
+    sums = [functools.reduce(jnp.add, each) for each in zip(*parts, strict=True)]
+    return results, sums or [jnp.zeros_like(x) for x in results]
+
+
+def _change_of_tangent(
+    problem: Sequence[Array],
+    vector: Sequence[Array],
+    places: list[int],
+    direction: list[Array],
+    *,
+    plan: Plan,
+    shape: tuple,
+    masks: tuple,
+    moving: Moving,
+) -> list[Array]:
+    one = variational.tangent_by(solve_one, plan, Operands.of([x is not None for x in moving]))
+    each = over(one, shape, [*masks[: len(moving)], *masks[len(moving) + _TRAIL :]])
+    # The tangent becomes a state, which `atol` judges. So it is given a size of 1.
+    size = jax.lax.stop_gradient(
+        functools.reduce(jnp.fmax, (abs(x).max(initial=0) for x in vector))
+    )
+    size = jnp.where((size > 0) & (size < jnp.inf), size, 1)
+    function = function_of(places, each, [*problem, *((x / size).astype(x.dtype) for x in vector)])
+    ys = jax.jvp(function, [problem[i] for i in places], direction)[1]
+    return [ys * size.astype(ys.dtype), jnp.zeros((*shape, *plan.path_shapes(0).log), ys.dtype)]
+
+
+def _change_of_gradient(
+    problem: Sequence[Array],
+    cotangent: Sequence[Array],
+    places: list[int],
+    direction: list[Array],
+    *,
+    plan: Plan,
+    shape: tuple,
+    masks: tuple,
+    moving: Moving,
+) -> list[Array]:
+    """A Hessian is symmetric, so its product with a direction is the gradient of that tangent."""
+
+    def product(
+        along: dict[int, Mask], wanted: dict[int, Mask], point: Sequence, vector: Sequence
+    ) -> list:
+        def tangent(*operands: Array) -> Array:
+            problem, vector = operands[: len(moving)], list(operands[len(moving) :])
+            solve = function_of([*along], lambda *x: solve_one(plan, Operands.of(x))[0].ys, problem)
+            return jax.jvp(solve, [problem[i] for i in along], vector)[1]
+
+        *problem, cotangent = point
+        own = [wanted.get(i, mask) for i, mask in enumerate(masks[: len(moving)])]
+        each = function_of(
+            [*wanted], over(tangent, shape, [*own, *along.values()]), [*problem, *vector]
         )
-    linear = [ad.instantiate_zeros(t) for t in tangents[known:]]
-    return primitive.bind(*primals, **params), primitive.bind(*primals[:known], *linear, **params)
+        widened = (with_axes(problem[i], shape, masks[i], mask) for i, mask in wanted.items())
+        return list(jax.vjp(each, *widened)[1](cotangent))
+
+    given = {i: masks[i] for i in places}
+    wanted = {i: mask for i, mask in enumerate(moving) if mask is not None}
+    ys = with_axes(cotangent[0], shape, masks[-_PATH], (True,) * len(shape))
+    ways = (functools.partial(product, given, wanted), functools.partial(product, wanted, given))
+    return linear_map(*ways, [*problem, ys], direction)
 
 
 def _lower(
@@ -301,6 +374,7 @@ _register(solve_p, _solve)
 _register(tangent_p, _tangent)
 _register(cotangent_p, _cotangent)
 ad.primitive_jvps[solve_p] = _solve_jvp
-ad.primitive_jvps[tangent_p] = functools.partial(_linear_jvp, tangent_p)
-ad.primitive_jvps[cotangent_p] = functools.partial(_linear_jvp, cotangent_p)
+ad.primitive_jvps[tangent_p] = functools.partial(_linear_jvp, tangent_p, _change_of_tangent)
+ad.primitive_jvps[cotangent_p] = functools.partial(_linear_jvp, cotangent_p, _change_of_gradient)
+ad.primitive_transposes[cotangent_p] = _transpose_back
 ad.primitive_transposes[tangent_p] = _transpose

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from ude.core.control import default_tolerances, scattered
-from ude.core.jaxprs import all_equations
+from ude.core.jaxprs import is_fragile
 from ude.core.problem import Operand, Operands, Plan
 
 _WEIGHTS = 16  # An array with this many numbers is taken for a network's, whose units are 1.
@@ -54,16 +54,13 @@ def _reaches(
     So an amplitude of 0 or 1e-12 is probed with 1, and a constant of 1e-9 mol with 1e-9.
     """
     own = {i: jnp.abs(problem.params[i].value) for i in places}
-    fragile = ("while", "callback")  # These may not end, or may raise, away from the path.
-    if any(
-        word in eqn.primitive.name for eqn in all_equations(plan.field.jaxpr) for word in fragile
-    ):
+    if is_fragile(plan.field.jaxpr):
         return {i: jnp.maximum(value, 1) for i, value in own.items()}
 
     def effect(size: Array, y0: Array, saves: Array, rows: Array, *params: Array) -> dict:
         def change(moved: dict[int, Array]) -> Array:
             given = [moved.get(i, x) for i, x in enumerate(params)]
-            rates = plan.field(0.37 * saves[-1], y0, rows[-1], given)
+            rates = plan.field(0.37 * saves[-1], y0, plan.field.resting(rows[-1], y0), given)
             return saves[-1] * jnp.sum(rates / size * scattered(y0.shape, y0.dtype))
 
         return jax.grad(change)({i: params[i] for i in places})

@@ -16,7 +16,7 @@ from ude.kernel.engine import FusedEngine, hands_over
 from ude.kernel.program import Fold
 from ude.kernel.target import MOST_STATES, is_on_grid
 from ude.solving import options
-from ude.solving.choice import make_plan, platform_of
+from ude.solving.choice import make_plan, platform_of, read_method
 from ude.solving.solve import solve_ensemble
 from ude.solving.state import StateLayout
 from ude.solving.tolerances import default_atol
@@ -56,7 +56,10 @@ class Reducer:
         """Starts at `ts[0]`, and calls `update(time since then, y, summary)` at each later time."""
         (field, params, axes), given, layout = self._traced, self.given, self.layout
         steps, dt = options.read_max_steps(given.get("max_steps")), given.get("dt")
-        engine, method = given.get("engine", "auto"), given.get("method")
+        engine, method = (
+            given.get("engine", "auto"),
+            read_method(given.get("method"), dt is not None),
+        )
         plan, _ = make_plan(field, engine, method, dt is not None, steps, y0s)
         large = field.size > MOST_STATES or (platform_of(y0s) == "cpu" and is_on_grid(field, False))
         large |= hands_over(plan, "cuda" if platform_of(y0s) == "gpu" else "cpu")

@@ -15,12 +15,14 @@ from ude.core.errors import InputError, check_not_forked
 from ude.core.forcing import Doses, Event, Input, SelfTimed
 from ude.core.problem import STIFF, Operands, Plan, SolveStats
 from ude.core.solution import EventLog, Solution, Status
+from ude.core.tableaus import CHORD
 from ude.kernel.runtime import as_interrupt
-from ude.solving import devices, events, options, schedule, tolerances
-from ude.solving.choice import make_plan, method_name, platform_of
+from ude.solving import constraints, devices, events, options, schedule, tolerances
+from ude.solving.choice import make_plan, method_name, platform_of, read_method
+from ude.solving.delays import with_delays
 from ude.solving.devices import free_devices
-from ude.solving.events import plan_events
-from ude.solving.noise import plan_noise
+from ude.solving.events import read_events
+from ude.solving.noise import MOST_FLOAT32_CELLS, with_bridges, with_noise
 from ude.solving.primitives import solve_one
 from ude.solving.state import StateLayout, as_array, is_traced
 from ude.solving.times import check_clock, read_timeline, span_of
@@ -46,6 +48,7 @@ def solve(
     events: Event | Sequence[Event] | None = None,
     noise: Model | None = None,
     key: PRNGKeyArray | None = None,
+    mass: Real[ArrayLike, "*d d"] | None = None,
     method: "str | AbstractSolver | None" = None,
     rtol: Real[ArrayLike, ""] | None = None,
     atol: PyTree[ArrayLike] | None = None,
@@ -70,9 +73,11 @@ def solve(
         noise: Makes it the Ito equation `dy = model dt + noise(t, y, args) dW`, which needs `key`
             and `dt`. Its result has the state's shapes, for independent noise on each entry, or
             one more last axis, which runs over shared Wiener processes.
-        method: "tsit5", "dopri8", "rodas5p", "kvaerno5" or a diffrax solver. By default "tsit5",
-            and a stiff method for a trajectory that turns out to be stiff. With noise, "heun"
-            (the default) or "euler".
+        mass: A constant matrix, or its diagonal, that makes it `mass @ dy/dt = model(t, y, args)`.
+            If it is singular, `y0` is moved to meet the constraints that this implies.
+        method: "tsit5", "dopri5", "dopri8", "bosh3", "rk4", "euler", "rodas5p", "kvaerno5" or a
+            diffrax solver. By default "tsit5", and a stiff method for a trajectory that turns out
+            to be stiff. With noise, "heun" (the default), "euler" or "sra1".
         rtol: By default 1e-6 in float64 and 1e-4 in float32.
         atol: A number, or one for each state. By default 1e-8 in float64 and 1e-6 in float32,
             times the largest size that the state has had, if that is below 1.
@@ -83,7 +88,7 @@ def solve(
         max_events: The limit on the events that fire. By default 256.
         engine: "fused" raises an error where "auto" would turn to the diffrax engine.
     """
-    given = (t0, inputs, doses, breaks, events, noise, key, method, rtol, atol, dt, verify)
+    given = (t0, inputs, doses, breaks, events, noise, key, mass, method, rtol, atol, dt, verify)
     return _solve(model, y0, ts, args, *given, max_steps, max_events, engine)
 
 
@@ -100,6 +105,7 @@ def solve_ensemble(
     events: Event | Sequence[Event] | None = None,
     noise: Model | None = None,
     key: PRNGKeyArray | None = None,
+    mass: Real[ArrayLike, "*d d"] | None = None,
     method: "str | AbstractSolver | None" = None,
     rtol: Real[ArrayLike, ""] | None = None,
     atol: PyTree[ArrayLike] | None = None,
@@ -116,7 +122,7 @@ def solve_ensemble(
     `ts` with its last time. The options are those of `solve`. Trajectory `i` takes its noise from
     `jax.random.fold_in(key, i)`, or from `key[i]` if N keys are given.
     """
-    given = (t0, inputs, doses, breaks, events, noise, key, method, rtol, atol, dt, verify)
+    given = (t0, inputs, doses, breaks, events, noise, key, mass, method, rtol, atol, dt, verify)
     return _solve(model, y0s, ts, args, *given, max_steps, max_events, engine, ensemble=True)
 
 
@@ -132,6 +138,7 @@ def _solve(
     events: Any,
     noise: Any,
     key: Any,
+    mass: Any,
     method: Any,
     rtol: Any,
     atol: Any,
@@ -149,31 +156,36 @@ def _solve(
     signals, signal_tree = jax.tree.flatten(inputs, is_leaf=lambda x: isinstance(x, Input))
     if isinstance(model, SelfTimed):
         events = model.events() if events is None else events
+        mass = model.mass() if mass is None else mass
         if breaks is None:
             breaks = model.breaks(args, *span_of(ts, t0, n), ensemble=ensemble)
-    line = read_timeline(ts, t0, signals, doses, breaks, layout, n)
+    line, kinds = read_timeline(ts, t0, signals, doses, breaks, layout, n)
     control, atol = options.read_control(rtol, dt, layout.dtype), options.read_atol(atol, layout)
-    kinds = tuple(signal.kind for signal in signals)
     trace = Tracing(
-        layout, args, line.t0, signal_tree.unflatten(kinds), bool(line.breaks), ensemble
+        layout, args, line.t0, signal_tree.unflatten(kinds), bool(line.breaks), ensemble, True
     )
-    task = (trace(model), engine, method, dt is not None, options.read_max_steps(max_steps))
+    field, steps, scheme = trace(model), options.read_max_steps(max_steps), None
     if any(value is line.t0 for value in trace.params):  # the model reads the time
         check_clock(line.t0, line.saves, layout.dtype)
-    has_events = events is not None and not (isinstance(events, list | tuple) and not events)
+    field, line = with_delays(field, line, trace)
+    if mass is not None:
+        field = constraints.with_mass(field, mass, bool(line.doses))
     if noise is not None or key is not None:
-        if has_events:
-            raise InputError("A solve cannot have both noise and events. Leave one of them out.")
-        plan, reason = plan_noise(*task, noise, key, n, line, trace)
-    elif has_events:
-        plan, reason = plan_events(*task, events, max_events, trace, y0)
-    else:
-        plan, reason = make_plan(*task, y0)
-    if verify:
-        if dt is not None or has_events:
-            raise InputError("verify=True cannot go with dt, noise or events. Leave one out.")
-        plan = dataclasses.replace(plan, verified=True)
-    plan = dataclasses.replace(plan, has_breaks=trace.has_breaks, follows=atol is None)
+        field, scheme = with_noise(field, noise, key, method, dt, n, line, trace)
+        steps = min(steps, MOST_FLOAT32_CELLS) if layout.dtype == np.float32 else steps
+    triggers, most = read_events(events, max_events, trace)
+    if verify and (dt is not None or triggers):
+        raise InputError("verify=True cannot go with dt, noise or events. Leave one out.")
+    method = CHORD if scheme else read_method(method, dt is not None)
+    plan, reason = make_plan(field, engine, method, dt is not None, steps, y0, triggers)
+    plan = dataclasses.replace(
+        plan,
+        max_events=most,
+        verified=bool(verify),
+        has_breaks=trace.has_breaks,
+        follows=atol is None,
+        noise=scheme,
+    )
     operands = (jax.tree.leaves(y0), line, control, atol, trace.params)
     if devices := free_devices(operands):
         plan = dataclasses.replace(plan, devices=devices)
@@ -194,7 +206,7 @@ def _solve(
         stats.status,
         plan.engine,
         reason,
-        tuple(map(method_name, plan.methods)),
+        (scheme.scheme,) if scheme else tuple(map(method_name, plan.methods)),
         log,
     )
 
@@ -242,7 +254,7 @@ def run(
     *,
     plan: Plan,
     layout: StateLayout,
-    kinds: tuple[str, ...],
+    kinds: tuple[schedule.Signal, ...],
     param_axes: tuple[int | None, ...] | None,
     unchecked: bool,
 ) -> tuple[PyTree, SolveStats[Array], EventLog | None]:
@@ -261,15 +273,31 @@ def run(
             valid &= (line.saves[-1] >= 0) | (plan.noise is None)
             y0 = jnp.where(valid, y0, jnp.nan)
             line = line._replace(saves=jnp.where(valid, line.saves, 0))
-        stops, jumps, rows = schedule.merge(line, kinds, layout.size)
+        beyond = plan.noise and line.saves > plan.max_steps * control[1]
+        if beyond is not None:  # The steps that would only run into the limit are spared.
+            last = jnp.max(jnp.where(beyond, 0, line.saves))
+            line = line._replace(saves=jnp.where(beyond, last, line.saves))
+        forcing = (line, kinds)
+        if plan.noise and plan.noise.bridged:
+            forcing = with_bridges(*forcing, plan.noise, params)
+        stops, jumps, rows = schedule.merge(*forcing, layout.size)
         floor, tuning = jax.lax.stop_gradient((floor, control))
         problem = Operands(y0, line.saves, stops, jumps, rows, tuning, floor, tuple(params))
+        if plan.field.mass:
+            problem = problem._replace(y0=constraints.consistent_start(plan.field, problem))
         (ys, rows), stats = (solve_verified if plan.verified else solve_one)(plan, problem)
         log = None
         if plan.events:
             log, line = events.read_log(rows, stats, line, layout)
         if line.doses:
             ys = jnp.where(jnp.isnan(ys), ys, schedule.add_seen_doses(ys, line))
+            ys = constraints.consistent_saves(plan.field, problem, ys) if plan.field.mass else ys
+        if beyond is not None:
+            beyond &= stats.status == Status.OK.value
+            ys = jnp.where(beyond[:, None], jnp.nan, ys)
+            stats = stats._replace(
+                status=jnp.where(beyond[-1], Status.STEP_LIMIT.value, stats.status)
+            )
         if valid is not None:
             stats = stats._replace(status=jnp.where(valid, stats.status, Status.BAD_TIMES.value))
         return layout.unflatten(ys), stats._replace(tier=stats.tier % len(plan.methods) > 0), log
@@ -277,6 +305,7 @@ def run(
     if param_axes is None:
         return one(y0, line, params)
     ranks = jax.tree.map(lambda _: 1, line)._replace(t0=0, doses=line.doses and (1, 2, 1))
+    ranks = ranks._replace(knots=((1, 2),) * len(kinds))
     line_axes = jax.tree.map(lambda x, rank: 0 if x.ndim > rank else None, line, ranks)
     axes = ([0] * len(y0), line_axes, list(param_axes))
     return jax.vmap(one, axes)(*devices.align((y0, line, params), axes))

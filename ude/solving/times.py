@@ -1,14 +1,14 @@
 """Check the user's times, and count them from `t0` while they are still float64."""
 
 import warnings
-from typing import Any
+from typing import Any, get_args
 
 import jax.numpy as jnp
 import numpy as np
 
 from ude.core.errors import InputError, UdeWarning
-from ude.core.forcing import Doses, Input
-from ude.solving.schedule import Timeline
+from ude.core.forcing import Doses, Input, InputKind
+from ude.solving.schedule import Signal, Timeline
 from ude.solving.state import StateLayout, as_array, is_traced
 
 
@@ -20,7 +20,7 @@ def read_timeline(
     breaks: Any,
     layout: StateLayout,
     n: int | None,
-) -> Timeline:
+) -> tuple[Timeline, tuple[Signal, ...]]:
     """Each part has one trajectory's shape, or a leading axis of `n` where they differ."""
     in_float32, (ts, t0) = getattr(ts, "dtype", None) == np.float32, _read_saves(ts, t0, n)
     if in_float32 and is_traced((ts, t0)):
@@ -40,10 +40,11 @@ def read_timeline(
     def elapsed(times: Any) -> Any:
         return times - start[..., None]
 
-    knots = []
+    knots, kinds = [], []
     for signal in inputs:
-        times, values = _read_input(signal, ts, start, n)
+        times, values, shape = _read_input(signal, ts, start, n)
         knots.append((cast(elapsed(times)), cast(values)))
+        kinds.append(Signal(signal.kind, shape))
     dosing = switches = None
     if doses is not None:
         times, amounts, seen_from = _read_doses(doses, ts, start, layout, n)
@@ -53,7 +54,7 @@ def read_timeline(
         if not is_traced(times) and np.isnan(times).any():
             raise InputError("breaks holds NaN. Use infinity for a break that never comes.")
         switches = (cast(elapsed(times)), cast(times)) if times.shape[-1] else None
-    return Timeline(cast(start), cast(elapsed(ts)), tuple(knots), dosing, switches)
+    return Timeline(cast(start), cast(elapsed(ts)), tuple(knots), dosing, switches), (*kinds,)
 
 
 def _has_merged(ts: Any, t0: Any, xp: Any) -> Any:
@@ -129,29 +130,35 @@ def _check_order(ts: np.ndarray, t0: np.ndarray) -> None:
         )
 
 
-def _read_input(signal: Input, ts: Any, start: Any, n: int | None) -> tuple[Any, Any]:
+def _read_input(signal: Input, ts: Any, start: Any, n: int | None) -> tuple[Any, Any, tuple]:
+    """The times, the values with one last axis, and the shape of one value."""
     if not isinstance(signal, Input):
         raise InputError(
             f"inputs holds a {type(signal).__name__}. Wrap each signal: ude.Input(times, values)."
         )
-    if signal.kind not in ("hold", "linear"):
-        raise InputError(f'An input\'s kind is "hold" or "linear", not {signal.kind!r}.')
+    if signal.kind not in get_args(InputKind):
+        raise InputError(f'An input\'s kind is "hold", "linear" or "cubic", not {signal.kind!r}.')
     times = _series(signal.ts, "An input's ts", n)
-    values = _series(signal.values, "An input's values", n)
-    if not 0 < times.shape[-1] == values.shape[-1]:
+    values, count = as_array(signal.values, "An input's values"), times.shape[-1]
+    vector = values.ndim > 2 or (
+        values.ndim == 2 and len(values) == count and values.shape != (n, count)
+    )
+    values = _series(values, "An input's values", n, 1 + vector)
+    shape, values = (values.shape[-1:], values) if vector else ((), values[..., None])
+    if not 0 < count == values.shape[-2]:
         raise InputError(
-            f"An input has {times.shape[-1]} times and {values.shape[-1]} values. "
+            f"An input has {count} times and {values.shape[-2]} values. "
             "It needs one value for each time, and at least one."
         )
     if not all(is_traced(x) or np.isfinite(x).all() for x in (times, values)):
         raise InputError("An input holds NaN or infinity. Leave those samples out.")
     if not is_traced((times, ts, start)):
         early = np.minimum(start, ts[..., -1]) < times.min(-1)
-        late = (np.maximum(start, ts[..., -1]) > times.max(-1)) & (signal.kind == "linear")
+        late = (np.maximum(start, ts[..., -1]) > times.max(-1)) & (signal.kind != "hold")
         if np.any(early | late):
             message = "The solve runs outside an input's times, where it keeps its nearest value."
             warnings.warn(message, UdeWarning, stacklevel=5)
-    return times, values
+    return times, values, shape
 
 
 def _read_doses(

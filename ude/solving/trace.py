@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
+from ude.core.delays import has_delay
 from ude.core.errors import InputError, UdeWarning
 from ude.core.indices import strays
 from ude.core.jaxprs import user_line
@@ -35,9 +36,11 @@ class Tracing:
     args: PyTree
     t0: Any
     inputs: PyTree | None
-    """Each input's kind."""
+    """A `Signal` for each input."""
     has_breaks: bool
     ensemble: bool
+    recalls: bool = False
+    """Whether the caller sees to delays in the rates."""
     params: list[Any] = dataclasses.field(default_factory=list, init=False)
     axes: list[int | None] = dataclasses.field(default_factory=list, init=False)
     """The axis of each parameter that runs over the trajectories."""
@@ -45,6 +48,11 @@ class Tracing:
     def __call__(self, function: Model, flatten: Callable[[PyTree], Array] | None = None) -> Field:
         """`flatten` checks a result that is not the rates, and makes it one array."""
         field, params, axes = _trace(function, self, flatten)
+        if (flatten or not self.recalls) and has_delay(field.jaxpr):
+            raise InputError(
+                "A delay can be taken only in the rates of a model that is solved or fitted. For "
+                "an event, give the delayed value a state of its own, by a constraint."
+            )
         first = len(self.params)
         self.params += params
         self.axes += axes

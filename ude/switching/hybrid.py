@@ -20,6 +20,7 @@ import numpy as np
 from jax.extend import core
 from jaxtyping import Array, Float
 
+from ude.core import mass
 from ude.core.jaxprs import all_equations, live_equations
 from ude.core.problem import Field, Plan, Trigger
 from ude.switching import holding, kinds
@@ -95,7 +96,8 @@ class Hybrid:
     @property
     def rooms(self) -> list[int]:
         """The numbers of slots to try, from none up to the most that a path may need."""
-        return sorted({0, *(min(n, int(self.is_jump.sum())) for n in _SLOTS)})
+        most = 0 if self.field.mass else int(self.is_jump.sum())
+        return sorted({0, *(min(n, most) for n in _SLOTS)})
 
     @property
     def forward(self) -> "Hybrid":
@@ -144,13 +146,12 @@ class Hybrid:
         """The rates, and the conditions of the events."""
 
         def run(field: Field, row: Array, policy: Policy) -> Array:
-            inputs = (at.time, at.y, row, *field.own(at.params))
+            inputs = field.arguments(at.time, at.y, row, at.params)
             return holding.evaluate(field.jaxpr, inputs, choose, policy)[0]
 
         rates, row = run(self.field, at.row, policy), at.row
         if policy.has_breaks:  # Two cells keep the time off them, so t > 0 would hold at the start.
-            free = jnp.concatenate([np.array([-np.inf, np.inf], row.dtype), row[2:]])
-            row = jnp.where(at.time == 0, free, row)
+            row = jnp.where(at.time == 0, without_limits(row), row)
         jumps_only = policy._replace(kinks=False, edges=False, all_edges=False)
         return rates, [run(event.condition, row, jumps_only) for event in self.events]
 
@@ -236,6 +237,27 @@ class Hybrid:
             return jax.lax.cond(slides, lambda: self._blend(at, modes, rates), lambda: idle)
         return self._blend(at, modes, rates)
 
+    def velocity(self, at: Point, modes: Modes, rates: Array) -> Array:
+        """The state's own, given the model's rates there."""
+        if not self.field.mass:
+            return rates
+
+        def held(time: Array, y: Array) -> Array:
+            return self.forward.held(at._replace(time=time, y=y), modes.mode)[0]
+
+        return mass.velocity(mass.mass_of(self.field.mass), held, at.time, at.y, rates)
+
+    def consistent(self, at: Point, mode: Array | None) -> Array:
+        """The state that meets the constraints, in a mode or else in whichever that state has."""
+        if not self.field.mass:
+            return at.y
+
+        def rates(y: Array, fixed: tuple) -> Array:
+            at, mode = fixed[0]._replace(y=y), fixed[1]
+            return self.field(*at) if mode is None else self.forward.held(at, mode)[0]
+
+        return mass.consistent(self.field.mass, rates, at.y, (at, mode))
+
     def _blend(self, at: Point, modes: Modes, rates: Array) -> tuple[Array, Array]:
         def margins(time: Array, y: Array) -> Array:
             return self.surfaces(at._replace(time=time, y=y), modes.mode)
@@ -273,6 +295,11 @@ class Hybrid:
     def pick(self, values: Any, guard: Array) -> Array:
         """One guard's entry, or 0 for the guard -1."""
         return jnp.sum(jnp.where(self.index == guard, values, 0))
+
+
+def without_limits(row: Array) -> Array:
+    """The row of a solve with breaks, in which the time is not kept between two of them."""
+    return jnp.concatenate([np.array([-np.inf, np.inf], row.dtype), row[2:]])
 
 
 def _joined(parts: Sequence[Array], dtype: np.dtype) -> Array:

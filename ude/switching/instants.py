@@ -95,6 +95,7 @@ def _read(
     lazy: bool,
 ) -> _Reading:
     rates, shares = hybrid.flow(at, modes, lazy=lazy)
+    rates = hybrid.velocity(at, modes, rates)
     rates = jnp.where(jnp.isfinite(rates), rates, 0)
     chosen = [i for i, x in enumerate(at.params) if varied[i : i + 1] == (True,) and x.size < 16]
 
@@ -186,6 +187,7 @@ def act(
     new, ended = _end_slides(hybrid, modes, old.shares, crossed & (event < 0))
     slack = jnp.where(sliding, jnp.inf, slack)
     new = new._replace(mode=_settle(hybrid, later, new.mode, old.margins, slack, chosen))
+    later = later._replace(y=hybrid.consistent(later, new.mode))
     now = read(later, new)
 
     turned = (new.mode != modes.mode) & ~hybrid.is_event
@@ -235,6 +237,7 @@ def act(
 def _bend(hybrid: Hybrid, at: Point, modes: Modes, watch: Watch, given: InstantSetting) -> Act:
     """With kinks alone, the rates go on as they were, and each mode is simply read again."""
     later = at._replace(y=at.y + given.jump, row=given.row)
+    later = later._replace(y=hybrid.consistent(later, None))
     mode = hybrid.settle(later, lambda kind, x, _: kind.natural(x))
     none, zero = jnp.full((), -1, hybrid.dtype), jnp.zeros_like(mode)
     facts = Facts(jnp.zeros_like(at.y), jnp.zeros_like(at.y), none, 0 * none, none)

@@ -51,6 +51,8 @@ class Policy(NamedTuple):
     """Whether a function with only a reverse-mode rule gets a forward-mode one in its place."""
     blind: bool = False
     """Whether a callback, which has no derivative, counts as constant."""
+    activations_bend: bool = False
+    """Whether a layer's `where(x > 0, x, ...)` counts as a kink even where it is held."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -136,8 +138,9 @@ def _compare(sites: Sites, eqn: Any, a: Value, b: Value) -> Array | None:
             return None
     if not is_real(a.array):  # the bits of a float
         return None
+    jumps = not (activates and sites.policy.activations_bend)
     gap = a.array - b.array if ORDERS[name] > 0 else b.array - a.array
-    return sites.above(gap, strict=name[1] == "t", jumps=True) > 0
+    return sites.above(gap, strict=name[1] == "t", jumps=jumps) > 0
 
 
 def _sign(sites: Sites, eqn: Any, x: Value) -> Array | None:
@@ -254,7 +257,8 @@ def _in_domain(sites: Sites, eqn: Any, x: Value, *exponent: Value) -> Array | No
             value = kept if fixed else jnp.where(power % 1 == 0, value, kept)
     elif not steep and name not in ("asin", "acos", "acosh"):
         return None
-    inside = (value > low) & (value < high)
+    with jax.named_scope(marks.SMOOTH):
+        inside = (value > low) & (value < high)
     inside = inside if fixed else inside | (power % 1 == 0)
     operands = [gate(inside, value), *[power if fixed else gate(inside, power)] * len(exponent)]
     return gate(inside, apply_equation(eqn, operands)[0])

@@ -13,6 +13,7 @@ from jaxtyping import Array
 
 from ude.analysis.discovery.survey import Role, Site, Survey, Tangent, calls_at, in_chunks, replaced
 from ude.core.compiled import compiled
+from ude.core.splines import sampled
 from ude.fitting.problem.batches import Batch
 from ude.fitting.problem.parameter_layout import Layout
 from ude.fitting.problem.task import Task, residuals, simulate, split
@@ -48,14 +49,7 @@ def refined(batch: Batch, parts: int) -> tuple[Batch, np.ndarray]:
     signals = {}
     for name, signal in batch.inputs.items():
         each = zip(np.asarray(signal.ts), np.asarray(signal.values), ts, strict=True)
-        signals[name] = np.array(
-            [
-                np.interp(t, knots, values)
-                if signal.kind == "linear"
-                else values[np.maximum(np.searchsorted(knots, t, "right") - 1, 0)]
-                for knots, values, t in each
-            ]
-        )
+        signals[name] = np.array([sampled(signal.kind, *row) for row in each])
     doses = batch.doses
     if doses is not None:
         doses = dataclasses.replace(doses, seen_from=np.asarray(doses.seen_from) * (parts + 1))

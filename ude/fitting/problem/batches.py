@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from ude.core.errors import InputError
 from ude.core.forcing import Doses, Input
+from ude.core.splines import sampled
 from ude.data.dataset import Dataset
 from ude.data.regimen import NO_RESETS, Dosing, Route, as_dosing, route_of
 from ude.fitting.problem.regimen import NEVER, Course, Occasions, Regimen
@@ -168,15 +169,14 @@ def _batch(
 
 def _window(signal: Input, start: float, stop: float) -> tuple[np.ndarray, np.ndarray]:
     knots, values = np.asarray(signal.ts), np.asarray(signal.values)
-    a, b = max(np.searchsorted(knots, start, "right") - 1, 0), np.searchsorted(knots, stop) + 1
-    return knots[a : max(b, a + 1)], values[a : max(b, a + 1)]
+    reach = 32 * (signal.kind == "cubic")  # A spline's pull halves, at least, with each knot.
+    a = max(np.searchsorted(knots, start, "right") - 1 - reach, 0)
+    b = max(np.searchsorted(knots, stop) + 1 + reach, a + 1)
+    return knots[a:b], values[a:b]
 
 
 def _signal(signal: Input, ts: np.ndarray) -> np.ndarray:
-    knots, values = np.asarray(signal.ts), np.asarray(signal.values)
-    if signal.kind == "linear":
-        return np.interp(ts, knots, values)
-    return values[np.maximum(np.searchsorted(knots, ts, "right") - 1, 0)]
+    return sampled(signal.kind, np.asarray(signal.ts), np.asarray(signal.values), ts)
 
 
 def _doses(

@@ -44,6 +44,7 @@ class Problem(ForwardProblem):
         states: Sequence[str] | None = None,
         breaks: Any = None,
         events: Any = None,
+        mass: Any = None,
         loss: str | Callable[..., Any] = "scaled",
         weight_decay: float = 0.0,
         method: Any = None,
@@ -58,7 +59,7 @@ class Problem(ForwardProblem):
         options = Options.among(locals())
         parts = {"y0": y0, "observe": observe, "states": states, "breaks": breaks, "events": events}
         with jax.enable_x64():
-            layout, args = find_unknowns(model, data, args, **parts)
+            layout, args = find_unknowns(model, data, args, mass=mass, **parts)
             made = self.beside(layout, data, args, options, Monitor())
             made = scale_zero_guesses(scale_states(made, guess_of(made.task)))
             made = made.with_task(layout=scale_networks(made, guess_of(made.task)))

@@ -11,11 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
+from ude.core.delays import has_delay
 from ude.core.errors import InputError, UdeWarning
+from ude.core.forcing import SelfTimed
 from ude.data.dataset import Dataset
 from ude.fitting.problem.system import StatePlan, System, is_entry, ravel
 from ude.models.equations import Equations
 from ude.models.parameters import is_parameter, unwrap
+from ude.solving.constraints import read_mass
 
 
 def trajectory_args(args: PyTree, data: Dataset) -> PyTree:
@@ -55,6 +58,7 @@ def make_system(
     states: Sequence[str] | None = None,
     breaks: Any = None,
     events: Any = None,
+    mass: Any = None,
 ) -> System:
     if not callable(model):
         raise InputError("The model must be callable as model(t, y, args).")
@@ -110,7 +114,7 @@ def make_system(
     sources = tuple(_source(plan, i) if word else None for i, word in enumerate(words))
     plan = dataclasses.replace(plan, from_data=sources)
     try:
-        jax.eval_shape(lambda y: probe(plan).rate(t, y, third), jnp.ones(n))
+        rates = jax.make_jaxpr(lambda y: probe(plan).rate(t, y, third))(jnp.ones(n))
     except (TypeError, ValueError, IndexError) as error:
         if isinstance(error, InputError):
             raise
@@ -121,7 +125,16 @@ def make_system(
             f"The model could not be called on a state of {n} values "
             f"({', '.join(plan.states[:12])}): {error}\n{fix}"
         ) from error
-    return system(plan)
+    if has_delay(jax.make_jaxpr(lambda y: probe(plan).observe(t, y, third))(jnp.ones(n))):
+        raise InputError(
+            "observe cannot take a delay. Give the delayed value a state of its own, by a "
+            "constraint: a zero in mass=, and the rate z - ude.delay(x, tau)."
+        )
+    if (delayed := has_delay(rates)) and data.resets:
+        raise InputError("A model with a delay cannot follow a table's resets or steady states.")
+    mass = model.mass() if mass is None and isinstance(model, SelfTimed) else mass
+    rows = () if mass is None else read_mass(mass, n)
+    return system(dataclasses.replace(plan, mass=rows, delayed=delayed))
 
 
 def _names(

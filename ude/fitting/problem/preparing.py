@@ -9,6 +9,7 @@ from jaxtyping import PyTree
 
 from ude.core.control import default_tolerances
 from ude.core.errors import InputError, UdeWarning
+from ude.core.mass import mass_of
 from ude.data.dataset import Dataset
 from ude.data.first import check_first_observations, check_same_start
 from ude.fitting.likelihoods import make_loss, spread_of
@@ -62,7 +63,7 @@ def find_unknowns(
 ) -> tuple[Layout, PyTree]:
     """Their layout, and `args` with a row for each trajectory.
 
-    `parts` are `y0`, `observe`, `states`, `breaks` and `events`, as `fit` takes them.
+    `parts` are `y0`, `observe`, `states`, `breaks`, `events` and `mass`, as `fit` takes them.
     """
     if not isinstance(data, Dataset):
         raise InputError(
@@ -94,8 +95,9 @@ def make_task(layout: Layout, data: Dataset, options: Options) -> Task:
     rtol, atol = default_tolerances(np.dtype(options.precision))
     events = [np.size(e.ts) for each in (*data.inputs.values(), *data.doses.values()) for e in each]
     limit = step_limit(2000 + 4 * max(events, default=0) * (len(data.inputs) + len(data.doses)))
+    constrained = layout.system.plan.mass and len(mass_of(layout.system.plan.mass).left)
     solver = Solver(
-        method=options.method or "tsit5",
+        method=options.method or ("rodas5p" if constrained else "tsit5"),
         rtol=np.array(rtol if options.rtol is None else options.rtol, float),
         atol=atol * spread if options.atol is None else _per_state(options.atol, n),
         dt=options.dt,

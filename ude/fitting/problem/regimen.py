@@ -16,6 +16,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from ude.core.forcing import Doses, Event, Input
 from ude.core.solution import Solution
+from ude.core.splines import cubic_pieces
 from ude.data.regimen import Route
 from ude.models.dose_terms import dose_term
 from ude.solving.solve import solve_ensemble
@@ -310,7 +311,11 @@ def _held(signal: Input, at: Array, t0: Array) -> Input:
     def value(t: Array, knots: Array, values: Array) -> Array:
         if signal.kind == "linear":
             return jnp.interp(t, knots, values)
-        return values[jnp.maximum(jnp.searchsorted(knots, t, "right") - 1, 0)]
+        left = jnp.maximum(jnp.searchsorted(knots, t, "right") - 1, 0)
+        if signal.kind == "hold":
+            return values[left]
+        terms = jnp.append(cubic_pieces(knots, values[:, None])[left], values[left])
+        return jnp.polyval(terms, jnp.clip(t, knots[0], knots[-1]) - knots[left])
 
     return Input(
         t0[:, None], jax.vmap(value)(at, *map(jnp.asarray, (signal.ts, signal.values)))[:, None]

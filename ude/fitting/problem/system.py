@@ -33,6 +33,9 @@ class StatePlan:
     """For each state, the column whose first observation starts it, if any."""
     listed: bool = False
     """Whether y0 lists one row for each trajectory."""
+    mass: tuple[tuple[float, ...], ...] = ()
+    delayed: bool = False
+    """Whether the rates read the past, so that a solve cannot start anew from a state."""
 
 
 class BoundMethod(eqx.Module):

@@ -128,6 +128,7 @@ def simulate(
     options: dict[str, Any] = dict(
         breaks=breaks,
         events=events,
+        mass=layout.system.plan.mass or None,
         max_events=solver.max_events,
         method=solver.method,
         rtol=solver.rtol,

@@ -37,7 +37,6 @@ _PLAIN = (
     "stopped",
 )
 _SOLVER = ("dt", "max_steps", "max_events", "engine", "precision")
-_PLAN = ("states", "columns", "shapes", "stacked", "direct", "from_data", "listed")
 _SCORE = ("sse", "rmse", "points", "failed")
 _POSTERIOR = ("head", "gain", "own")
 _SCALES = ("centre", "gain", "output", "active")
@@ -79,7 +78,7 @@ def dump(fit: Fit) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
         arrays["limits"] = fit.limits
     facts = {name: getattr(fit, name) for name in _PLAIN} | {
         "format": FORMAT,
-        "plan": {name: getattr(task.layout.system.plan, name) for name in _PLAN},
+        "plan": dict(vars(task.layout.system.plan)),
         "unknowns": _unknowns(task.layout),
         "observe": task.layout.system.observer is not None,
         "breaks": task.layout.system.breaker is not None,
@@ -142,7 +141,7 @@ def restore(
     """Give the model, `y0`, `observe`, `breaks` and `events` as they were given to `fit`."""
     if facts.get("format") != FORMAT:
         raise InputError(f"This fit has format {facts.get('format')}. Upgrade ude to open it.")
-    plan = StatePlan(**{name: _tuples(facts["plan"][name]) for name in _PLAN})
+    plan = StatePlan(**{name: _tuples(value) for name, value in facts["plan"].items()})
     system = System(model, default_y0(y0), observe, breaks, plan, events)
     with warnings.catch_warnings(action="ignore", category=UdeWarning):
         layout = make_layout(system)

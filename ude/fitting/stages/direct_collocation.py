@@ -130,11 +130,14 @@ def collocated_guess(problem: Problem) -> np.ndarray:
 
 def _suits(problem: Problem) -> bool:
     wanted, task = problem.options.collocation, problem.task
-    if task.layout.system.triggers or task.loss.likelihood.stepwise or problem.data.has_regimen:
+    system = task.layout.system
+    plain = not (system.triggers or system.plan.mass or system.plan.delayed)
+    if not plain or task.loss.likelihood.stepwise or problem.data.has_regimen:
         if wanted:
             raise InputError(
-                "collocation needs smooth paths, which events, a dosing record with more than "
-                'boluses, and the loss "transitions" rule out.'
+                "collocation needs smooth paths of an ordinary equation, which events, delays, a "
+                "mass matrix, a dosing record with more than boluses, "
+                'and the loss "transitions" rule out.'
             )
         return False
     return observed_rows(problem) >= _FEWEST_ROWS if wanted is None else wanted

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ude.core.errors import InputError
 from ude.fitting.problem.batches import segments
 from ude.fitting.problem.inverse import Optimum, Problem
 from ude.fitting.problem.least_squares import minimise
@@ -73,6 +74,12 @@ def _growth(transfers: np.ndarray) -> float:
 
 def make_shooting(problem: Problem, **choices: object) -> Shooting | None:
     """None if shooting is switched off, or the trajectories are too short to divide."""
+    if problem.task.layout.system.plan.delayed:
+        if (problem.options.shooting or 1) > 1:
+            raise InputError(
+                "A model with a delay cannot start anew in each segment. Drop shooting."
+            )
+        return None
     wanted, rows = problem.options.shooting, np.array([len(t) for t in problem.data.ts])
     observed = np.array([np.isfinite(y).any(axis=1).sum() for y in problem.data.ys])
     counts = np.minimum(observed // 3, 100) if wanted is None else np.minimum(rows, wanted)

@@ -1,9 +1,13 @@
 """Scores a fit beside the physics alone and a naive forecast, and says what they show."""
 
+import copy
+
 import numpy as np
 
 from ude.core.errors import InputError, UdeError
+from ude.core.forcing import Input
 from ude.core.solution import Status
+from ude.core.splines import sampled
 from ude.data.dataset import Dataset
 from ude.fitting.likelihoods import check_domain
 from ude.fitting.options import Options
@@ -14,7 +18,7 @@ from ude.fitting.results.record import Fit, Score
 from ude.fitting.stages.state import FitState
 from ude.models.source import listing
 from ude.optim import collectives
-from ude.optim.monitor import finite
+from ude.optim.monitor import Monitor, finite
 
 _DIVERGED = 10.0  # Times the largest size that a hidden state had before.
 
@@ -104,6 +108,8 @@ def _add_scores(fit: Fit, state: FitState, problem: Problem) -> None:
             "drift alone, from the first row."
         )
     fit.notes += _start(fit, data, trained)
+    if state.final and monitor is not None:
+        fit.notes += _interpolation(fit, data, trained, monitor)
     if learned is not None:
         fit.weight_decay, fit.held_out = learned.decay, learned.scores
     if test is None:
@@ -166,6 +172,38 @@ def _diverged(fit: Fit, trained: Prediction, forecast: Prediction) -> list[str]:
         for i, name in enumerate(fit.states)
         if i not in fit.task.layout.system.plan.direct and after[i] > _DIVERGED * before[i] > 0
     ]
+
+
+def _interpolation(fit: Fit, data: Dataset, trained: Prediction, monitor: Monitor) -> list[str]:
+    """Says if splines, in place of straight lines, would move the fit by three standard errors."""
+    names = [
+        name
+        for name, each in data.inputs.items()
+        if each[0].kind == "linear" and any(map(_bends, each))
+    ]
+    if not names:
+        return []
+    smooth = copy.copy(data)
+    smooth.inputs = dict(data.inputs) | {
+        name: tuple(Input(x.ts, x.values, "cubic") for x in data.inputs[name]) for name in names
+    }
+    other = predict(fit, smooth, monitor=monitor, scored=True)
+    ys, old, new = (np.concatenate(x) for x in (data.ys, trained.columns, other.columns))
+    errors, changes = (np.ma.masked_invalid(x) for x in (old - ys, new - old + 0 * ys))
+    if not np.ma.filled(((changes**2).sum(axis=0) / (errors**2).mean(axis=0)).sum(), 0) > 9:
+        return []
+    return [
+        f"It matters how {listing(names)} runs between its samples. With a spline in place of "
+        f"straight lines, these estimates give {_text(score(other.columns, data, fit.loss))}, not "
+        f"{_text(fit.train)}. If the signal is smooth, fit again with the kind cubic."
+    ]
+
+
+def _bends(signal: Input) -> bool:
+    knots, values = np.asarray(signal.ts), np.asarray(signal.values)
+    middles = (knots[1:] + knots[:-1]) / 2
+    line, spline = (sampled(kind, knots, values, middles) for kind in ("linear", "cubic"))
+    return bool(np.any(abs(spline - line) > 1e-4 * np.ptp(values)))
 
 
 def _start(fit: Fit, data: Dataset, trained: Prediction) -> list[str]:

@@ -57,7 +57,10 @@ class ExperimentProgram:
         states = tuple(symbols.rates)
         by_state = dict(zip(states, rates, strict=True))
         triggers = tuple(add_event(builder, by_state, event) for event in symbols.events.values())
-        self.system = EquationNodes(builder.graph(), states, rates, observed, triggers)
+        algebraic = tuple(files.model.algebraic)
+        self.system = EquationNodes(
+            builder.graph(), states, rates, observed, triggers, algebraic=algebraic
+        )
         self.eager = np.array([name in files.model.eager for name in symbols.events], bool)
 
         keys = [e.periods[0][:2] for e in experiments]
@@ -67,6 +70,10 @@ class ExperimentProgram:
         self.origin_times = np.where(self.equilibrates, 0.0, [start for start, _ in firsts])
         self.opening = self._initialise(list(firsts.values()))
         self._schedule(files)
+        anew = self.equilibrates.any() or self.settles.any() or self.starts.shape[1] > 1
+        if self.system.delayed and anew:
+            cause = "a model with a delay cannot be equilibrated, or go through several conditions."
+            raise files.place.error(cause)
         self.restart = self.change = None
         if files.version == 1 and self.equilibrates.any():
             self.restart = self._initialise([e.timed[0] for e in experiments])

@@ -4,6 +4,7 @@ One of ude's takes its values as it acts, and lapses if an earlier one makes its
 that could matter, an event of SBML becomes two: one takes notes, ahead of all that act.
 """
 
+import functools
 import re
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from ude.formats.formulas import reach, substituted
 from ude.models.events import WrittenEvent
 from ude.models.syntax import Expression, parse
 
+_SLOTS = 4
 _NUMBER = r"(\d[\d.]*(?:e[-+]\d+)?)"
 _CLOCK = re.compile(rf"t (?:>=?|==) {_NUMBER}|{_NUMBER} (?:<=?|==) t")
 
@@ -24,6 +26,45 @@ class SbmlEvent(NamedTuple):
     persistent: bool
     early: bool
     """Whether its values are those from when it was triggered."""
+    delay: Expression | None = None
+
+
+def undelayed(
+    events: Mapping[str, SbmlEvent],
+) -> tuple[dict[str, SbmlEvent], dict[str, Expression]]:
+    """Events with no delays, and a zero for each state that they add.
+
+    A trigger fills the first free *slot* with its time and values, and each slot has an event of
+    its own. If none is free, the solve fails.
+    """
+    filling, acting, zeros = {}, {}, {}
+    for name, event in events.items():
+        if event.delay is None:
+            acting[name] = event
+            continue
+        like, fills, taken = functools.partial(_like, event.when), {}, ["1"]
+        once = not event.persistent or _CLOCK.fullmatch(event.when.text)
+        for k in range(1 if once else _SLOTS):
+            full, due = f"{name}.waiting.{k}", f"{name}.time.{k}"
+            notes = {target: f"{name}.{k}.{target}" for target in event.values if event.early}
+            new = {full: "1", due: f"t + ({event.delay.text})"}
+            new |= {note: event.values[target].text for target, note in notes.items()}
+            is_full = f"{f.symbol(full).text} > 0.5"
+            here = f"{' and '.join(taken)} and not ({is_full})"
+            fills |= {x: f"where({here}, {text}, {f.symbol(x).text})" for x, text in new.items()}
+            taken.append(is_full)
+            values = event.values | {x: like(f.symbol(note).text) for x, note in notes.items()}
+            when = like(f"{is_full} and t >= {f.symbol(due).text}")
+            acting[f"{name}.{k}"] = SbmlEvent(when, values | {full: like("0")}, False, False, False)
+            if not event.persistent:
+                lapsed = like(f"{is_full} and not ({event.when.text})")
+                filling[f"{name}.lapse"] = SbmlEvent(lapsed, {full: like("0")}, False, False, False)
+        last = f"{name}.time.0"
+        fills[last] += f" + log(not ({' and '.join(taken)}))"
+        sets = {state: like(text) for state, text in fills.items()}
+        filling[name] = SbmlEvent(event.when, sets, event.eager, False, False)
+        zeros |= dict.fromkeys(fills, like("0"))
+    return filling | acting, zeros
 
 
 def in_turn(

@@ -173,13 +173,10 @@ def _is_same(model: Any, own: str, usual: str) -> bool:
 
 
 def _check_constructs(model: Any, file: str) -> None:
-    rules, reactions = model.getListOfRules(), model.getListOfReactions()
-    events = model.getListOfEvents()
+    reactions = model.getListOfReactions()
     refused = [
-        *((r, "an algebraic rule", "Solve it for one variable.") for r in rules if r.isAlgebraic()),
         *((r, "a fast reaction", "Give it a finite rate.") for r in reactions if r.getFast()),
         *((c, "a constraint", "Remove it.") for c in model.getListOfConstraints()),
-        *((e, "an event with a delay", "") for e in events if e.isSetDelay()),
         *((each, "an implied conversion of units", _CONVERT) for each in _converting(model)),
     ]
     for element, kind, fix in refused:

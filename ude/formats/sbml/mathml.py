@@ -116,6 +116,6 @@ def _operation(kind: str, args: list[Translation]) -> Translation:
             return f.written("not", a)
         case "LOGICAL_IMPLIES", [a, b]:
             return f.binary("or", f.written("not", a), b)
-        case "DELAY", _:
-            raise Untranslatable("has a delay, which is not supported")
+        case "DELAY", [_, _]:
+            return f.written("delay", *args)
     return f.call("ceil" if kind == "CEILING" else kind.lower(), args)

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 
 from ude.formats import formulas as f
 from ude.formats.formulas import Translation, own_name, reach
-from ude.formats.sbml.events import SbmlEvent, in_turn
+from ude.formats.sbml.events import SbmlEvent, in_turn, undelayed
 from ude.formats.sbml.file import open_sbml
 from ude.formats.sbml.mathml import Translator
 from ude.models.events import WrittenEvent
+from ude.models.graph import matching
 from ude.models.source import Place
 from ude.models.syntax import Expression, parse
 
@@ -26,6 +27,8 @@ class Sbml:
     initial: dict[str, Expression | None] = field(default_factory=dict)
     """For states and constants; None where the file gives no value."""
     rates: dict[str, Expression] = field(default_factory=dict)
+    algebraic: list[str] = field(default_factory=list)
+    """The states whose entry in `rates` is the algebraic rule that determines them."""
     definitions: dict[str, Expression] = field(default_factory=dict)
     """Assignment rules, and the rate of each reaction under its id."""
     amounts: dict[str, tuple[str, str]] = field(default_factory=dict)
@@ -92,7 +95,7 @@ class _SbmlReader:
                 raise self._place(each).error(f"{name} has two initial assignments.")
             assigned.add(name)
             out.initial[name] = self._math(each, f"the initial value of {name}")
-        for rule in model.getListOfRules():
+        for rule in (rule for rule in model.getListOfRules() if not rule.isAlgebraic()):
             name = self._target(rule, rule.getVariable())
             if name in out.rates:
                 raise self._place(rule).error(f"{name} has two rules.")
@@ -104,19 +107,21 @@ class _SbmlReader:
         events = list(model.getListOfEvents())
         assignments = [each for event in events for each in event.getListOfEventAssignments()]
         changed = [self._target(each, each.getVariable()) for each in assignments]
+        self._algebraic_rules()
         self._balances([*changed, *self.changes.reset])
         for name in (name for name in changed if name not in out.amounts):
             out.rates.setdefault(name, parse("0", out.places[name], ""))
-        acting = self._events(events)
+        acting, slots = undelayed(self._events(events))
+        self._check_guesses()
         for name in self.differentiated:
-            if name not in out.initial or name in out.amounts:
+            if name not in out.initial or name in (*out.amounts, *out.algebraic):
                 cause = f"rateOf({name}) is supported only for states and constants."
                 raise out.places.get(name, Place(self.file)).error(cause)
             still = parse("0", out.places[name], "")
             out.definitions[f"{name}.rate"] = out.rates.get(name, still)
         rules = {**out.definitions, **self.changes.rules}
         out.events, out.eager, zeros = in_turn(acting, rules, out.amounts, out.ruled)
-        for name, zero in zeros.items():
+        for name, zero in (slots | zeros).items():
             out.initial[name], out.rates[name], out.places[name] = zero, zero, zero.place
         order = [out.amounts.get(name, (name,))[0] for name in out.initial]
         out.rates = {name: out.rates[name] for name in order if name in out.rates}
@@ -213,6 +218,40 @@ class _SbmlReader:
             raise self._place(reference).error(f"{role} has no value.")
         return value
 
+    def _algebraic_rules(self) -> None:
+        """Each determines one variable that nothing else does."""
+        model, out = self.model, self.out
+        species = [
+            s
+            for s in model.getListOfSpecies()
+            if s.getBoundaryCondition() or s.getId() not in self.flows
+        ]
+        elements = (*model.getListOfCompartments(), *model.getListOfParameters(), *species)
+        free = {_id(x) for x in elements if not x.getConstant()} - {*out.rates, *out.definitions}
+        rules = [
+            self._math(r, "an algebraic rule") for r in model.getListOfRules() if r.isAlgebraic()
+        ]
+        choices = {i: free & reach(rule.names, out.definitions) for i, rule in enumerate(rules)}
+        for i, name in matching(choices).items():
+            if name is None:
+                cause = "this algebraic rule has no variable left to determine."
+                raise rules[i].place.error(cause, "Remove it, or let one of its names vary freely.")
+            out.algebraic.append(name)
+            out.rates[name] = rules[i]
+            out.initial[name] = out.initial[name] or parse("1", out.places[name], "")
+
+    def _check_guesses(self) -> None:
+        """The initial value of what a rule determines is only a guess."""
+        out = self.out
+        known = {name: x for name, x in out.initial.items() if x is not None} | out.definitions
+        for name, start in out.initial.items() if out.algebraic else ():
+            used = (
+                start and name not in (*out.algebraic, *out.amounts) and reach(start.names, known)
+            )
+            if start and used and (guessed := used.intersection(out.algebraic)):
+                cause = f"{start.role} uses {min(guessed)}, which an algebraic rule determines."
+                raise start.place.error(cause, "Give it as a number, or as an amount.")
+
     def _balances(self, changed: list[str]) -> None:
         """Give each species that reactions or its compartment change a rate."""
         model, out = self.model, self.out
@@ -271,6 +310,9 @@ class _SbmlReader:
                 continue
             eager, early = not trigger.getInitialValue(), element.getUseValuesFromTriggerTime()
             events[name] = SbmlEvent(when, values, eager, trigger.getPersistent(), early)
+            if element.isSetDelay() and element.getDelay().isSetMath():
+                wait = self._math(element.getDelay(), f"the delay of {name}")
+                events[name] = events[name]._replace(delay=wait)
             if len(elements) > 1 and element.isSetPriority() and element.getPriority().isSetMath():
                 ranks[name] = self._priority(element.getPriority(), name, ranks)
         return {name: events[name] for name in sorted(events, key=lambda n: -ranks.get(n, 0))}

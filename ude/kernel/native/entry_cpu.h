@@ -141,9 +141,13 @@ struct FlushDenormals {
 static int run(const Launch* given) {
   const Launch launch = *given;
   void* memory;
-  if (posix_memalign(&memory, 64, sizeof(Workspace) + extra_bytes(launch))) return 1;
+  const i64 bytes = sizeof(Workspace) + extra_bytes(launch), past = launch.history * ENTRY_SIZE;
+  if (posix_memalign(&memory, 64, bytes + W * past * sizeof(real))) return 1;
   Workspace& space = *static_cast<Workspace*>(memory);
   __builtin_memset(&space.w, 0, sizeof space.w);
+#if DELAYED
+  for (int l = 0; l < W; ++l) space.w.history[l] = reinterpret_cast<real*>(static_cast<char*>(memory) + bytes) + l * past;
+#endif
   [[maybe_unused]] FlushDenormals scope;
   work(launch, space);
   free(memory);

@@ -1,5 +1,5 @@
 // The CUDA kernel. Teams never wait for one another. Each has its own part of the scratch memory:
-// what the model keeps there, matrices, checkpoints, then the tape.
+// what the model keeps there, histories, matrices, checkpoints, then the tape.
 
 #if EXCHANGES
 #define BOUNDS __launch_bounds__(TEAM, RESIDENT)
@@ -14,6 +14,10 @@ extern "C" __global__ void BOUNDS ude_kernel(const Launch launch) {
   Stepper lanes = {};
   real* scratch = w.scratch = static_cast<real*>(launch.table[SCRATCH].data) + team * launch.scratch;
   scratch += MODEL_SCRATCH;
+#if DELAYED
+  w.history[0] = scratch + seat() * launch.history * ENTRY_SIZE;
+  scratch += SEATS * launch.history * ENTRY_SIZE;
+#endif
   lanes.scratch = {scratch + thread()};
 
 #if BACKWARD
@@ -61,7 +65,7 @@ extern "C" __global__ void BOUNDS ude_kernel(const Launch launch) {
       while (any(lanes.active)) lanes.advance(launch, w, {nullptr});
     }
     // Only a kernel that needs scratch has fewer teams than tasks.
-    if (!MATRIX_SCRATCH && !MODEL_SCRATCH) break;
+    if (!MATRIX_SCRATCH && !MODEL_SCRATCH && !DELAYED) break;
   }
 #endif
 }

@@ -33,13 +33,15 @@ struct Settings {
 };
 
 // A trajectory starts in tier 0, and is handed up to the stiff method, which is the next tier, or
-// to the same method with room for more sliding surfaces. Each tier has a kernel.
+// to the same method with room for more sliding surfaces or a longer past.
+// Each tier has a kernel.
 struct Tier {
   i64 kernel;   // its name
   i64 workers;  // CPU threads that are worth waking, or GPU teams
   i64 scratch;  // reals for each team
   i64 block;    // threads in a team that is a CUDA block, or 0
   i64 shared;   // bytes of shared memory for it
+  i64 history;  // steps that a trajectory with delays can remember
 };
 
 struct Launch : Settings, Tier {

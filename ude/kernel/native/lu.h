@@ -26,10 +26,14 @@ struct Factors {
 
   FN V& a(int i, int j) const { return cells[i * DC + j]; }
 
-  // Factors `shift * I - jacobian`.
+  // Factors `shift * M - jacobian`.
   MATRIX_FN void factor(V shift, Matrix jacobian) {
     MATRIX (int i = 0; i < DC; ++i) MATRIX (int j = 0; j < DC; ++j) {
+#if CONSTRAINED
+      a(i, j) = MASS[i][j] != 0 ? MASS[i][j] * shift - jacobian[i * DC + j] : -jacobian[i * DC + j];
+#else
       a(i, j) = i == j ? shift - jacobian[i * DC + j] : -jacobian[i * DC + j];
+#endif
     }
     MATRIX (int k = 0; k < DC; ++k) {
       V largest = m_abs(a(k, k));

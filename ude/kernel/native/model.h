@@ -4,8 +4,15 @@ struct Context {
   const real* matrices;  // the shared parameters
   const real* owned[W];  // each lane's own
   real* scratch;
-  V row[ROW + 1], held[HELD + 1];
+  mutable V row[ROW + 1];
+  V held[HELD + 1];
   M busy;  // the lanes whose results are used
+#if DELAYED  // See history.h.
+  real* history[W];
+  V now, early, late;
+  mutable I cursor[LAGS];
+  mutable V from[LAGS], to[LAGS];
+#endif
 };
 
 // The same for the sums of their gradients.

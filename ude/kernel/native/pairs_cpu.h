@@ -38,7 +38,7 @@ OPERATOR(<) OPERATOR(<=) OPERATOR(>) OPERATOR(>=) OPERATOR(==) OPERATOR(!=)
   template <class... T> FN auto name(Pair<T>... x) { return join(::name(x.a...), ::name(x.b...)); }
 BOTH(no) BOTH(ones) BOTH(select) BOTH(keep) BOTH(to_int) BOTH(to_real) BOTH(at_most) BOTH(at_least)
 BOTH(m_fma) BOTH(m_div) BOTH(m_max) BOTH(m_min) BOTH(m_abs) BOTH(m_mask_bits) BOTH(m_sqrt)
-BOTH(m_floor) BOTH(m_ceil) BOTH(m_trunc) BOTH(m_rint)
+BOTH(m_uniform) BOTH(m_floor) BOTH(m_ceil) BOTH(m_trunc) BOTH(m_rint)
 BOTH(m_exp) BOTH(m_expm1) BOTH(m_tanh) BOTH(m_log) BOTH(m_log1p) BOTH(m_pow) BOTH(m_sin) BOTH(m_cos)
 BOTH(rough_log2) BOTH(rough_exp2) BOTH(rough_sqrt) BOTH(rough_ratio)
 

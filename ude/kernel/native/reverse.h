@@ -16,7 +16,7 @@ struct Reverse {
   Adjoint pull;
   V last_save, last_stop;  // the latest times that are not yet undone, or -1
   V delay;                 // the cotangent of the time of the act that is next to be undone
-  I saves, stops, events;  // how many are not yet undone
+  I saves, stops, events, steps;  // how many are not yet undone
   M used, failed;
 
   FN static real time_before(const real* times, i64 count) {
@@ -25,7 +25,7 @@ struct Reverse {
 
   FN void begin(const Launch& launch, const Stepper& lanes, M started) {
     used = started, failed = M{};
-    saves = lanes.save, stops = lanes.stop, events = lanes.fired;
+    saves = lanes.save, stops = lanes.stop, events = lanes.fired, steps = lanes.steps;
     const M stopped = lanes.status == STOPPED;
     saves = select(stopped, all_int(int(launch.saves)), saves);
     last_save = last_stop = all(real(-1)), delay = all(real(0));
@@ -62,8 +62,8 @@ struct Reverse {
   }
 
   FN void flush_row(const Launch& launch, const Stepper& lanes, Sums& sums, int l) const {
-    real* to = lanes.mine(launch, D_ROWS, l) + i64(LANE(stops, l)) * ROW_VALUES;
-    UNROLL for (int i = 0; i < ROW_VALUES; ++i) {
+    real* to = lanes.mine(launch, D_ROWS, l) + i64(LANE(stops, l)) * ROW_GIVEN;
+    UNROLL for (int i = 0; i < ROW_GIVEN; ++i) {
       if (launch.table[D_ROWS].data && leader()) to[i] = LANE(sums.row[i], l);
       LANE(sums.row[i], l) = 0;
     }
@@ -100,6 +100,10 @@ struct Reverse {
       }
       STATES(i, DC + 1) ct[DC + 1 + i] = counted(logged, ct[DC + 1 + i]);
     }
+    w.busy = acted;
+#if DELAYED
+    focus(w, record[NOW], record[NOW]);
+#endif
     carry_vjp(w, lanes.sign * record[NOW], given, nullptr, ct, acted, back, sums);
     STATES(d, DC) pull.end[d] = select(acted, back[d], pull.end[d]);
     if (HAS_STOPS && launch.table[D_JUMPS].data && leader()) EACH(l, crossed) {
@@ -130,6 +134,12 @@ struct Reverse {
     const V to = record[TO];
 #endif
     UNROLL for (int p = 0; p <= DENSE_ORDER; ++p) STATES(d, DC) pull.dense[p][d] = all(real(0));
+    w.busy = live;
+#if DELAYED
+    focus(w, from, from + size);
+    add_pulls<DENSE_ORDER + 1>(w, live, steps, pull.dense);
+    steps -= ones(live);
+#endif
     for (M due; any(due = live & (last_save > from));) {
       const M inside = INTERPOLATES ? due & (last_save < to) : M{};
       const V theta = (last_save - from) / size;
@@ -145,6 +155,15 @@ struct Reverse {
 #endif
     const Span span = {lanes.sign * from, lanes.sign * size, live & (kind == RESTARTED)};
     undo_step(w, span, live, record + HEADING, pull, sums, lanes.scratch);
+#if PROJECTS
+    if (any(span.restart)) {
+      V y[DC], back[DC];
+      STATES(d, DC) y[d] = record[HEADING + d];
+      w.busy = span.restart;
+      consistent_vjp(w, span.t, y, nullptr, pull.end, span.restart, back, sums);
+      STATES(d, DC) pull.end[d] = select(span.restart, back[d], pull.end[d]);
+    }
+#endif
     if (HAS_STOPS && !SWITCHED) for (M due; any(due = live & (last_stop >= from));) undo_stop(launch, lanes, w, sums, due);
   }
 
@@ -166,7 +185,7 @@ struct Reverse {
 
 // Zeroes the gradients that belong to one trajectory alone. Those not wanted have no data.
 FN void clear_gradients(const Launch& launch, i64 group, i64 member) {
-  const i64 sizes[] = {NS, launch.stops * (NS + MOVES), (launch.stops + 1) * ROW_VALUES, 0, OWN_GRADIENT};
+  const i64 sizes[] = {NS, launch.stops * (NS + MOVES), (launch.stops + 1) * ROW_GIVEN, 0, OWN_GRADIENT};
   UNROLL for (int i = 0; i < 5; ++i) {
     if (launch.table[D_Y0 + i].data) clear(launch, D_Y0 + i, group, member, sizes[i]);
   }
@@ -204,9 +223,11 @@ FN void differentiate(const Launch& launch, Stepper& lanes, Weights& w, Sums& su
     }
     if (!begun) reverse.begin(launch, lanes, used);
     if (!begun && HAS_STOPS && !SWITCHED) reverse.undo_last_stops(launch, lanes, w, sums);
+#if DELAYED
+    if (!begun) clear_pulls(w, used, lanes.steps);
+#endif
     begun = true;
     if (ROW) EACH(l, used) lanes.load_row(launch, w, l, LANE(reverse.stops, l));
-    w.busy = used;
     EACH(l, used) sums.own_gradient[l] = lanes.mine(launch, D_OWN, l);
     settle();
     while (length--) reverse.undo(launch, lanes, w, sums, tape + length * RECORD);
@@ -219,5 +240,8 @@ FN void differentiate(const Launch& launch, Stepper& lanes, Weights& w, Sums& su
     for (int j = 0; j < HELD; ++j) w.held[j] = stack[top - 1].held[j];
     if (ROW) EACH(l, used) lanes.load_row(launch, w, l, LANE(lanes.stop, l));
   }
+#if DELAYED
+  add_pulls<1>(w, used, all_int(0), &reverse.pull.end);
+#endif
   reverse.finish(launch, lanes, sums);
 }

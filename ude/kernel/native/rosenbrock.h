@@ -1,5 +1,6 @@
 // A stiffly accurate Rosenbrock step. Stage i solves
-//   (I / (gamma h) - J) k_i = f(t + c_i h, y + sum a_ij k_j) + sum (C_ij / h) k_j + gamma_i h df/dt.
+//   (M / (gamma h) - J) k_i = f(t + c_i h, y + sum a_ij k_j) + M sum (C_ij / h) k_j + gamma_i h df/dt.
+// M is the mass matrix, as a rule the identity.
 // The result is the last stage's state plus its k, and that k is the error estimate.
 
 constexpr int RECORD = HEADING + (S + 1) * DC;
@@ -17,6 +18,17 @@ FN void factor(Span span, Matrix parts, Factors& lu) {
   // An infinite slope is left out. Error control covers for it.
   MATRIX (int i = IN_TIME; i < LINEAR; ++i) parts[i] = keep(m_abs(parts[i]) < INFINITE, parts[i]);
   lu.factor(1 / (GAMMAS[0] * span.h), parts + JACOBIAN);
+}
+
+// One entry of M x, or of its transpose's product.
+template <bool TRANSPOSED> FN V weighed(const V* x, int d) {
+#if CONSTRAINED
+  V sum = all(real(0));
+  STATES(e, DC) if (const real mass = TRANSPOSED ? MASS[e][d] : MASS[d][e]) gather(sum, all(mass), x[e]);
+  return sum;
+#else
+  return x[d];
+#endif
 }
 
 template <int N> FN void stage_state(int i, const V* y, const V (*k)[N], V* out) {
@@ -51,10 +63,10 @@ struct Step {
         stage_state(i, y, k, y1);
         rhs(w, m_fma(all(NODES[i]), span.h, span.t), y1, r, nullptr);
       }
+      V earlier[D] = {};
+      STATES(d, D) STAGES (int j = 0; j < i; ++j) gather(earlier[d], all(COUPLING[i][j]), k[j][d]);
       STATES(d, D) {
-        V sum = all(real(0));
-        STAGES (int j = 0; j < i; ++j) gather(sum, all(COUPLING[i][j]), k[j][d]);
-        gather(r[d], sum, rate);
+        gather(r[d], weighed<false>(earlier + d / DC * DC, d % DC), rate);
         if (GAMMAS[i] != 0 && (d < DC || !SPARSE)) gather(r[d], GAMMAS[i] * span.h, parts[d / DC * LINEAR + IN_TIME + d % DC]);
       }
       lu.solve(r);
@@ -144,9 +156,10 @@ FN void undo_step(const Weights& w, Span span, M live, Record record, Adjoint& p
     STATES(d, DC) {
       if (i == S - 1) g[d] += pull.end[d];
       start[d] += g[d];
+      const V heavy = weighed<true>(r, d);
       STAGES (int j = 0; j < i; ++j) {
         gather(d_k[j][d], all(A[i][j]), g[d]);
-        gather(d_k[j][d], COUPLING[i][j] * rate, r[d]);
+        gather(d_k[j][d], COUPLING[i][j] * rate, heavy);
       }
     }
   }

@@ -4,6 +4,7 @@
 // With FOLDED, saves update a summary of that length. It starts after Y0's states and ends in YS.
 
 constexpr bool DERIVATIVE = TANGENT || BACKWARD;
+constexpr int ROW_COPIES = ROW > ROW_VALUES ? 2 : 1;
 constexpr int JUMP = COPIES * NS + (MOVES && D > DC);  // With switches, the tangent of its time follows.
 
 template <class T = real> FN T* cell(const Launch& launch, int name, i64 group, i64 member) {
@@ -73,8 +74,10 @@ struct Stepper : Progress {
   }
 
   FN void load_row(const Launch& launch, Weights& w, int l, i64 row) const {
-    const real* from = mine(launch, ROWS, l) + row * ROW;
-    UNROLL for (int i = 0; i < ROW; ++i) LANE(w.row[i], l) = from[i];
+    const real* from = mine(launch, ROWS, l) + row * ROW_COPIES * ROW_GIVEN;
+    UNROLL for (int c = 0; c < ROW_COPIES; ++c) UNROLL for (int i = 0; i < ROW_GIVEN; ++i) {
+      LANE(w.row[c * ROW_VALUES + i], l) = from[c * ROW_GIVEN + i];
+    }
   }
 
   FN static real time_of(const real* times, int index, int length) {
@@ -213,6 +216,9 @@ struct Stepper : Progress {
     evidence = select(fresh, none, evidence);
     sizes.reset(fresh);
     active |= fresh, w.busy = fresh;
+#if DELAYED
+    begin_history(w, fresh, y);
+#endif
     for (M due; any(due = fresh & (next_save <= 0));) emit(launch, w, due, y);
     const M moves = fresh & (end > 0) & no(has_enough(launch));
     V probe = all(real(0));
@@ -314,7 +320,11 @@ struct Stepper : Progress {
   FN bool attempt(const Launch& launch, Weights& w, M trying, Record record) {
     V limit = HAS_STOPS ? at_most(end, next_stop) : end;
     if (!INTERPOLATES) limit = at_most(limit, next_save);
+#if DELAYED
+    h = at_most(h, shortest_lag(w));
+#endif
     V to = FIXED ? m_fma(count + 1, dt, base) : s + h;
+    if (NOISY_CELLS) to = (m_floor(s / dt + at_most(4 * EPS * (s / dt), all(real(0.25)))) + 1) * dt;
     M lands = FIXED ? to >= limit * (1 - 4 * EPS) : m_fma(h, all(real(1.01)), s) >= limit;
     to = select(lands, limit, to);
 #if SWITCHED
@@ -322,6 +332,16 @@ struct Stepper : Progress {
 #endif
     // The step is the difference of two stored times, so that rounding does not build up.
     const V size = keep(trying, to - s);
+#if DELAYED
+    focus(w, s, s + size);
+#endif
+#if PROJECTS
+    if (any(restart & trying)) {
+      V moved[D];
+      consistent(w, sign * s, y, moved, nullptr);
+      STATES(d, D) y[d] = select(restart & trying, moved[d], y[d]);
+    }
+#endif
     Step step;
     step.take(w, {sign * s, sign * size, M(restart & trying)}, y, slope, record + HEADING, scratch);
 
@@ -352,6 +372,14 @@ struct Stepper : Progress {
       accepted &= no(land(launch, w, step, arc, scale, accepted, limit, to, share));
       lands |= pending;
     }
+#endif
+#if DELAYED
+    const M forgets = accepted & (steps + 1 >= all_int(int(launch.history)));
+    status = select(forgets, all_int(next_tier(launch, SLIDES) ? SLIDES : STEP_LIMIT), status);
+    accepted &= no(forgets);
+    if (!SWITCHED) step.interpolant(sign * size, arc.terms);
+    const auto term = [&](int p, int d) { return p > DENSE_ORDER ? all(real(0)) : p ? arc.terms[p - 1][d] : y[d]; };
+    remember(w, accepted, steps + 1, s, to, 1 / size, term);
 #endif
     const bool moved = any(accepted);
     if (moved) {
@@ -408,7 +436,7 @@ struct Stepper : Progress {
     M due = accepted & (next_save <= to);
     if (!any(due)) return;
     const bool inside = !BACKWARD && INTERPOLATES && any(due & (next_save < to));
-    if (inside && !SWITCHED) step.interpolant(sign * arc.size, arc.terms);
+    if (inside && !SWITCHED && !DELAYED) step.interpolant(sign * arc.size, arc.terms);
     do {
       V values[D];
       const V theta = (next_save - s) / arc.size;

@@ -54,11 +54,14 @@ FN void Stepper::act_on(const Launch& launch, Weights& w, M due, Record record) 
   V in[WATCH_IN + 3 * GUARDS], out[MODES_OUT + HELD], jump[JUMP] = {};
   STATES(d, DC) in[d] = y[d];
   in[WAY] = sign, in[CLOCK] = at_least(s, EPS * end), in[CROSSES] = keep(crosses, all(real(1)));
+#if DELAYED
+  focus(w, s, s), recall(w, s);
+#endif
   UNROLL for (int i = 0; i < ROW_VALUES; ++i) in[ROW_IN + i] = w.row[i];
   if (HAS_STOPS) EACH(l, crosses) {
     const i64 index = LANE(stop, l);
     STATES(d, JUMP) LANE(jump[d], l) = mine(launch, JUMPS, l)[index * JUMP + d];
-    UNROLL for (int i = 0; i < ROW_VALUES; ++i) LANE(in[ROW_IN + i], l) = mine(launch, ROWS, l)[(index + 1) * ROW + i];
+    UNROLL for (int i = 0; i < ROW_GIVEN; ++i) LANE(in[ROW_IN + i], l) = mine(launch, ROWS, l)[(index + 1) * ROW_COPIES * ROW_GIVEN + i];
   }
   STATES(d, DC) in[JUMP_IN + d] = jump[d];
   GUARD(j) {

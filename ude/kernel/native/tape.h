@@ -50,4 +50,4 @@ struct Adjoint {
 };
 
 // Whether any point inside a step is used.
-constexpr bool LOOKS_INSIDE = INTERPOLATES || SWITCHED;
+constexpr bool LOOKS_INSIDE = INTERPOLATES || SWITCHED || DELAYED;

@@ -25,6 +25,7 @@ from ude.solving.diffrax.stepper import (
     StepperState,
     last_of_each,
     rates_of,
+    restarted,
     sliding_hybrid,
 )
 from ude.switching import instants
@@ -224,12 +225,17 @@ class Adjoint:
 
     def _undo_step(self, stepped: Stepped, live: Array, pull: _Pull) -> _Pull:
         def method_of(problem: Operands) -> Method:
-            return Method(self.method, problem.control[0], problem.atol, reverse=True)
+            return Method(
+                self.method, problem.control[0], problem.atol, self.plan.field.mass, reverse=True
+            )
 
         def take(before: Carried, step: Stepped, problem: Operands, row: Array) -> tuple:
             method = method_of(problem)
             hybrid = self.hybrid.forward if method.is_implicit else self.hybrid
-            rates = rates_of(hybrid, jnp.sign(problem.saves[-1]), row, problem.params, step.modes)
+            way = jnp.sign(problem.saves[-1])
+            rates = rates_of(hybrid, way, row, problem.params, step.modes)
+            point = Point(way * step.start, before.y, row, problem.params)
+            before = restarted(hybrid, problem, point, step.modes, step.restart, before)
             (end, _, dense), _ = method.step(
                 rates, step.start, step.end, before, step.flags, step.restart
             )

@@ -11,7 +11,6 @@ from jaxtyping import Array, PyTree
 
 from ude.core.jaxprs import intermediate_size
 from ude.core.problem import STIFF, Operand, Operands, Path, Plan, SolveStats
-from ude.solving.diffrax import noise_loop
 from ude.solving.diffrax.adjoint import CHECKPOINTS, Adjoint
 from ude.solving.diffrax.stepper import Stepper
 
@@ -47,8 +46,6 @@ class DiffraxTier:
 
     def solve(self, chosen: Array, problem: Operands[Operand]) -> tuple[PyTree, Array]:
         def one(problem: Operands[Array], chosen: Array) -> tuple:
-            if self.plan.noise:
-                return noise_loop.solve_trajectory(self.plan, self._method, problem)
             stepper = Stepper(self.plan, self._method, problem, watches=self._watches)
             path, stats = stepper.run(chosen)
             return path, stats._replace(tier=jnp.int32(self.tier))
@@ -66,15 +63,10 @@ class DiffraxTier:
         def one(
             problem: Operands[Array], stats: SolveStats, tangents: Operands, chosen: Array
         ) -> tuple:
-            stiff = jnp.bool_(False)
-            if self.plan.noise:
-                path = noise_loop.tangent(self.plan, self._method, problem, tangents)
-            else:
-                given = (self.plan, self._method, problem, tangents, (stats.saved, stats.fired))
-                path, own = Stepper(*given, watches=self._watches).run(chosen)
-                stiff = own.status == STIFF
+            given = (self.plan, self._method, problem, tangents, (stats.saved, stats.fired))
+            path, own = Stepper(*given, watches=self._watches).run(chosen)
             reached = jnp.arange(len(path.ys))[:, None] < stats.saved
-            return path._replace(ys=jnp.where(reached, path.ys, 0)), stiff
+            return path._replace(ys=jnp.where(reached, path.ys, 0)), own.status == STIFF
 
         return self._map(one, problem, stats, tangents, Operand(chosen, True))
 
@@ -94,8 +86,6 @@ class DiffraxTier:
             real: Array, given: tuple, cotangent: Path, stats: SolveStats, chosen: Array
         ) -> tuple:
             task = (self.plan, self._method, given, own, cotangent, stats)
-            if self.plan.noise:
-                return noise_loop.gradients(*task, chosen & real), chosen & False
             return Adjoint(*task).gradients(chosen & real, self._watches)
 
         operands = ((problem, probe), *_all_own((cotangent, stats)), Operand(chosen, True))

@@ -16,6 +16,7 @@ import optimistix as optx
 from jaxtyping import Array, PyTree
 
 from ude.core import stiffness, tableaus
+from ude.core.mass import Rows
 
 _THEIRS = {
     "tsit5": diffrax.Tsit5,
@@ -135,7 +136,9 @@ class _Rosenbrock(diffrax.AbstractAdaptiveSolver):
 
 
 class Method:
-    def __init__(self, method: Any, rtol: Array, atol: Array, *, reverse: bool = False) -> None:
+    def __init__(
+        self, method: Any, rtol: Array, atol: Array, mass: Rows, *, reverse: bool = False
+    ) -> None:
         def looped(solver: Any) -> Any:
             # The default loop over the stages has reverse-mode derivatives only, and gives each
             # trajectory its own gradient of the weights.
@@ -146,7 +149,7 @@ class Method:
 
         table = tableaus.tableau(method) if tableaus.has_tableau(method) else None
         if table and table.family == "rosenbrock":
-            solver = _Rosenbrock(method, np.eye(atol.shape[-1]))
+            solver = _Rosenbrock(method, np.array(mass) if mass else np.eye(atol.shape[-1]))
         else:
             solver = _named(method)() if isinstance(method, str) else method
         solver = jax.tree.map(looped, solver, is_leaf=_is_runge_kutta)

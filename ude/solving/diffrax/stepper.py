@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from ude.core import stiffness
-from ude.core.control import scattered
+from ude.core.control import cell_of, scattered
 from ude.core.jaxprs import all_equations, function_of
 from ude.core.problem import STIFF, Operands, Path, Plan, SolveStats
 from ude.core.solution import Status
@@ -97,6 +97,15 @@ def rates_of(hybrid: Hybrid, way: Array, row: Array, params: tuple, modes: Modes
     return lambda time, y: way * hybrid.flow(Point(way * time, y, row, params), modes, lazy=True)[0]
 
 
+def restarted(
+    hybrid: Hybrid, problem: Operands, at: Point, modes: Modes, restart: Array, start: Carried
+) -> Carried:
+    """After a stop or an act, a step starts from a state that meets the constraints."""
+    if not hybrid.field.mass or not (hybrid.count or len(problem.stops)):
+        return start
+    return start._replace(y=jnp.where(restart, hybrid.consistent(at, modes.mode), start.y))
+
+
 def last_of_each(plan: Plan, stops: Array) -> Array:
     """For each stop, the last that is crossed with it. With switches each is an act of its own."""
     if hybrid_of(plan).count:
@@ -126,7 +135,7 @@ class Stepper:
         self.eps, self.last = jnp.finfo(self.end.dtype).eps, last_of_each(plan, problem.stops)
         rtol, self.dt, tangent_rtol = problem.control
         self.tolerances = accuracy.Tolerances(rtol, tangent_rtol, problem.atol, plan.follows)
-        self.method = Method(method, rtol, problem.atol)
+        self.method = Method(method, rtol, problem.atol, plan.field.mass)
         self.stops = jnp.append(jnp.abs(problem.stops), jnp.inf)
 
     def _jump(self, jumps: Array | None, crossed: Array) -> Array:
@@ -229,12 +238,14 @@ class Stepper:
             self.stops[at.crossed], self.end if self.method.interpolates else horizon
         )
         t1 = at.base + (at.taken + 1) * self.dt if plan.fixed else t0 + at.step
+        t1 = (cell_of(t0, self.dt) + 1) * self.dt if plan.noise else t1
         lands = t1 >= limit * (1 - 4 * self.eps) if plan.fixed else t0 + 1.01 * at.step >= limit
         t1 = jnp.where(lands, limit, t1)
         lands, t1 = lands | (at.cut < t1), jnp.where(trying, jnp.minimum(t1, at.cut), t0)
 
         def take(start: Carried, row: Array, params: tuple) -> tuple:
-            rates = self._rates(at, row, params)
+            rates, point = self._rates(at, row, params), Point(self.way * t0, start.y, row, params)
+            start = restarted(self.hybrid, self.problem, point, at.modes, at.restart, start)
             return self.method.step(rates, t0, t1, start, at.flags, at.restart)
 
         if at.tangent is None:
