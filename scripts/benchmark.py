@@ -12,7 +12,19 @@ from pathlib import Path
 
 import diffrax
 import jax
-from benchmarks import cases, compare, neuron, plots, precision, scaling, stock, switching, training
+from benchmarks import (
+    beyond_odes,
+    cases,
+    compare,
+    models,
+    neuron,
+    plots,
+    precision,
+    scaling,
+    stock,
+    switching,
+    training,
+)
 
 from ude.kernel.runtime import thread_limit
 
@@ -25,6 +37,7 @@ PARTS = {
     "E": "stiff Robertson UDE, loss and gradient",
     "F": "both engines over network widths",
     **dict.fromkeys(cases.NETWORKS, "a wide network or a field, loss and gradient"),
+    **dict.fromkeys(models.MODELS, "one of the usual models, loss and gradient"),
     "switches": "bouncing balls and a ReLU network, beside their smooth twins",
     "sizes": "A and B over ensemble sizes",
     "stock": "first and later calls of B and the networks, with both libraries' defaults",
@@ -51,6 +64,10 @@ def run(part: str, options: argparse.Namespace) -> Iterator[compare.Row]:
     elif part == "precision":
         with jax.enable_x64():
             yield from precision.work_precision(options.reference)
+    elif part in beyond_odes.PARTS:
+        yield from beyond_odes.PARTS[part](models.model_case(part, gpu))
+    elif part in models.MODELS:
+        yield from compare.against_baseline(models.model_case(part, gpu), False, not options.quick)
     elif part == "fit":
         yield from training.to_equal_error(options.n or 10_000)
     elif part in ("stock", "growth", "memory", "slow"):
@@ -68,7 +85,7 @@ def run(part: str, options: argparse.Namespace) -> Iterator[compare.Row]:
 
 
 def describe(row: compare.Row) -> str:
-    head = f"{row['case']:<8} {row.get('n', ''):>8} {row['route']:<54}"
+    head = f"{row['case']:<14} {row.get('n', ''):>8} {row['route']:<54}"
     if "not_run" in row:
         return f"{head} not run: {row['not_run']}"
     formats = {
@@ -87,7 +104,7 @@ def describe(row: compare.Row) -> str:
 
 
 def main() -> None:
-    listing = "\n".join(f"  {name:<10} {text}" for name, text in PARTS.items())
+    listing = "\n".join(f"  {name:<12} {text}" for name, text in PARTS.items())
     parser = argparse.ArgumentParser(
         description=__doc__,
         epilog=f"parts:\n{listing}",

@@ -96,7 +96,7 @@ class Case:
         return jax.tree.map(lambda x: x.astype(cast) if eqx.is_array(x) else x, self.model)
 
 
-def _mlp(*sizes: int) -> eqx.nn.MLP:
+def mlp(*sizes: int) -> eqx.nn.MLP:
     with jax.enable_x64(False):
         return eqx.nn.MLP(*sizes, activation=jnp.tanh, key=jax.random.key(0))
 
@@ -122,7 +122,7 @@ def _reactions(rng: np.random.Generator, n: int) -> tuple:
 
 
 def case(name: str) -> Case:
-    ude = LorenzUde(_mlp(3, 3, 32, 1))
+    ude = LorenzUde(mlp(3, 3, 32, 1))
     exact = {"dtype": "float64", "rtol": 1e-6}
     match name:
         case "A":
@@ -132,12 +132,12 @@ def case(name: str) -> Case:
         case "C":
             return Case(name, lorenz, _rho_sweep, np.ones(1), 2**20)
         case "D":
-            model = LotkaVolterra(_mlp(2, 2, 16, 1))
+            model = LotkaVolterra(mlp(2, 2, 16, 1))
             return Case(name, model, _hares, np.linspace(0, 3, 31), 1, "step", atol=1e-8, **exact)
         case "D100":
             return replace(case("D"), name=name, steps=100)
         case "E":
-            model, ts = Robertson(_mlp(3, 1, 16, 1)), np.logspace(-5, 5, 11)
+            model, ts = Robertson(mlp(3, 1, 16, 1)), np.logspace(-5, 5, 11)
             return Case(
                 name, model, _reactions, ts, 1024, "gradient", atol=1e-10, stiff=True, **exact
             )
@@ -145,16 +145,16 @@ def case(name: str) -> Case:
 
 
 def wide_case(width: int, n: int) -> Case:
-    return replace(case("B"), name="F", model=LorenzUde(_mlp(3, 3, width, 2)), n=n)
+    return replace(case("B"), name="F", model=LorenzUde(mlp(3, 3, width, 2)), n=n)
 
 
 def network_case(name: str, gpu: bool) -> Case:
     """On a CPU it has a small batch, in float64."""
     states, width, depth, n = NETWORKS[name]
     if name.startswith("l96"):
-        model, (mean, sd, p, end) = Lorenz96(_mlp(1, 1, width, depth)), (2, 3, 8.0, 0.5)
+        model, (mean, sd, p, end) = Lorenz96(mlp(1, 1, width, depth)), (2, 3, 8.0, 0.5)
     else:
-        model, (mean, sd, p, end) = NeuralOde(_mlp(states, states, width, depth)), (0, 1, 0.1, 10)
+        model, (mean, sd, p, end) = NeuralOde(mlp(states, states, width, depth)), (0, 1, 0.1, 10)
 
     def draw(rng: np.random.Generator, n: int) -> tuple:
         return rng.normal(mean, sd, (n, states)), np.full((n, 1), p)

@@ -22,7 +22,7 @@ _FORWARD = 6 * (32 * 27 + 9) + 200
 _OPERATIONS = {"A": _FORWARD, "B": 2 * _FORWARD + 6 * (32 * 19 + 20) + 300}
 
 
-def _measure(case: Case, route: Route, factor: float) -> Row:
+def measured(case: Case, route: Route, factor: float) -> Row:
     start = time.perf_counter()
     task = route.prepare(factor)
     row = {"case": case.name, "n": case.n, "route": route.name, "rtol": case.rtol * factor}
@@ -34,14 +34,14 @@ def against_baseline(case: Case, peers: bool, every_setting: bool) -> Iterator[R
     """The fastest diffrax setting, then every other route at no more than its error."""
     exact, baselines = reference(case), []
     for route in diffrax_routes(case, every_setting):
-        baselines.append(_measure(case, route, 1.0) | errors(route, 1.0, exact))
+        baselines.append(measured(case, route, 1.0) | errors(route, 1.0, exact))
     best = min(baselines, key=lambda row: row["seconds"])
     for row in baselines:
         yield row | {"ratio": best["seconds"] / row["seconds"], "baseline": row is best}
 
     def matched(route: Route) -> Row:
         factor, achieved = matching_factor(route, exact, best)
-        row = _measure(case, route, factor)
+        row = measured(case, route, factor)
         return row | achieved | {"ratio": best["seconds"] / row["seconds"]}
 
     ours = matched(ude_route(case))
@@ -52,7 +52,7 @@ def against_baseline(case: Case, peers: bool, every_setting: bool) -> Iterator[R
         ours |= {"steps": steps / case.n, "flops": rate, "share_of_peak": rate / peak_flops()}
     yield ours
     if case.task == "step":
-        row = _measure(case, without_a_solve(case), 1.0)
+        row = measured(case, without_a_solve(case), 1.0)
         yield row | {"ratio": best["seconds"] / row["seconds"]}
     if every_setting:
         yield matched(ude_route(case, "ude (no method named)", method=None))
@@ -71,9 +71,9 @@ def over_sizes(case: Case, largest_baseline: int) -> Iterator[Row]:
     factor, _ = matching_factor(ours, exact, target)
     for n in (1, 100, 10_000, 100_000, 1_000_000):
         sized = replace(case, name=f"{case.name} by N", n=n)
-        row = _measure(sized, ude_route(sized), factor)
+        row = measured(sized, ude_route(sized), factor)
         if n <= largest_baseline:
-            base = _measure(sized, diffrax_routes(sized, False)[0], 1.0)
+            base = measured(sized, diffrax_routes(sized, False)[0], 1.0)
             row["ratio"] = base["seconds"] / row["seconds"]
             yield base | {"baseline": True}
         yield row
@@ -88,7 +88,7 @@ def over_widths(n: int, widths: list[int]) -> Iterator[Row]:
         given = (case.weights(), *case.data(), case.ts, 1.0)
         chosen = jax.eval_shape(lambda c=case, g=given: ude_solution(c, *g, method="tsit5")).engine
         rows = [
-            _measure(case, ude_route(case, f"width {width}, {engine}", engine=engine), 1.0)
+            measured(case, ude_route(case, f"width {width}, {engine}", engine=engine), 1.0)
             | {"width": width, "engine": engine, "auto": engine == chosen}
             for engine in ("fused", "diffrax")
         ]

@@ -92,25 +92,26 @@ def gradients_of(model: Any, solve: Callable[..., Any], y0s: Any, ps: Any) -> An
 
 
 def reference(case: Case) -> Exact:
-    y0s, ps, ts = sample(case)
+    ts, tight = sample(case)[2], diffrax.PIDController(1e-10, 1e-14 if case.stiff else 1e-12)
+
+    def one(model: Any, y0: Any, p: Any) -> Any:
+        return diffrax.diffeqsolve(
+            diffrax.ODETerm(model),
+            diffrax.Kvaerno5() if case.stiff else diffrax.Dopri8(),
+            *(0, ts[-1], None, y0, p),
+            saveat=diffrax.SaveAt(ts=ts),
+            stepsize_controller=diffrax.ClipStepSizeController(tight, step_ts=ts),
+            max_steps=10**5,
+        ).ys
+
+    return exact_by(case, one)
+
+
+def exact_by(case: Case, one: Callable[..., Any]) -> Exact:
+    """`one(model, y0, p)` gives a trajectory. It runs in float64, on the CPU."""
+    y0s, ps, _ = sample(case)
     with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
         model = jax.device_get(case.weights("float64"))
-        tight = diffrax.PIDController(1e-10, 1e-14 if case.stiff else 1e-12)
-
-        def one(model: Any, y0: Any, p: Any) -> Any:
-            return diffrax.diffeqsolve(
-                diffrax.ODETerm(model),
-                diffrax.Kvaerno5() if case.stiff else diffrax.Dopri8(),
-                0,
-                ts[-1],
-                None,
-                y0,
-                p,
-                saveat=diffrax.SaveAt(ts=ts),
-                stepsize_controller=diffrax.ClipStepSizeController(tight, step_ts=ts),
-                max_steps=10**5,
-            ).ys
-
         solve, given = jax.vmap(one, (None, 0, 0)), (y0s.astype(float), ps.astype(float))
         states = np.asarray(jax.jit(functools.partial(solve, model))(*given))
         if case.task == "solve":

@@ -50,6 +50,7 @@ def side_by_side() -> Iterator[Row]:
         times = {}
         for library in ("diffrax", "ude"):
             with tempfile.TemporaryDirectory() as folder:
-                first, times[library] = in_new_process(calls, name, library, UDE_CACHE_DIR=folder)
+                cold = {"UDE_CACHE_DIR": folder, "CUDA_CACHE_DISABLE": "1"}
+                first, times[library] = in_new_process(calls, name, library, **cold)
             row = {"case": f"stock {name}", "route": library, "first_seconds": first}
             yield row | {"seconds": times[library], "ratio": times["diffrax"] / times[library]}

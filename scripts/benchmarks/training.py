@@ -31,14 +31,14 @@ def _law(u: Any) -> Any:
 
 
 @eqx.filter_jit
-def _solve(model: Ring, y0s: Any, rtol: float = 1e-4) -> Any:
+def _solve(model: Ring, y0s: Any, rtol: float, most_steps: int = 4096) -> Any:
     def one(y0: Any) -> Any:
         return diffrax.diffeqsolve(
             *(diffrax.ODETerm(model), diffrax.Tsit5(), 0, TS[-1], None, y0),
             saveat=diffrax.SaveAt(ts=jnp.asarray(TS, y0.dtype)),
             stepsize_controller=diffrax.PIDController(rtol, rtol / 100),
-            adjoint=diffrax.RecursiveCheckpointAdjoint(64),
-            max_steps=64,
+            adjoint=diffrax.RecursiveCheckpointAdjoint(most_steps),
+            max_steps=most_steps,
         ).ys
 
     return jax.vmap(one)(y0s)
@@ -69,7 +69,7 @@ def by_hand(y0s: Any, ys: Any, test: np.ndarray, steps: int, rate: float = RATE)
 
     @eqx.filter_jit
     def step(model: Ring, state: Any, y0s: Any, ys: Any) -> tuple[Ring, Any]:
-        gradient = eqx.filter_grad(lambda m: jnp.mean((_solve(m, y0s) - ys) ** 2))(model)
+        gradient = eqx.filter_grad(lambda m: jnp.mean((_solve(m, y0s, 1e-4, 64) - ys) ** 2))(model)
         updates, state = optimizer.update(gradient, state)
         return eqx.apply_updates(model, updates), state
 

@@ -57,12 +57,14 @@ def check(n, ts=TS, **options):
     print(n, *options, flush=True)
 
 
-def check_large(name, rate, size, n=3, method="tsit5"):
+def check_large(name, rate, size, n=3, method="tsit5", **options):
     """`rate(u, d)` has a parameter for each state."""
 
     def loss(y0s, d):
-        options = {"method": method, "engine": "fused"}
-        return jnp.sum(ude.solve_ensemble(lambda t, u, _: rate(u, d), y0s, TS, **options).ys ** 2)
+        problem = lambda t, u, _: rate(u, d), y0s, TS
+        return jnp.sum(
+            ude.solve_ensemble(*problem, method=method, engine="fused", **options).ys ** 2
+        )
 
     given = jnp.ones((n, size)), jnp.linspace(0, 1, size)
     gradient = jax.grad(loss, (0, 1))(*given)
@@ -95,6 +97,12 @@ def check_layers(size, width, n):
 for size in (43, 259, 4101):
     check_large("field", stencil, size)
 check_large("sparse", lambda u, d: 1e3 * (jnp.roll(u, 1) - u) - d * u**2, 37, method="rodas5p")
+GRID = np.linspace(0.5, 1, 77)
+check_large("look-up", lambda u, d: -jnp.interp(u, GRID, jnp.tile(d, 39)[:77] / 99 + GRID), 2, 19)
+check_large("delay", lambda u, d: -ude.delay(u, 0.05 + d[1] / 3) - d * u, 3, 19)
+check_large("constraint", lambda u, d: d + u[::-1] - u**3 - 2 * u, 3, 19, None, mass=[1, 1, 0])
+noise = {"noise": lambda t, u, _: 0.1, "key": jax.random.key(0), "dt": 0.007}
+check_large("noise", lambda u, d: -d * u, 3, 19, "sra1", **noise)
 check_layers(11, 50, 19)
 check_layers(3, 130, 5)
 

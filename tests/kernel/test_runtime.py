@@ -218,7 +218,7 @@ def test_a_table_lookup_runs_and_differentiates():
 def test_a_very_wide_network_goes_to_the_diffrax_engine(lorenz_ude):
     model, y0s, ps = lorenz_ude(4, 1200, 2)
     sol = jax.eval_shape(lambda: ude.solve_ensemble(model, y0s, [0, 1], ps))
-    assert (sol.engine, "wide" in sol.reason) == ("diffrax", True)
+    assert (sol.engine, "weights" in sol.reason) == ("diffrax", True)
 
 
 def test_a_long_compilation_says_so(monkeypatch, caplog):

@@ -126,7 +126,7 @@ def test_a_noisy_neuron_fires_at_the_rate_of_its_drift(engine):
     gaps = np.diff(np.asarray(spikes(2.0, 2000)), prepend=0)
     np.testing.assert_allclose(gaps.mean(0), (1 + 0.5826 * 0.3 * 1e-3**0.5) / 2, rtol=0.015)
     np.testing.assert_allclose(gaps.var(0), 0.3**2 / 2**3, rtol=0.1)
-    slope = (spikes(2 + 1e-7, 3).sum() - spikes(2 - 1e-7, 3).sum()) / 2e-7
+    slope = float(spikes(2 + 1e-7, 3).sum() - spikes(2 - 1e-7, 3).sum()) / 2e-7
     assert jax.grad(lambda drift: spikes(drift, 3).sum())(2.0) == pytest.approx(slope, 1e-5)
 
 

@@ -40,7 +40,8 @@ def _jvp(primals: Sequence, tangents: Sequence, *, count: int, **params: Any) ->
         parts.append(linear_p.bind(*primals[:count], *vector, count=count, **params))
     if moving := [i for i in range(count) if is_moving(tangents[i])]:
         function = function_of(moving, functools.partial(applied, count=count, **params), primals)
-        parts.append(jax.jvp(function, *([x[i] for i in moving] for x in (primals, tangents)))[1])
+        point, along = ([x[i] for i in moving] for x in (primals, tangents))
+        parts.append(jax.jvp(function, point, along)[1])
     parts = parts or [[jnp.zeros_like(x) for x in results]]
     return results, [functools.reduce(jnp.add, each) for each in zip(*parts, strict=True)]
 

@@ -48,7 +48,7 @@ def times(matrix: np.ndarray, x: Array) -> Array:
     return jnp.sum(jnp.where(matrix != 0, matrix.astype(x.dtype) * x, 0), axis=1)
 
 
-def _solved(linear: Callable[[Array], Array], target: Array) -> Array:
+def _solved(linear: Callable[..., Array], target: Array) -> Array:
     matrix = jax.vmap(linear, out_axes=1)(np.eye(len(target), dtype=target.dtype))
     return target / matrix[0] if len(target) == 1 else jnp.linalg.solve(matrix, target)
 

@@ -29,9 +29,9 @@ def parts_of(cells: Cells) -> tuple[np.ndarray, np.ndarray]:
 
 
 class Spike(NamedTuple):
-    """A value that is added to an array at `places[index]`, unless that is -1."""
+    """A value that is added to an array at `places[which]`, unless that is -1."""
 
-    index: Node
+    which: Node
     value: Node
     places: np.ndarray
 

@@ -99,11 +99,11 @@ def _write(a: Arrays, x: Cells, update: Cells, starts: Sequence[Start], op: str 
 
 
 def dynamic_slice(a: Arrays, x: Cells, *starts: Cells, slice_sizes: tuple) -> Cells:
-    return _read(a, x, _clamped(a, starts, np.subtract(x.shape, slice_sizes)), slice_sizes)
+    return _read(a, x, _clamped(a, starts, np.subtract(x.shape, slice_sizes).tolist()), slice_sizes)
 
 
 def dynamic_update_slice(a: Arrays, x: Cells, update: Cells, *starts: Cells) -> Cells:
-    lasts = np.subtract(x.shape, update.shape)
+    lasts = np.subtract(x.shape, update.shape).tolist()
     return _write(a, x.copy(), update, _clamped(a, starts, lasts), None)
 
 

@@ -115,7 +115,7 @@ def _erf_inv_series(degree: int, tail: bool, end: float) -> np.ndarray:
     """Of erfinv(x) / x, as w = -log(1 - x^2) runs up to 6.25, or its root from there to `end`."""
     from scipy.special import erfcinv, erfinv
 
-    def ratio(u: np.ndarray) -> np.ndarray:
+    def ratio(u: np.ndarray) -> Any:
         w = (2.5 + (u + 1) * (end - 2.5) / 2) ** 2 if tail else 3.125 * (u + 1)
         x = np.sqrt(-np.expm1(-w))
         return np.where(w < 1, erfinv(x), erfcinv(np.exp(-w) / (1 + x))) / x

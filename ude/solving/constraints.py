@@ -99,8 +99,9 @@ def consistent_saves(field: Field, problem: Operands[Array], ys: Array) -> Float
     """After doses have been added to them."""
     rows, solved = jax.vmap(problem.row_at)(problem.saves), ~jnp.isnan(ys).any(1, keepdims=True)
     # Zero times NaN is NaN, so a save that was not reached borrows the start.
-    points = jnp.where(solved[:, 0], problem.saves, 0), jnp.where(solved, ys, problem.y0), rows
-    found = jax.vmap(lambda *point: consistent_state(field, *point, problem.params))(*points)
+    times, states = jnp.where(solved[:, 0], problem.saves, 0), jnp.where(solved, ys, problem.y0)
+    each = jax.vmap(lambda t, y, row: consistent_state(field, t, y, row, problem.params))
+    found = each(times, states, rows)
     return jnp.where(solved, found, ys)
 
 

@@ -323,7 +323,7 @@ def _change_of_gradient(
             return jax.jvp(solve, [problem[i] for i in along], vector)[1]
 
         *problem, cotangent = point
-        own = [wanted.get(i, mask) for i, mask in enumerate(masks[: len(moving)])]
+        own = [wanted[i] if i in wanted else masks[i] for i in range(len(moving))]
         each = function_of(
             [*wanted], over(tangent, shape, [*own, *along.values()]), [*problem, *vector]
         )

@@ -28,7 +28,8 @@ def _slopes(
         given = field(time, y, row, params) if given is None else given
         if not field.mass:
             return given
-        return velocity(mass_of(field.mass), lambda *x: field(*x, row, params), time, y, given)
+        mass = mass_of(field.mass)
+        return velocity(mass, lambda t, y: field(t, y, row, params), time, y, given)
 
     return jax.vmap(one)(times, ys, rows, rates)
 

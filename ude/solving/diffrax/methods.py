@@ -2,6 +2,7 @@
 
 # Pyright misreads the modules and the enumerations of Equinox.
 # pyright: reportArgumentType=false, reportCallIssue=false, reportAttributeAccessIssue=false
+# pyright: reportIncompatibleVariableOverride=false, reportIncompatibleMethodOverride=false
 
 import functools
 from collections.abc import Callable
@@ -60,7 +61,9 @@ class _Polynomial(diffrax.AbstractLocalInterpolation):
 
     def evaluate(self, t0: Any, t1: Any = None, left: bool = True) -> Array:
         share = (t0 - self.t0) / (self.t1 - self.t0)
-        return self.y0 + functools.reduce(lambda sum, x: (sum + x) * share, self.terms[::-1], 0)
+        return self.y0 + functools.reduce(
+            lambda sum, x: (sum + x) * share, self.terms[::-1], 0 * self.y0
+        )
 
 
 def _combined(weights: np.ndarray, stages: Any) -> Array:
