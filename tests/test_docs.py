@@ -40,5 +40,5 @@ def test_links_lead_somewhere(page):
 def test_the_list_of_fused_operations_is_current():
     script = runpy.run_path(str(ROOT / "scripts/list_operations.py"))
     text = script["PAGE"].read_text(encoding="utf-8")
-    assert "`tanh`, `xor`" in text
+    assert "`tan`, `tanh`" in text
     assert text == script["updated"](), "run scripts/list_operations.py"

@@ -32,6 +32,12 @@ CASES = {
         "STEPS = 500",
         "assert abs(stiffness - 4) < 0.05 and abs(friction - true_friction(speeds)).max() < 0.15",
     ),
+    "5_from_diffrax": (
+        "STEPS, DRAWS = 400, 100",
+        "assert forecast_error < 0.1 and accuracy > 0.95\n"
+        "assert np.allclose(draws.std(0), laplace, rtol=0.15)\n"
+        "assert (abs(draws.mean(0) - [1.2, 0.15]) < 4 * laplace).all()",
+    ),
 }
 
 

@@ -12,7 +12,7 @@ from ude.runs.setup import prepare
 ROOT = Path(__file__).resolve().parents[2]
 EXAMPLES = [
     pytest.param(match[1], match[2], id=f"{page}-{number}")
-    for page in ("config", "data", "dosing")
+    for page in ("config", "data", "dosing", "delays")
     for number, match in enumerate(
         re.finditer(
             r"(?:```csv\n([^`]*)```\s*)?```yaml\n([^`]*)```",
@@ -33,9 +33,9 @@ def written(tmp_path, table, text):
 
 @pytest.mark.filterwarnings("error::ude.UdeWarning")
 @pytest.mark.parametrize(("table", "text"), EXAMPLES)
-def test_each_example_is_a_valid_config(written):
+def test_each_example_is_a_valid_config(written, text):
     if written.keys.data is None:
-        assert len(ensemble(written)[1]) == 300
+        assert len(ensemble(written)[1]) == (300 if "trajectories" in text else 1)
     else:
         setup = prepare(written)
         assert setup.data.points > 3 and setup.options()["seed"] == 0

@@ -13,7 +13,8 @@ ROOT = Path(__file__).resolve().parents[2]
 SCHEMA = json.loads((ROOT / "configs" / "schema.json").read_text())
 KEYS = {
     "Config": "model petab data simulate attractors fit solver",
-    "Model": "parameters states networks define equations events noise python sbml replace",
+    "Model": "parameters states networks define equations constraints events noise python sbml "
+    "replace",
     "Estimated": "guess min max per pool prior",
     "PriorKeys": "normal lognormal",
     "NetworkSpec": "outputs hidden activation min max zero_at_zero",

@@ -234,6 +234,8 @@ def _walk(closed: Any, functions: list[Any]) -> Iterator[Hashable]:
 
     yield tuple((name(v), v.aval) for v in (*jaxpr.constvars, *jaxpr.invars))
     for const in getattr(closed, "consts", ()):
+        if isinstance(const, jax.core.Tracer):  # left from closure conversion; an operand holds it
+            continue
         plain = not jnp.issubdtype(jnp.result_type(const), jax.dtypes.extended)
         yield _fingerprint(np.asarray(const), functions) if plain else object()
     for eqn in jaxpr.eqns:
