@@ -41,7 +41,9 @@ def _solve(model: Ring, y0s: Any, rtol: float, most_steps: int = 4096) -> Any:
             max_steps=most_steps,
         ).ys
 
-    return jax.vmap(one)(y0s)
+    # On a GPU, the noise of TensorFloat-32 would take many more steps.
+    with jax.default_matmul_precision("highest"):
+        return jax.vmap(one)(y0s)
 
 
 def paths(n: int, seed: int) -> np.ndarray:

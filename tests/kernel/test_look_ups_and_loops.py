@@ -128,6 +128,23 @@ def test_values_and_both_derivatives(function, where, x64, assert_close):
         assert_close(found, results(function, n, False), 1e-9)
 
 
+def test_a_changed_global_inside_a_root_is_seen():
+    settings = {}
+
+    def model(t, y, _):
+        def excess(z):
+            return settings["slope"] * z - y
+
+        return -lax.custom_root(
+            excess, y, lambda f, z: y / settings["slope"], lambda g, x: x / g(1.0)
+        )
+
+    for slope in (2.0, 4.0):
+        settings["slope"] = slope
+        end = jax.value_and_grad(lambda y0: ude.solve(model, y0, [0, 1], engine="fused").ys[1])
+        np.testing.assert_allclose(end(1.0), np.exp(-1 / slope), rtol=1e-3)
+
+
 def test_a_loop_that_never_ends_fails():
     def model(t, y, k):
         return lax.while_loop(lambda z: z < 1, lambda z: 2 * z, k) - y

@@ -110,7 +110,7 @@ def test_sra1_has_the_law_of_integrated_noise_at_any_step():
         np.testing.assert_allclose(np.cov(sol.ys[:, i].T), exact, rtol=0.03)
 
 
-@pytest.mark.promise("diffrax")
+@pytest.mark.slow("diffrax")
 def test_a_noisy_neuron_fires_at_the_rate_of_its_drift(engine):
     """The time to a threshold is inverse Gaussian. A grid of times raises the threshold by
     0.5826 sigma sqrt(dt) (Siegmund, 1979)."""

@@ -111,7 +111,8 @@ def is_wrapper(eqn: Any) -> bool:
 def unwrapped(eqn: Any) -> Any:
     """Those operations, as a closed jaxpr."""
     specs = (jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in eqn.invars)
-    return jax.make_jaxpr(eqn.params["_prim"].expand)(*specs)
+    primitive = eqn.params["_prim"]
+    return jax.make_jaxpr(lambda *x: primitive.expand(*primitive.in_tree.unflatten(x)))(*specs)
 
 
 def scan_layout(eqn: Any) -> tuple[int, int]:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from ude.core.jaxprs import live_equations, scan_layout, user_call, user_line
+from ude.core.jaxprs import live_equations, scan_layout, unwrapped, user_call, user_line
 from ude.core.linear import linear_p
 from ude.kernel import scalar_rules
 from ude.kernel.array_rules import ARRAY_RULES
@@ -26,6 +26,7 @@ _CALLS = {
     "closed_call": "call_jaxpr",
     "custom_jvp_call": "call_jaxpr",
     "custom_vjp_call": "call_jaxpr",
+    "eval_jaxpr": "call_jaxpr",
     "jit": "jaxpr",
     "remat2": "jaxpr",
 }
@@ -105,9 +106,9 @@ def _apply(arrays: Arrays, eqn: Any, operands: list[Cells]) -> Any:
         return results if eqn.primitive.multiple_results else results[0]
     if name == "pure_callback" and _raises(params["callback"]):
         return [arrays.constant(np.full(var.aval.shape, np.nan)) for var in eqn.outvars]
+    if name == "call_hi_primitive":
+        return _run(arrays, unwrapped(eqn), operands)
     if name not in PRIMITIVES:
-        if name == "call_hi_primitive":  # a wrapper, whose own name would tell the user nothing
-            name = type(params.get("_prim", eqn.primitive)).__name__.lower()
         raise Unsupported(f'the operation "{name}" has no fused form')
     if name in _CALLS:
         return _run(arrays, params[_CALLS[name]], operands)

@@ -77,7 +77,8 @@ def _rules(jaxpr: Any) -> str:
     """A digest of what the user's own derivative rules compute now. They may read a global."""
     digest = hashlib.sha256()
     for eqn in all_equations(jaxpr):
-        if not eqn.primitive.name.startswith(("custom_jvp", "custom_vjp")) or library_function(eqn):
+        ruled = eqn.primitive.name.startswith(("custom_jvp", "custom_vjp", "call_hi_primitive"))
+        if not ruled or library_function(eqn):
             continue
 
         specs = [jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in eqn.invars]
@@ -95,7 +96,8 @@ def _rules(jaxpr: Any) -> str:
 
 def _derivative_of(eqn: Any) -> Callable[..., Any]:
     """With respect to the floats that the function is given, but not those that it closes over."""
-    inputs = enumerate(eqn.invars[eqn.params["num_consts"] :], eqn.params["num_consts"])
+    first = eqn.params.get("num_consts", 0)
+    inputs = enumerate(eqn.invars[first:], first)
     moving = [i for i, var in inputs if not _is_index(var.aval.dtype)]
 
     def floats(*operands: Any) -> list[Any]:
@@ -240,5 +242,7 @@ def _walk(closed: Any, functions: list[Any]) -> Iterator[Hashable]:
         yield _fingerprint(np.asarray(const), functions) if plain else object()
     for eqn in jaxpr.eqns:
         params = tuple((k, _fingerprint(v, functions)) for k, v in eqn.params.items())
+        if eqn.primitive.name == "call_hi_primitive":  # Its parameter does not show what it does.
+            yield _fingerprint(unwrapped(eqn), functions)
         yield eqn.primitive, params, marks.of(eqn), tuple(map(name, (*eqn.invars, *eqn.outvars)))
     yield tuple(map(name, jaxpr.outvars))

@@ -46,7 +46,8 @@ REVERSE_ONLY = "custom_vjp_call"
 
 _LONG_LOOP = 1024  # A longer one is unrolled only if it jumps.
 _WHILE_TURNS = 32
-_CALLS = {"checkpoint": "jaxpr", "remat2": "jaxpr", "jit": "jaxpr", "closed_call": "call_jaxpr"}
+_CALLS = {"checkpoint": "jaxpr", "remat2": "jaxpr", "jit": "jaxpr"}
+_CALLS |= {"closed_call": "call_jaxpr", "eval_jaxpr": "call_jaxpr"}
 
 
 def evaluate(closed: Any, inputs: Sequence[Array], choose: Choose, policy: Policy) -> list[Array]:

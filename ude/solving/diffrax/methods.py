@@ -66,7 +66,7 @@ class _Polynomial(diffrax.AbstractLocalInterpolation):
         )
 
 
-def _combined(weights: np.ndarray, stages: Any) -> Array:
+def _combined(weights: np.ndarray, stages: Any) -> Any:
     """Weights of zero are left out."""
     return sum((float(w) * k for w, k in zip(weights, stages, strict=False) if w), 0 * stages[0])
 
