@@ -154,12 +154,36 @@ def test_a_loop_that_never_ends_fails():
     assert sol.ys[0, 1] == pytest.approx(1.2 - 0.2 / np.e, 1e-4)
 
 
+@pytest.mark.slow("PRNGKey")
+@pytest.mark.parametrize("make", [jax.random.key, jax.random.PRNGKey], ids=["key", "PRNGKey"])
+def test_draws_from_a_fixed_key_are_fused(make):
+    def drawn(key):
+        mask = jax.random.bernoulli(make(1), 0.7, (5,))
+        return jax.random.normal(key, (5,)), mask
+
+    def solved(k):
+        def model(t, y, key):
+            rates, mask = drawn(key)
+            return jnp.where(mask, k * rates * y, 0)
+
+        return ude.solve_ensemble(model, np.ones((3, 5)), [0, 1], keys, engine="fused").ys[:, 1]
+
+    def exact(k):
+        rates, mask = jax.vmap(drawn)(keys)
+        return jnp.exp(k * rates * mask)
+
+    keys = jax.random.split(make(0), 3)
+    np.testing.assert_allclose(solved(0.8), exact(0.8), rtol=1e-3)
+    slopes = (jax.grad(lambda k, f=f: f(k).sum())(0.8) for f in (solved, exact))
+    np.testing.assert_allclose(*slopes, rtol=1e-3)
+
+
 def test_the_reason_for_a_fallback_names_the_users_call():
     def model(t, y, key):
-        return jax.random.normal(key, (2,)) - y
+        return jax.random.poisson(key, y) - y
 
     reason = (
-        r"random numbers have no fused form, in jax.random.normal\(key, \(2,\)\) \(.*loops.py, line"
+        r"random numbers have no fused form, in jax.random.poisson\(key, y\) \(.*loops.py, line"
     )
     with pytest.raises(ude.InputError, match=reason):
         ude.solve(model, np.ones(2), [0, 1], jax.random.PRNGKey(0), engine="fused")

@@ -1,6 +1,7 @@
 """Moves what a model computes from its parameters alone out of the solve.
 
 A table that is made inside the model, as by `jnp.linspace`, then becomes one that is looked up.
+A draw from a fixed key, such as the vector of a trace estimator, becomes a parameter.
 """
 
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from ude.core.jaxprs import narrowed, reached
+from ude.core.jaxprs import all_equations, narrowed, reached
 from ude.kernel.indexing import LONGEST_CHOICE
 
 Given = tuple[Any, int | None]
@@ -43,6 +44,24 @@ def computed_tables(closed: Any) -> list[Any]:
                 if var in fixed and var.aval.size > LONGEST_CHOICE and var.aval.dtype.kind == "f":
                     found[var] = None
     return list(found)
+
+
+def fixed_draws(closed: Any) -> list[Any]:
+    """The variables through which such draws meet the time or the state."""
+    jaxpr = closed.jaxpr
+    draws = [var for eqn in jaxpr.eqns if _is_random(eqn) for var in eqn.outvars]
+    if not draws:
+        return []
+    moving = reached(jaxpr, jaxpr.invars[:3])
+    fixed = reached(jaxpr, draws) - moving
+    read = (var for eqn in jaxpr.eqns if moving.intersection(eqn.outvars) for var in eqn.invars)
+    met = (var for var in (*read, *jaxpr.outvars) if isinstance(var, core.Var) and var in fixed)
+    return [var for var in met if not jnp.issubdtype(var.aval.dtype, jax.dtypes.extended)]
+
+
+def _is_random(eqn: Any) -> bool:
+    inner = (x for jaxpr in core.jaxprs_in_params(eqn.params) for x in all_equations(jaxpr))
+    return any(x.primitive.name.startswith(("random_", "threefry")) for x in (eqn, *inner))
 
 
 def value_of(closed: Any, var: Any, params: Sequence[Given]) -> Given:

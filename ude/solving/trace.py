@@ -93,7 +93,8 @@ def _trace(
     field, captured, kept = lift(closed, 3, _identity((model, others)))
     given = [(t0, 0 if np.ndim(t0) else None), *((x, 0 if ensemble else None) for x in leaves)]
     params = [given[i] for i in kept] + [(value, None) for value in captured]
-    if tables := hoisting.computed_tables(field.jaxpr):
+    found = *hoisting.computed_tables(field.jaxpr), *hoisting.fixed_draws(field.jaxpr)
+    if tables := list(dict.fromkeys(found)):
         params += [hoisting.value_of(field.jaxpr, var, params) for var in tables]
         field, _, kept = lift(hoisting.hoisted(field.jaxpr, tables), 3, _identity((model, others)))
         params = [params[i] for i in kept]
