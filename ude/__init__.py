@@ -12,8 +12,16 @@ if TYPE_CHECKING:
     from ude.api.discover import discover
     from ude.api.export import write_sbml
     from ude.api.fit import fit
+    from ude.api.inference import profile, sample
     from ude.api.load import load
-    from ude.api.plot import plot_errors, plot_forecast, plot_loss, plot_residuals, plot_term
+    from ude.api.plot import (
+        plot_errors,
+        plot_forecast,
+        plot_loss,
+        plot_residuals,
+        plot_term,
+        plot_vpc,
+    )
     from ude.api.result import Result
     from ude.api.train import train
     from ude.core.delays import delay
@@ -26,6 +34,7 @@ if TYPE_CHECKING:
     from ude.formats.petab.problem import read_petab
     from ude.formats.torch.network import read_network
     from ude.models.network import Network
+    from ude.models.observations import Observation
     from ude.models.parameters import Parameter
     from ude.pinn.collocate import collocate
     from ude.solving.solve import solve, solve_ensemble
@@ -38,6 +47,7 @@ _HOMES = {
     "Input": "core.forcing",
     "InputError": "core.errors",
     "Network": "models.network",
+    "Observation": "models.observations",
     "Parameter": "models.parameters",
     "Problem": "fitting.problem.inverse",
     "Result": "api.result",
@@ -61,9 +71,12 @@ _HOMES = {
     "plot_loss": "api.plot",
     "plot_residuals": "api.plot",
     "plot_term": "api.plot",
+    "plot_vpc": "api.plot",
+    "profile": "api.inference",
     "read_data": "data.read",
     "read_network": "formats.torch.network",
     "read_petab": "formats.petab.problem",
+    "sample": "api.inference",
     "solve": "solving.solve",
     "solve_ensemble": "solving.solve",
     "train": "api.train",
@@ -77,6 +90,7 @@ __all__ = [
     "Input",
     "InputError",
     "Network",
+    "Observation",
     "Parameter",
     "Problem",
     "Result",
@@ -100,9 +114,12 @@ __all__ = [
     "plot_loss",
     "plot_residuals",
     "plot_term",
+    "plot_vpc",
+    "profile",
     "read_data",
     "read_network",
     "read_petab",
+    "sample",
     "solve",
     "solve_ensemble",
     "train",

@@ -198,7 +198,15 @@ class Candidate:
 
     def _loss(self) -> str:
         """The search estimated each column's noise, where the loss left that open."""
-        loss = self._source.outcome.record.task.loss.kind
+        outcome = self._source.outcome
+        loss = outcome.record.task.loss.kind
+        if noise := outcome.record.task.loss.noise:
+            # It only decides for the columns that name no distribution.
+            loss = (
+                outcome.origin.setup.config.keys.fit.loss
+                if outcome.origin
+                else noise[-1].family.search
+            )
         return "gaussian" if loss == "scaled" else loss
 
     def _each(self, constants: Sequence[str]) -> dict[str, str]:

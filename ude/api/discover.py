@@ -75,6 +75,10 @@ def discover(
         cause = "a delay" if layout.system.plan.delayed else "constraints or a mass matrix"
         raise InputError(f"Formulas cannot be found for a fit with {cause}.")
 
+    kinds = [each.distribution for each in layout.system.plan.noise]
+    if any(kinds[c : c + 1] == ["binomial"] for _, c in layout.system.plan.regressors):
+        raise InputError("Formulas cannot be found for a fit with a column of trials.")
+
     with working_on("cpu", 0), np.errstate(all="ignore"):
         found = survey(outcome.record, outcome.data, monitor)
         for role in found.roles:

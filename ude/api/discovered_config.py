@@ -1,6 +1,8 @@
 """Rewrites a config with formulas in place of its networks."""
 
 import copy
+import functools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +11,7 @@ import yaml
 
 from ude.analysis.discovery.wording import operand
 from ude.api.outcome import Origin
+from ude.models.observations import NOISE_KEYS
 from ude.models.syntax import Expression
 from ude.runs.declarations import Declarations
 from ude.runs.resolved import to_yaml
@@ -78,12 +81,20 @@ def _edited(text: str, value: _Value) -> str:
     return "".join([*parts, text[at : value.end]])
 
 
-def _sections(declared: Declarations) -> dict[tuple[str, str], dict[str, Expression]]:
-    return {
+def _sections(declared: Declarations) -> dict[tuple[str, ...], dict[str, Expression]]:
+    """The expressions that the config holds, by the path of their mapping."""
+    models, added = declared.observations, {f"{name}.total" for name in declared.observations}
+    found: dict[tuple[str, ...], dict[str, Expression]] = {}
+    for name, each in models.items():
+        parts = {key: getattr(each, key) for key in NOISE_KEYS if getattr(each, key) is not None}
+        found["data", "observe", name] = parts | {
+            "integral" if each.is_total else "value": each.value
+        }
+    return found | {
         ("model", "define"): declared.definitions,
-        ("model", "equations"): declared.rates,
-        ("model", "states"): declared.initial,
-        ("data", "observe"): declared.observed,
+        ("model", "equations"): {k: v for k, v in declared.rates.items() if k not in added},
+        ("model", "states"): {k: v for k, v in declared.initial.items() if k not in added},
+        ("data", "observe"): {k: v for k, v in declared.observed.items() if k not in models},
     }
 
 
@@ -123,12 +134,13 @@ def put_formulas(
 ) -> None:
     """The `estimates` of parameters and initial values, by name, become their guesses."""
     rewriter = _Rewriter(declared, write)
-    for (outer, inner), section in _sections(declared).items():
+    for path, section in _sections(declared).items():
         for name, expression in section.items():
+            mapping = functools.reduce(operator.getitem, path, keys)
             if (text := rewriter.text(expression)) is None:
-                del keys[outer][inner][name]
+                del mapping[name]
             else:
-                keys[outer][inner][name] = text
+                mapping[name] = text
     for section in ("parameters", "states"):
         for name, spec in keys["model"].get(section, {}).items():
             if isinstance(spec, dict):

@@ -150,6 +150,8 @@ def model_keys(outcome: Outcome, model: WrittenModel) -> tuple[dict[str, Any], d
     keys = outcome.origin.setup.config.keys.data if outcome.origin else None
     if keys.rates or keys.durations if keys else data.inputs or data.doses:
         raise _not_written("it reads inputs or doses that a config would have to describe")
+    if plan.noise or plan.totals:
+        raise _not_written("its columns have observation models")
     if plan.listed or (record.args is not None and len(data) > 1):
         raise _not_written("it has args or a y0 for each trajectory, which are not in its table")
     if keys is None and not np.array_equal(data.t0, [t[0] for t in data.ts]):
@@ -163,6 +165,7 @@ def model_keys(outcome: Outcome, model: WrittenModel) -> tuple[dict[str, Any], d
         spec: dict[str, Any] = {"guess": value}
         spec |= {k: v for k, v in zip(("min", "max"), slot.bounds, strict=True) if np.isfinite(v)}
         spec |= {"pool": True} if slot.pool else {"per": "id"} if slot.per_trajectory else {}
+        spec |= {"correlated": True} if slot.correlated else {}
         return spec | ({"prior": {slot.prior[0]: list(slot.prior[1:])}} if slot.prior else {})
 
     starts = {name for name, (slot, _) in model.unknowns.items() if slot.role == "initial"}

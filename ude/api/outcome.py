@@ -80,12 +80,17 @@ class Outcome:
     def frame(self, data: Dataset, prediction: Prediction) -> pd.DataFrame:
         names, states = self.record.columns, self.record.states
         columns = frames.named(names, prediction.columns)
-        if prediction.lower is not None and prediction.upper is not None:
-            columns += frames.named(names, prediction.lower, "_lower")
-            columns += frames.named(names, prediction.upper, "_upper")
+        if (bands := prediction.bands) is not None:
+            lower = frames.named(bands.names, bands.lower, "_lower")
+            upper = frames.named(bands.names, bands.upper, "_upper")
+            columns += [*lower[: len(names)], *upper[: len(names)]]
         if data.points:
             columns += frames.named(names, aligned(data, names).ys, "_observed")
-        direct = self.record.task.layout.system.plan.direct
-        each = frames.named(states, prediction.states)
-        columns += [column for i, column in enumerate(each) if i not in direct]
+        if bands is None:
+            direct = self.record.task.layout.system.plan.direct
+            each = frames.named(states, prediction.states)
+            columns += [column for i, column in enumerate(each) if i not in direct]
+        else:
+            each = zip(frames.named(bands.names, bands.values), lower, upper, strict=True)  # pyright: ignore[reportPossiblyUnboundVariable]
+            columns += [column for three in list(each)[len(names) :] for column in three]
         return frames.long_frame(data, columns, **self.axes)

@@ -11,6 +11,7 @@ import pandas as pd
 from jaxtyping import PyTree
 from numpy.typing import ArrayLike
 
+from ude.analysis.inference.target import Target
 from ude.api.result import Result
 from ude.api.saving import VIEW
 from ude.core.errors import InputError
@@ -18,6 +19,7 @@ from ude.data.frames import write_csv
 from ude.formats.petab import views
 from ude.formats.petab.parameters import Values
 from ude.formats.petab.problem import PetabProblem
+from ude.formats.petab.target import target_of
 from ude.optim.monitor import Progress
 from ude.report import store
 from ude.report.view import Curve, Size, Split, View
@@ -39,6 +41,9 @@ class PetabResult(Result):
             "This needs the fit of a config or of a Python model, not that of a PEtab problem.\n"
             "A config can take the problem's SBML file as its physics: see `model.sbml`."
         )
+
+    def _target(self) -> Target:
+        return target_of(self._fit.posterior, self._fit.vector)
 
     @functools.cached_property
     def _view(self) -> View:
@@ -69,7 +74,7 @@ class PetabResult(Result):
         times: ArrayLike | None = None,
         args: PyTree = None,
         warmup: int = 0,
-        bands: bool = False,
+        bands: Any = False,
     ) -> pd.DataFrame:
         """PEtab's simulation table, for the measurements or at `times`."""
         is_table = isinstance(data, str | os.PathLike | pd.DataFrame) or hasattr(data, "ts")

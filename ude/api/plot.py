@@ -62,6 +62,15 @@ def plot_residuals(
     return _explained(ax)
 
 
+def plot_vpc(fit: Any, ax: Axes | None = None, *, column: str | None = None) -> Axes:
+    """The visual predictive check of a fit with pooled parameters."""
+    view = next(iter(views_of(fit).values()))
+    if view.check is None:
+        raise InputError("A visual predictive check needs a fit with a pooled parameter.")
+    plots.predictive_check(ax := _axis(ax), view, _choose("column", column, view.columns))
+    return _explained(ax)
+
+
 def plot_term(
     fits: Runs | Comparison,
     ax: Axes | None = None,

@@ -4,7 +4,7 @@ import functools
 import os
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import equinox as eqx
 import jax
@@ -83,6 +83,20 @@ class Result:
         """One row for each estimate, with its 95 % interval."""
         return table.estimates(self.summary)
 
+    def residuals(self) -> pd.DataFrame:
+        """One row for each fitted observation, with its residual in units of the noise.
+
+        A population adds the prediction at the typical values, and the weighted residual.
+        """
+        view = self._view
+        split, check = view.splits["train"], view.check
+        rows, c = np.nonzero(split.scored)
+        arrays = {"observed": split.observed, "predicted": split.predicted, "scaled": split.scaled}
+        arrays |= {"typical": check.typical, "weighted": check.weighted} if check else {}
+        keys = {"id": np.array(split.ids)[split.owner[rows]], "time": split.ts[rows]}
+        values = {name: np.nan if x is None else x[rows, c] for name, x in arrays.items()}
+        return pd.DataFrame(keys | {"column": np.array(view.columns)[c]} | values)
+
     def predict(
         self,
         data: "Dataset | pd.DataFrame | str | os.PathLike[str] | ArrayLike | None" = None,
@@ -90,7 +104,7 @@ class Result:
         times: ArrayLike | None = None,
         args: PyTree = None,
         warmup: int = 0,
-        bands: bool = False,
+        bands: bool | Literal["observations"] = False,
     ) -> pd.DataFrame:
         """Run the fitted model freely, and return one row for each trajectory and time.
 
@@ -100,9 +114,14 @@ class Result:
             times: Times to predict at, in place of the data's.
             args: As in `fit`, for trajectories that were not fitted.
             warmup: How many first rows of each trajectory set its estimated initial values.
-            bands: Whether to add the 95 % band of each curve.
+            bands: True adds the 95 % band of each curve, hidden state and definition. With
+                "observations", a column's band is that of a new measurement.
         """
         outcome = self._outcome
+        if bands not in (True, False, "observations"):
+            raise InputError(f'bands is {bands!r}. Give True for the curves, or "observations".')
+        if bands == "observations" and outcome.record.task.loss.likelihood.stepwise:
+            raise InputError('Under the loss "transitions", only the curves have bands: give True.')
         if isinstance(data, pd.DataFrame | str | os.PathLike):
             if outcome.origin is None:
                 raise InputError("Read the table with ude.read_data first, and pass the Dataset.")

@@ -12,7 +12,15 @@ from jaxtyping import PyTree
 from ude.api.outcome import Outcome
 from ude.data.dataset import Dataset
 from ude.data.first import first_observations
+from ude.fitting.problem.density import pairs_of
+from ude.fitting.problem.parameter_layout import networks
 from ude.fitting.problem.transitions import forecast_rows
+from ude.fitting.results.checks import (
+    PopulationCheck,
+    check_population,
+    limits_of,
+    scaled_residuals,
+)
 from ude.fitting.results.predict import Prediction, aligned
 from ude.fitting.results.terms import Calls, calls_along, networks_of, term_at
 from ude.report.learned import LearnedOutput, survey
@@ -57,7 +65,16 @@ class Viewer:
         self.warmup = {"train": 0, "test": outcome.warmup}
         hidden = [i for i, name in enumerate(record.states) if name not in record.columns]
         direct = record.task.layout.system.plan.direct
-        self.hidden = [i for i in hidden if i not in direct][:_MOST_HIDDEN]
+        totals = {f"{name}.total" for name in record.columns}
+        hidden = [record.states[i] for i in hidden if i not in direct]
+        self.hidden = [name for name in hidden if name not in totals][:_MOST_HIDDEN]
+        if outcome.origin and record.posterior is not None:
+            own = outcome.origin.setup.config.document.data["model"].get("define") or ()
+            system = outcome.origin.setup.parts.equations.system
+            delayed = system.graph.depends("delay")
+            shown = (k for k, node in system.defined if k in own and not delayed[node])
+            self.hidden += [name for name in shown if name not in record.columns][:_MOST_HIDDEN]
+        self.measured = not record.task.loss.likelihood.stepwise
         plain = "test" in self.data and not outcome.warmup and outcome.test_args is None
         self.continued = plain and _continues(self.data["train"], self.data["test"])
 
@@ -78,7 +95,7 @@ class Viewer:
             time=outcome.axes["time"],
             id=outcome.axes["id"],
             columns=list(record.columns),
-            hidden=[record.states[i] for i in self.hidden],
+            hidden=self.hidden,
             single=outcome.data.single,
             continued=self.continued,
             size=self._size(),
@@ -86,7 +103,15 @@ class Viewer:
             splits={split: self._split(split) for split in self.data},
             learn=self._terms,
             trace=self.trace,
+            unit=outcome.data.calendar[1] if outcome.data.calendar else 1.0,
+            measured=self.measured,
+            simulate=self._check,
         )
+
+    def _check(self) -> PopulationCheck | None:
+        record = self.outcome.record
+        usable = record.pool_limits is not None and self.measured
+        return check_population(record, self.data["train"]) if usable else None
 
     def _split(self, split: str) -> Split:
         data, predicted = self.data[split], self.predictions[split].columns
@@ -96,7 +121,14 @@ class Viewer:
             predicted = self.outcome.predict(data, args=self.args[split], scored=True).columns
             early = np.isfinite(np.concatenate(forecast_rows(data).ys)).sum(axis=1) == 0
         arrays = (np.concatenate(each) for each in (data.ts, data.ys, predicted))
-        return Split(list(data.ids), owner, next(arrays), next(arrays), next(arrays), early)
+        record, scaled, origins = self.outcome.record, None, None
+        if self.measured and record.posterior is not None:
+            scaled = scaled_residuals(record, data, self.predictions[split])
+        sides = limits_of(record, data)[1] if record.task.loss.noise else None
+        if data.calendar is not None and not data.restarts:
+            epochs = np.zeros(len(data)) if data.epochs is None else data.epochs
+            origins = data.calendar[0] + data.calendar[1] * epochs
+        return Split(list(data.ids), owner, *arrays, early, scaled, origins, sides)  # pyright: ignore[reportCallIssue]
 
     def _size(self) -> Size:
         record, data = self.outcome.record, self.data["train"]
@@ -105,16 +137,27 @@ class Viewer:
         columns = sorted({c for c in layout.system.plan.from_data if c is not None})
         copied = int((data.first == first_observations(data))[:, columns].sum())
         copied *= not record.task.loss.likelihood.stepwise  # There the first row is not scored.
-        total = (
-            layout.shared + layout.per_trajectory * len(data) + int(np.count_nonzero(record.pool))
-        )
         weights = layout.shared - layout.physical
+        for network in networks(layout.system):
+            unused = network.coefficients is not None and not np.any(network.scales.factors)
+            weights -= network.sizes[-1] * unused
+        pooled = int(layout.pooled.sum())
+        total = layout.physical + weights + layout.per_trajectory * len(data) + pooled
         effective = record.freedom
-        if effective is None and not weights and not record.pool.any():
+        if record.pool_limits is not None:
+            # The trajectories' pooled values are integrated out of the likelihood.
+            loss, pairs = record.task.loss, len(pairs_of(layout)[0])
+            noises = len(record.noise) if loss.likelihood.noise == "column" else bool(record.noise)
+            effective = total - pooled * (len(data) - 1) + pairs + noises * (not loss.noise)
+        elif effective is None and not weights and not pooled:
             effective = total
+        elif effective is not None:
+            effective += sum(slot.role == "noise" for slot in layout.slots)
         return Size(total + copied, weights, None if effective is None else effective + copied)
 
-    def _dense(self, split: str, ids: list[str], points: int) -> tuple[Dataset, PyTree]:
+    def _dense(
+        self, split: str, ids: list[str], points: int, rows_only: bool = False
+    ) -> tuple[Dataset, PyTree]:
         """Some trajectories on a fine grid of times, to the end of any forecast."""
         data, args = self.data[split], self.args[split]
         place = {id: row for row, id in enumerate(data.ids)}
@@ -127,7 +170,15 @@ class Viewer:
         ends = dict(zip(test.ids, (t[-1] for t in test.ts), strict=True))
         points = min(max(points, 2 * max(map(len, data.ts))), 5 * points)
         each = zip(data.ids, data.t0, data.ts, strict=True)
-        data = data.at([np.linspace(t0, ends.get(id, t[-1]), points) for id, t0, t in each])
+        times = [np.linspace(t0, ends.get(id, t[-1]), points) for id, t0, t in each]
+        plan = self.outcome.record.task.layout.system.plan
+        if rows_only and (plan.totals or plan.regressors):
+            # An integral since the row before, or a row's own noise, has no value between rows.
+            later = dict(zip(test.ids, test.ts, strict=True))
+            times = [
+                np.union1d(t, later.get(id, t)) for id, t in zip(data.ids, data.ts, strict=True)
+            ]
+        data = data.at(times)
         # Repeats make up the usual number, so that one compiled program serves every call.
         room = most_shown(1 if self.continued else len(self.data), len(data.columns))
         usual = min(room, max(map(len, self.data.values())))
@@ -139,14 +190,20 @@ class Viewer:
     def trace(self, split: str, ids: list[str]) -> dict[str, Curve]:
         if split not in self.data:
             return {}
-        data, args = self._dense(split, ids, _CURVE_POINTS)
-        run = self.outcome.predict(data, args=args, warmup=self.warmup[split], bands=True)
-        found = {}
+        data, args = self._dense(split, ids, _CURVE_POINTS, True)
+        bands = "observations" if self.measured else True
+        run = self.outcome.predict(data, args=args, warmup=self.warmup[split], bands=bands)
+        found, record = {}, self.outcome.record
+        names = [*record.columns, *record.states] if run.bands is None else run.bands.names
+        c = len(record.columns)
+        shown = [*range(c), *(names.index(name, c) for name in self.hidden)]
         for i, id in enumerate(ids):
-            values = np.hstack([run.columns[i], run.states[i][:, self.hidden]])
-            band = np.full((2, *values.shape), np.nan)
-            if run.lower is not None and run.upper is not None:
-                band[:, :, : len(data.columns)] = run.lower[i], run.upper[i]
+            if run.bands is None:
+                values = np.hstack([run.columns[i], run.states[i]])[:, shown]
+                band = np.full((2, *values.shape), np.nan)
+            else:
+                values, *ends = (each[i][:, shown] for each in run.bands[1:])
+                band = np.array(ends)
             keep = slice(None, None, (len(values) - 1) // _MOST_POINTS + 1)
             found[id] = Curve(data.ts[i][keep], values[keep], band[0, keep], band[1, keep])
         return found

@@ -77,13 +77,21 @@ def _option(metavar: str, help: str, *names: str) -> Any:
     return typer.Option(*names, metavar=metavar, help=help, show_default=False)
 
 
+Run = Annotated[Path, typer.Argument(help="A run folder.", show_default=False)]
+PythonModel = Annotated[str | None, _option("FILE.py:NAME", "The run's Python model.", "--model")]
+Replace = Annotated[bool, typer.Option("--overwrite", help="Replace an earlier answer.")]
+
+
 def predict(
-    run: Annotated[Path, typer.Argument(help="A run folder.", show_default=False)],
+    run: Run,
     data: Annotated[Path | None, _option("FILE", "A table laid out as the run's own.")] = None,
     times: Annotated[str | None, _option("FROM:TO:STEP", "Or a list, as in 1,2,5.")] = None,
     warmup: Annotated[int, _option("ROWS", "Set the initial state from the first rows.")] = 0,
-    bands: Annotated[bool, typer.Option("--bands", help="Add 95 % bands.")] = False,
-    model: Annotated[str | None, _option("FILE.py:NAME", "The run's Python model.")] = None,
+    bands: Annotated[bool, typer.Option("--bands", help="Add the curves' 95 % bands.")] = False,
+    observations: Annotated[
+        bool, typer.Option("--observations", help="Add the 95 % bands of new measurements.")
+    ] = False,
+    model: PythonModel = None,
     out: Annotated[Path | None, _option("FILE", "The CSV to write. By default stdout.")] = None,
     overwrite: Overwrite = False,
 ) -> None:
@@ -97,7 +105,9 @@ def predict(
     if out is not None and out.exists() and not overwrite:
         raise InputError(f"{out} exists.\nChoose another file, or replace it with --overwrite.")
     wanted = None if times is None else _times(times)
-    frame = load(run, model=model).predict(data, times=wanted, warmup=warmup, bands=bands)
+    frame = load(run, model=model).predict(
+        data, times=wanted, warmup=warmup, bands="observations" if observations else bands
+    )
     if out is None:
         write_csv(frame, sys.stdout)
     else:
@@ -142,7 +152,7 @@ _TO_CONCLUDE = 30.0  # Seconds. A search that is stopped still refits its best f
 
 
 def discover(
-    run: Annotated[Path, typer.Argument(help="A run folder.", show_default=False)],
+    run: Run,
     terms: Annotated[
         list[str] | None, _option("TEXT", 'A term of your own, as in "x/(K + x)^2".', "--term")
     ] = None,
@@ -152,15 +162,11 @@ def discover(
     max_terms: Annotated[
         int | None, _option("N", "For each output; by default 4.", "--max-terms")
     ] = None,
-    model: Annotated[
-        str | None, _option("FILE.py:NAME", "The run's Python model.", "--model")
-    ] = None,
+    model: PythonModel = None,
     out: Annotated[
         Path | None, _option("DIR", "Where to write. By default the run.", "--out")
     ] = None,
-    overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Replace an earlier answer.")
-    ] = False,
+    overwrite: Replace = False,
 ) -> None:
     """Replace a run's networks by short formulas, and write discovered.yaml and discovered.json."""
     from ude.api.discover import discover
@@ -177,6 +183,49 @@ def discover(
     print(f"\nWrote {found.save(out or run, overwrite=overwrite) / FACTS}")
     if watcher.interrupted:
         raise UdeError("The search was interrupted; the files hold the best formula so far.")
+
+
+def sample(
+    run: Run,
+    chains: Annotated[int, typer.Option(help="Chains, which run side by side.")] = 4,
+    draws: Annotated[int, typer.Option(help="Draws that each chain keeps.")] = 1000,
+    warmup: Annotated[int, typer.Option(help="Steps before those, to tune the sampler.")] = 500,
+    seed: Annotated[int, typer.Option(help="Decides all that is random.")] = 0,
+    model: PythonModel = None,
+    overwrite: Replace = False,
+) -> None:
+    """Draw from a run's posterior, and add posterior.csv and its plots to the run."""
+    from ude.api import inference
+    from ude.api.load import load
+    from ude.runs.folder import POSTERIOR
+
+    inference.check_folder(result := load(run, model=model), run, POSTERIOR, overwrite)
+    options = {"chains": chains, "draws": draws, "warmup": warmup, "seed": seed}
+    farewell = "The sampler was interrupted, and nothing was written."
+    with Watcher() as watcher, Deadline(farewell, seconds=_TO_CONCLUDE):
+        found = inference.sample(result, progress=watcher, **options)
+    print(f"{found}\n\nWrote {found.save(run, overwrite=overwrite)}, and its plots in report.html")
+    if watcher.interrupted:
+        raise UdeError("The sampler was interrupted; the files hold the draws so far.")
+
+
+def profile(
+    run: Run,
+    names: Annotated[
+        list[str] | None, typer.Argument(metavar="[NAME]...", help="By default all parameters.")
+    ] = None,
+    model: PythonModel = None,
+    overwrite: Replace = False,
+) -> None:
+    """Find a run's profile likelihoods, and add profiles.csv and their plots to the run."""
+    from ude.api import inference
+    from ude.api.load import load
+    from ude.runs.folder import PROFILES
+
+    inference.check_folder(result := load(run, model=model), run, PROFILES, overwrite)
+    with Watcher() as watcher, Deadline("The profiles were interrupted, and nothing was written."):
+        found = inference.profile(result, names, progress=watcher)
+    print(f"{found}\n\nWrote {found.save(run, overwrite=overwrite)}, and its plots in report.html")
 
 
 def attractors(

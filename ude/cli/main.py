@@ -8,7 +8,17 @@ from typing import Annotated, Any
 
 import typer
 
-from ude.cli.commands import attractors, check, compare, discover, export, predict, simulate
+from ude.cli.commands import (
+    attractors,
+    check,
+    compare,
+    discover,
+    export,
+    predict,
+    profile,
+    sample,
+    simulate,
+)
 from ude.cli.progress import Deadline
 from ude.cli.train import train
 from ude.core.errors import InputError, UdeError, UdeWarning
@@ -23,7 +33,18 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (train, check, simulate, predict, discover, compare, attractors, export):
+for command in (
+    train,
+    check,
+    simulate,
+    predict,
+    discover,
+    sample,
+    profile,
+    compare,
+    attractors,
+    export,
+):
     app.command()(command)
 
 

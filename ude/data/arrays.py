@@ -131,3 +131,12 @@ def each_doses(given: Any, t0: Floats, state: Any) -> tuple[Any, ...]:
                 "Start at the first dose (t0), or leave that dose out."
             )
     return tuple(Doses(t, a, None if s is None else np.asarray(s, int)) for t, a, s in rows)
+
+
+def beside_rows(ts: Any, value: Any, data: Any, width: int, what: str) -> tuple[Floats, ...]:
+    """`width` values for each row of the Dataset `data`, sorted as its rows were from `ts`."""
+    whole = len(data.ts) == 1 and len(np.atleast_1d(value)) == len(data.ts[0])
+    each = [_floats(part, what) for part in ([value] if whole else value)]
+    if [part.size for part in each] != [len(t) * width for t in data.ts]:
+        raise InputError(f"{what} needs {width} for each row of each trajectory, laid out as ys.")
+    return trajectories(ts, [part.reshape(-1, width) for part in each], None, 0)[1]

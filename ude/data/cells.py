@@ -33,6 +33,9 @@ CENSORED = re.compile(
     re.IGNORECASE,
 )
 """A measurement that lies outside its assay's range."""
+CENSORING = {"<=": -2, "\u2264": -2, "<": -1, ">=": 2, "\u2265": 2, ">": 1}
+"""The code of each sign before a limit. An even code includes the limit itself."""
+BELOW_LIMIT = ("blq", "bql", "bdl", "bld", "bloq", "blod", "<loq", "<lloq", "<lod", "nd", "n.d.")
 SHEET_ERROR = re.compile(r"#[A-Z/0]+[!?]|#N/A|#NV|#{3,}", re.IGNORECASE)
 _SPACES = "[ '\u00a0\u2009\u202f\u2019]"
 _NUMBER = {
@@ -126,6 +129,23 @@ def to_numbers(
     return values
 
 
+def censoring(
+    cells: np.ndarray, missing: Iterable[str], limit: float | None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The cells without their signs, the signs' codes, and which are words for "below `limit`"."""
+    codes, given = np.zeros(len(cells), np.int8), ~blank(cells, missing)
+    worded = np.zeros(len(cells), bool)
+    if limit is not None:
+        worded = given & np.isin(np.strings.lower(cells).astype(object), BELOW_LIMIT)
+        cells, codes[worded] = np.where(worded, "", cells), -1
+    for sign, code in CENSORING.items():
+        for row in np.flatnonzero(given & np.strings.startswith(cells, sign)):
+            rest = cells[row][len(sign) :].strip()
+            if not codes[row] and any(reading(rest, mark) is not None for mark in (".", ",")):
+                cells[row], codes[row] = rest, code
+    return cells, codes, worded
+
+
 def _advice(cell: str, decimal: Decimal | None) -> str:
     if decimal and reading(cell, "." if decimal == "," else ",") is not None:
         return f'`decimal`, or the rest of the table, gives "{decimal}". Use one mark throughout.'
@@ -133,7 +153,7 @@ def _advice(cell: str, decimal: Decimal | None) -> str:
         return "The formula has no saved value. Open the file in a spreadsheet, and save it again."
     if CENSORED.fullmatch(cell):
         return (
-            "A value beyond a limit of detection cannot be fitted as such. Put a number in its "
-            f'place, or leave such cells out by listing them under `missing`: ["{cell[:60]}"].'
+            "In an observed column, write the limit of detection, as in <0.1, or give the column a "
+            f'`lower_limit`. To leave such cells out, list them under `missing`: ["{cell[:60]}"].'
         )
     return "Write a number or leave the cell empty; to read it as empty, list it under `missing`."

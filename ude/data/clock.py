@@ -38,6 +38,8 @@ class Clock(NamedTuple):
     """On the same scale."""
     epochs: np.ndarray | None = None
     """If each trajectory's dates count from its first row, that row's date on the same scale."""
+    calendar: tuple[float, float] | None = None
+    """For dates: the Unix time of time zero, to which any epoch adds, and the seconds in a unit."""
 
 
 def read_times(
@@ -93,10 +95,10 @@ def read_times(
         return (dates - zero).dt.total_seconds().to_numpy() / _SECONDS[unit]
 
     if origin is not None:
-        return Clock(counted(dates, origin), 0.0)
+        return Clock(counted(dates, origin), 0.0, None, (origin.timestamp(), _SECONDS[unit]))
     each = dates.groupby(groups)
     epochs = counted(pd.Series(each.min()), pd.Timestamp(0, tz="UTC"))
-    return Clock(counted(dates, each.transform("min")), _number(start), epochs)
+    return Clock(counted(dates, each.transform("min")), _number(start), epochs, (0, _SECONDS[unit]))
 
 
 def _is_clock(first: str, format: str | None) -> bool:

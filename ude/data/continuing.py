@@ -24,6 +24,7 @@ def continued(fitted: Dataset, new: Dataset, from_data: Sequence[bool]) -> Datas
         return new
     joined = copy.copy(new)
     joined.t0, joined.first, joined.start_given = new.t0.copy(), new.first.copy(), True
+    joined.since = new.since.copy()
     inputs = {name: list(each) for name, each in new.inputs.items()}
     doses, earlier = _dosings(new), _dosings(fitted)
     for route, each in earlier.items():
@@ -31,6 +32,7 @@ def continued(fitted: Dataset, new: Dataset, from_data: Sequence[bool]) -> Datas
     resets = list(new.resets or [NO_RESETS] * len(new))
     for row, i in pairs:
         joined.t0[i] = fitted.t0[row]
+        joined.since[i] = fitted.ts[row][fitted.ts[row] < new.ts[i][0]].max(initial=new.since[i])
         for c, name in enumerate(new.columns):
             if name in fitted.columns:
                 joined.first[i, c] = fitted.first[row, fitted.columns.index(name)]

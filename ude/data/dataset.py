@@ -1,7 +1,7 @@
 """Observations of one or more trajectories, with what acted on each."""
 
 import copy
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,14 @@ from numpy.typing import ArrayLike, NDArray
 
 from ude.core.errors import InputError
 from ude.core.forcing import Doses, Input
-from ude.data.arrays import column_names, each_doses, each_input, one_each, trajectories
+from ude.data.arrays import (
+    beside_rows,
+    column_names,
+    each_doses,
+    each_input,
+    one_each,
+    trajectories,
+)
 from ude.data.first import first_observations
 from ude.data.regimen import Dosing, Resets, Route
 
@@ -35,6 +42,9 @@ class Dataset:
             or a list with one a trajectory.
         covariates: By name, one number a trajectory.
         first: Stands in for each trajectory's first observations, `(N, C)`.
+        censored: Laid out as `ys`: -1 where the value lies below what `ys` holds, 1 where it lies
+            above, and otherwise 0. With -2 and 2 it may also be equal.
+        regressors: By name, a number for each row, such as its sd. `observe` finds them in `args`.
     """
 
     def __init__(
@@ -49,6 +59,8 @@ class Dataset:
         doses: Mapping[Any, Doses | Sequence[Doses]] | None = None,
         covariates: Mapping[str, ArrayLike] | None = None,
         first: ArrayLike | None = None,
+        censored: ArrayLike | Sequence[ArrayLike] | None = None,
+        regressors: Mapping[str, ArrayLike | Sequence[ArrayLike]] | None = None,
     ) -> None:
         columns = None if columns is None else tuple(columns)
         names = None if ids is None else tuple(str(name) for name in ids)
@@ -67,6 +79,22 @@ class Dataset:
         """Whether `t0` was chosen, and is not merely each trajectory's first time."""
         self.epochs: Floats | None = None
         """If each trajectory's dates count from its first row, that row's date as a number."""
+        self.calendar: tuple[float, float] | None = None
+        """For dates: the Unix time of time zero, to which any epoch adds, and a unit's seconds."""
+        self.since: Floats = np.full(n, -np.inf)
+        """The time of the row before each first one, where earlier rows were dropped."""
+        self.censored: tuple[NDArray[np.int8], ...] | None = None
+        self.weights: tuple[Floats, ...] | None = None
+        """Laid out as `ys`: factors that a fit has put on its search's residuals."""
+        if censored is not None:
+            codes = beside_rows(ts, censored, self, width, "censored")
+            if not np.isin(np.concatenate(codes), range(-2, 3)).all():
+                raise InputError("censored holds -1 for a value below ys, 1 for one above, or 0.")
+            self.censored = tuple(each.astype(np.int8) for each in codes)
+        self.regressors = {
+            k: tuple(each[:, 0] for each in beside_rows(ts, v, self, 1, f'The regressor "{k}"'))
+            for k, v in (regressors or {}).items()
+        }
         self.resets: tuple[Resets, ...] | None = None
         self.notes: tuple[str, ...] = ()
         """The warnings of its reading, which a fit of it repeats."""
@@ -117,6 +145,35 @@ class Dataset:
         new.covariates = {k: v[rows] for k, v in self.covariates.items()}
         new.resets = self.resets and tuple(self.resets[i] for i in rows)
         new.epochs = None if self.epochs is None else self.epochs[rows]
+        new.since = self.since[rows]
+        new.censored = self.censored and tuple(self.censored[i] for i in rows)
+        new.weights = self.weights and tuple(self.weights[i] for i in rows)
+        new.regressors = {k: tuple(v[i] for i in rows) for k, v in self.regressors.items()}
+        return new
+
+    def _by_rows(self, change: Callable[[int, Any], Any]) -> "Dataset":
+        """With `change(trajectory, array)` in place of every array that has a row for each time."""
+
+        def changed(each: Sequence[Any]) -> tuple[Any, ...]:
+            return tuple(change(i, array) for i, array in enumerate(each))
+
+        new = copy.copy(self)
+        new.ts, new.ys = changed(self.ts), changed(self.ys)
+        new.censored = self.censored and changed(self.censored)
+        new.weights = self.weights and changed(self.weights)
+        new.regressors = {k: changed(v) for k, v in self.regressors.items()}
+        return new
+
+    def with_row_before(self) -> "Dataset":
+        """With an empty row at `since`, from which the first row's running totals count."""
+        added = (self.since > self.t0).astype(int)
+        if not added.any():
+            return self
+        new = self._by_rows(lambda i, array: np.concatenate([array[: added[i]], array]))
+        for i in np.flatnonzero(added):
+            new.ts[i][0], new.ys[i][0] = self.since[i], np.nan
+        new.doses = {k: tuple(map(_renumbered, v, -added)) for k, v in self.doses.items()}
+        new.since = np.full(len(self), -np.inf)
         return new
 
     def at(self, times: ArrayLike | Sequence[ArrayLike]) -> "Dataset":
@@ -138,7 +195,13 @@ class Dataset:
             covariates=self.covariates,
             first=self.first,
         )
-        new.single = self.single
+        new.single, new.calendar, new.epochs = self.single, self.calendar, self.epochs
+        known = (np.append(*pair) for pair in zip(self.since, self.ts, strict=True))
+        pairs = zip(known, new.ts, strict=True)
+        new.since = np.array([old[old < t[0]].max(initial=-np.inf) for old, t in pairs])
+        new.regressors = {
+            k: tuple(map(next_known, self.ts, v, new.ts)) for k, v in self.regressors.items()
+        }
         new.doses = {k: tuple(map(_among, v, new.ts)) for k, v in self.doses.items()}
         new.resets = self.resets and tuple(map(_among, self.resets, new.ts))
         return new
@@ -209,9 +272,9 @@ class Dataset:
 
     def rows(self, starts: Sequence[int], stops: Sequence[int]) -> "Dataset":
         """Rows `start:stop` of each trajectory. Those left with no row are dropped."""
-        new = copy.copy(self)
-        new.ts = tuple(t[a:b] for t, a, b in zip(self.ts, starts, stops, strict=True))
-        new.ys = tuple(y[a:b] for y, a, b in zip(self.ys, starts, stops, strict=True))
+        new = self._by_rows(lambda i, array: array[starts[i] : stops[i]])
+        each = zip(self.ts, starts, self.since, strict=True)
+        new.since = np.array([t[a - 1] if a else since for t, a, since in each])
         # A first observation that lies in the dropped future must not reach the past.
         known = [np.isfinite(y[:b]).any(axis=0) for y, b in zip(self.ys, stops, strict=True)]
         later = [np.isfinite(y[b:]).any(axis=0) for y, b in zip(self.ys, stops, strict=True)]
@@ -240,9 +303,24 @@ def joined(parts: Sequence[Dataset]) -> Dataset:
         doses=chained("doses"),
         covariates=chained("covariates"),
         first=np.concatenate([part.first for part in parts]),
+        regressors=chained("regressors"),
     )
+    whole.since = np.concatenate([part.since for part in parts])
+    if any(part.censored for part in parts):
+        whole.censored = tuple(
+            codes
+            for p in parts
+            for codes in p.censored or [np.zeros(y.shape, np.int8) for y in p.ys]
+        )
     whole.resets = parts[0].resets and tuple(r for part in parts for r in part.resets or ())
     return whole
+
+
+def next_known(ts: Floats, values: Floats, times: Floats) -> Floats:
+    """At each of `times`, the next of `values` that is not NaN, or else the last."""
+    known = np.flatnonzero(~np.isnan(values))
+    known = known if len(known) else np.zeros(1, int)
+    return values[known[np.searchsorted(ts[known], times).clip(max=len(known) - 1)]]
 
 
 def _among(acts: Any, ts: Floats) -> Any:

@@ -52,6 +52,7 @@ def read_data(
     rates: Mapping[str, str | float] | None = None,
     durations: Mapping[str, str | float] | None = None,
     covariates: Sequence[str] = (),
+    regressors: Sequence[str] = (),
     decimal: Literal[".", ","] | None = None,
     missing: Sequence[str] = (),
     time_unit: TimeUnit | None = None,
@@ -80,8 +81,10 @@ def read_data(
             infusions. Where `doses` gives only a state, their total rate is an input, named as the
             column of amounts, which the model must add itself.
         covariates: Columns that are constant within a trajectory.
+        regressors: Columns that describe each row's measurement, such as its sd.
         decimal: The decimal mark, where the file leaves it in doubt.
-        missing: More spellings of a missing value, such as "<0.1" or "-999".
+        missing: More spellings of a missing value, such as "-999". A cell such as "<0.1" is
+            censored, unless it is listed here.
         time_unit: The unit in which to count dates and clock times.
         time_format: How dates are written, in `strptime` codes, or "excel", "unix" or "number".
         sheet: The sheet to read, in a workbook that has several.
@@ -96,11 +99,11 @@ def read_data(
     columns = None if columns is None else _listed(columns)
     time, id, sheet = str(time), *(None if name is None else str(name) for name in (id, sheet))
     start = str(start) if isinstance(start, datetime.date | np.datetime64) else start
-    covariates = _listed(covariates)
+    covariates, regressors = _listed(covariates), _listed(regressors)
     timing = [
         v for v in (*(rates or {}).values(), *(durations or {}).values()) if isinstance(v, str)
     ]
-    others = [*(inputs or ()), *(doses or ()), *timing, *covariates]
+    others = [*(inputs or ()), *(doses or ()), *timing, *covariates, *regressors]
     dosing = bool(doses)
     labels = [time, id, *map(by_column, (doses or {}).values())]
     table = read_table(
@@ -129,6 +132,7 @@ def read_data(
         rates=rates or {},
         durations=durations or {},
         covariates=covariates,
+        regressors=regressors,
         time_unit=time_unit,
         time_format=time_format,
         chosen=columns is not None,

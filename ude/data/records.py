@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
@@ -81,23 +81,34 @@ class Records:
         except InputError as error:
             raise InputError(f"{error}\n{self.if_unrelated(item)}") from None
 
-    def observations(self, columns: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
-        """`(rows, columns)`, NaN where nothing was measured, and the zeros that were taken so.
+    def observations(
+        self, columns: Sequence[str], limits: Mapping[str, float]
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """`(rows, columns)`: the values, their codes of censoring, and the zeros taken as empty.
 
         Those are the zeros on the rows of doses, in a table that has no item to say what they are.
-        A column that the table lacks is empty.
+        A column that the table lacks is empty. `limits` are those of detection, where known.
         """
         table, mdv = self.table, self.numbers("mdv", np.nan)
         flagged = "evid" in self.items or "mdv" in self.items
         events = (self.evid != 0) & ("evid" in self.items)
-        skipped = events | (np.nan_to_num(mdv) != 0) | self._censored()
-        self._check_named(~skipped & ~self.dosed)
+        skipped = events | (np.nan_to_num(mdv) != 0)
+        marks = self._marks()
+        self._check_named(~skipped & ~self.dosed & (marks == 0))
         found = {c: name for c, name in enumerate(columns) if table.find(name) is not None}
         # The items describe DV. In a table with none, they describe every observed column.
         own = [c for c, name in found.items() if fold(name) == "dv" or table.is_spread(name)]
         ys = np.full((len(table), len(columns)), np.nan)
+        codes = np.zeros(ys.shape, np.int8)
         for c, name in found.items():
-            ys[:, c] = table.numbers(name, skipped if c in own or not own else None)
+            if own and c not in own:
+                ys[:, c], codes[:, c] = table.measurements(name, None, limits.get(name))
+                continue
+            read = table.measurements(name, skipped | (abs(marks) == 2), limits.get(name))
+            ys[:, c], codes[:, c] = read[0], np.where(abs(marks) == 1, marks, read[1])
+            mine = table.long.labels == name if table.long and table.is_spread(name) else True
+            if (unknown := (marks == -2) & mine & ~events).any():
+                ys[unknown, c], codes[unknown, c] = self._limit(name, limits, unknown), -1
         doubtful = ((self.evid != 0) & (events | (mdv != 0)))[:, None]
         fillers = doubtful & (ys == 0) & ~(doubtful & (np.abs(ys) > 0)).any(axis=0)
         fillers[:, own] = (doubtful & (ys == 0))[:, own]
@@ -106,22 +117,30 @@ class Records:
             fix = "For a column of each, set `long: {names: ITEM, values: DV}`."
             fix = fix.replace("DV", "..." if table.is_spread(name) else name)
             self.check_uniform(ANALYTES, ~np.isnan(ys[:, c]), f"observations of {name}", fix)
-        return ys, fillers & (not flagged)
+        return ys, codes * ~np.isnan(ys), fillers & (not flagged)
 
-    def _censored(self) -> np.ndarray:
-        marked = np.zeros(len(self.table), bool)
-        for name in (self.items[item] for item in CENSORING if item in self.items):
-            self.read.append(name)
-            own = ~np.isin(np.strings.lower(self.table.codes(name)), cells.as_text(["", *_FALSE]))
-            if own.any():
-                message = (
-                    f"{self.table.place(int(own.argmax()))}: {name} marks {own.sum():,} rows as "
-                    "beyond a limit of detection. They are left out, not treated as censored. To "
-                    f"fit their values, set `ignore: [{name}]`."
-                )
-                warnings.warn(message, UdeWarning, stacklevel=5)
-            marked |= own
-        return marked
+    def _marks(self) -> np.ndarray:
+        """-1 and 1 where a value is the limit that it lies below or above; -2 if it is no limit."""
+        marks = np.zeros(len(self.table), np.int8)
+        for item in (item for item in CENSORING if item in self.items):
+            self.read.append(name := self.items[item])
+            codes = np.strings.lower(self.table.codes(name))
+            own = ~np.isin(codes, cells.as_text(["", *_FALSE]))
+            # Monolix and nlmixr write 1 for a value below its limit, and the limit in its place.
+            marks[own] = np.where(codes[own] == "-1", 1, -1) if item == "cens" else -2
+        return marks
+
+    def _limit(self, name: str, limits: Mapping[str, float], rows: np.ndarray) -> float:
+        if name not in limits:
+            item = next(self.items[item] for item in CENSORING if item in self.items)
+            message = (
+                f"{self.table.place(int(rows.argmax()))}: {item} marks {rows.sum():,} rows as "
+                "beyond a limit of detection that is not given, so they are left out. To treat "
+                f"them as censored, give {name} a `lower_limit`, or write them as in <0.1. To fit "
+                f"their values, set `ignore: [{item}]`."
+            )
+            warnings.warn(message, UdeWarning, stacklevel=5)
+        return limits.get(name, np.nan)
 
     def _check_named(self, measured: np.ndarray) -> None:
         table, long = self.table, self.table.long

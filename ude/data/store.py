@@ -23,6 +23,10 @@ def dump(data: Dataset, prefix: str) -> tuple[dict[str, np.ndarray], dict[str, A
         arrays[f"{name}.lengths"] = np.array([len(row) for row in fields["ts"]])
 
     ragged("samples", ts=data.ts, ys=data.ys)
+    arrays |= {"since": data.since} if np.isfinite(data.since).any() else {}
+    arrays |= {"samples.censored": np.concatenate(data.censored)} if data.censored else {}
+    for i, each in enumerate(data.regressors.values()):
+        arrays[f"samples.regressors.{i}"] = np.concatenate(each)
     for i, signals in enumerate(data.inputs.values()):
         ragged(f"inputs.{i}", ts=[s.ts for s in signals], values=[s.values for s in signals])
     if data.resets is not None:
@@ -46,6 +50,8 @@ def dump(data: Dataset, prefix: str) -> tuple[dict[str, np.ndarray], dict[str, A
         "covariates": list(data.covariates),
     }
     facts |= {"start_given": True} if data.start_given else {}
+    facts |= {"regressors": list(data.regressors)} if data.regressors else {}
+    facts |= {"calendar": data.calendar} if data.calendar else {}
     return {f"{prefix}.{k}": np.ascontiguousarray(v) for k, v in arrays.items()}, facts
 
 
@@ -86,6 +92,12 @@ def restore(arrays: dict[str, np.ndarray], facts: dict[str, Any], prefix: str) -
     )
     data.single, data.start_given = facts["single"], "start_given" in facts
     data.epochs = arrays.get(f"{prefix}.epochs")
+    data.since = arrays.get(f"{prefix}.since", data.since)
+    data.calendar = tuple(facts["calendar"]) if "calendar" in facts else None
+    if f"{prefix}.samples.censored" in arrays:
+        data.censored = tuple(ragged("samples", "censored")[0])
+    for i, name in enumerate(facts.get("regressors", ())):
+        data.regressors[name] = tuple(ragged("samples", f"regressors.{i}")[0])
     if f"{prefix}.resets.ts" in arrays:
         data.resets = tuple(map(Resets, *ragged("resets", *Resets._fields)))
     return data

@@ -133,6 +133,21 @@ class Table:
             raise self.error(name, int(np.isinf(values).argmax()), "is not a finite number", fix)
         return values
 
+    def measurements(
+        self, name: str, skipped: np.ndarray | None, limit: float | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """As `numbers`, with the limit in a censored cell; and the codes of `cells.CENSORING`."""
+        index = self.index(name)
+        if self.columns[index].dtype.kind in "fiub":
+            return self.numbers(name, skipped), np.zeros(len(self), np.int8)
+        text, codes, worded = cells.censoring(self.text(name).copy(), self.missing, limit)
+        if not codes.any():
+            return self.numbers(name, skipped), codes
+        columns = [text if i == index else column for i, column in enumerate(self.columns)]
+        values = dataclasses.replace(self, columns=columns).numbers(name, skipped)
+        values[worded if skipped is None else worded & ~skipped] = limit
+        return values, codes
+
     def text(self, name: str) -> np.ndarray:
         return _as_text(self.column(name))
 

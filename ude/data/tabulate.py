@@ -38,12 +38,15 @@ def tabulate(
     covariates: Sequence[str],
     time_unit: TimeUnit | None,
     time_format: str | None,
+    regressors: Sequence[str] = (),
+    limits: Mapping[str, float] | None = None,
     optional: bool = False,
     chosen: bool = True,
 ) -> Tabulated:
     """The Dataset of a table.
 
     Args:
+        limits: The columns' limits of detection, for cells that only say that they lie below.
         optional: Whether observed columns that it lacks count as empty.
         chosen: Whether the user named `columns`. If not, they are all that had no other role.
     """
@@ -51,7 +54,7 @@ def tabulate(
     for name in () if optional else columns:
         table.index(name)
     timing = [v for v in (*rates.values(), *durations.values()) if isinstance(v, str)]
-    roles = [time, *filter(None, [id]), *inputs, *doses, *timing, *covariates]
+    roles = [time, *filter(None, [id]), *inputs, *doses, *timing, *covariates, *regressors]
     records = Records(table, find_items(table, [*roles, *columns], bool(doses)), list(doses))
     dosing = DoseRecords(records, rates, durations)
     roles += filter(None, map(by_column, doses.values()))
@@ -63,10 +66,11 @@ def tabulate(
     rows = Rows.sort(table, ids, groups, times, clock.start, resets, shifts)
     records.check_unused_amounts(times > rows.t0[groups])
 
-    ys, zeros = (values[rows.order] for values in records.observations(columns))
+    ys, codes, zeros = (each[rows.order] for each in records.observations(columns, limits or {}))
     if table.long and not chosen:  # a name may be that of doses alone
         filled = ~np.isnan(ys).all(axis=0) | np.isnan(ys).all()
-        columns, ys, zeros = np.array(columns)[filled].tolist(), ys[:, filled], zeros[:, filled]
+        columns = np.array(columns)[filled].tolist()
+        ys, codes, zeros = ys[:, filled], codes[:, filled], zeros[:, filled]
     for name in () if optional else np.array(columns)[np.isnan(ys).all(axis=0)]:
         warnings.warn(f"{table.file}: the column {name} is empty.", UdeWarning, stacklevel=3)
     acted = dosing.dosed[rows.order] | rows.resets
@@ -78,7 +82,8 @@ def tabulate(
 
     signals = {name: rows.numbers(name) for name in inputs}
     samples = _samples(rows, ys, acted, list(signals.values()), time)
-    if table.long:
+    if table.long and not regressors:  # which belong to the row that they stand in
+        codes = np.nan_to_num(reshape.gathered(codes + 0 * ys, samples, moments)[0])
         ys, samples = reshape.gathered(ys, samples, moments)
     forcing = {name: rows.signal(name, signals[name], kind) for name, kind in inputs.items()}
     courses, infusions = dosing.read(rows, doses, samples)
@@ -91,8 +96,11 @@ def tabulate(
         inputs=forcing | infusions,
         doses=courses,
         covariates={name: rows.covariate(name) for name in covariates},
+        censored=rows.each(codes, samples) if codes.any() else None,
+        regressors={name: rows.each(rows.numbers(name), samples) for name in regressors},
     )
     data.single, data.start_given, data.epochs = ids is None, start is not None, clock.epochs
+    data.calendar = clock.calendar
     if rows.resets.any():
         given = dosing.dosed[rows.order], dosing.periods(rows), samples
         data.resets = tuple(read_resets(rows, time, *given))

@@ -69,3 +69,13 @@ def trajectories_to_finish(work_of_one: float) -> int:
 def trajectories_for_intervals(work_of_one: float, unknowns: int) -> int:
     """A sample whose Jacobian takes a few seconds. None if the covariance would pass 50 MB."""
     return int(4e8 / (work_of_one * unknowns)) if unknowns <= 2500 else 0
+
+
+def starts_with_simple_terms(work: float) -> int:
+    """Over all the terms that are tried."""
+    return _between(0, 2e6 / (work + 1), 128)
+
+
+def importance_draws(steps: float) -> int:
+    """For each trajectory of a population, whose one run takes `steps`. A power of two."""
+    return 2 ** (_between(2, 5e5 / steps, 256).bit_length() - 1)

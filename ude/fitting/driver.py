@@ -21,6 +21,7 @@ from ude.fitting.results import store
 from ude.fitting.results.predict import place
 from ude.fitting.results.record import Fit
 from ude.fitting.schedule import SCHEDULE
+from ude.fitting.stages.observation_models import check_cells
 from ude.fitting.stages.scoring import check_test, record, scored
 from ude.fitting.stages.state import FitState
 from ude.fitting.stages.stopping import Iterate, best_point, last_point, on_all_data
@@ -45,7 +46,7 @@ def run_fit(
     read = [note for each in (data, test) if isinstance(each, Dataset) for note in each.notes]
     with noting(read) as notes, compiled.releasing(), working_on(options.device, count) as device:
         with stoppable():
-            layout, rows = find_unknowns(model, data, args, **parts)
+            layout, rows = find_unknowns(model, data, args, options.loss, **parts)
             problem = Problem.beside(layout, data, rows, options, monitor)
             state = FitState(problem, divide(problem), device, args is not None, test, test_args)
             _check(state)
@@ -75,6 +76,8 @@ def _check(state: FitState) -> None:
         # The start of a run shows a change in any code that the model uses.
         rows = [run.columns[:, :2].ravel() for run in problem.run(guess)]
         monitor.once(f"the guesses, on the {state.device}", np.concatenate(rows), lambda: None)
+    if problem.task.loss.noise:
+        check_cells(problem)
     if state.test is not None:
         # Before the work, so that a fault in the test data cannot cost a finished fit.
         placed = place(record(state, problem, guess), state.test, state.test_args)[0]

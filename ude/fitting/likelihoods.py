@@ -24,6 +24,14 @@ from jaxtyping import Array, Float
 
 from ude.core.errors import InputError
 from ude.data.dataset import Dataset
+from ude.fitting.distributions import (
+    DISTRIBUTIONS,
+    Cells,
+    Distribution,
+    Noise,
+    Symmetric,
+    censored,
+)
 
 _LEAST_NOISE = 1e-9  # Of a column's spread. An exact fit would have no finite likelihood.
 _GRID_STEP = 2.0**-8
@@ -48,6 +56,11 @@ class Likelihood(abc.ABC):
     @abc.abstractmethod
     def misfit(self, r: Any, xp: Any) -> Any:
         """Even, and 0 at 0. `xp` is NumPy or `jax.numpy`."""
+
+    @property
+    def distribution(self) -> str | None:
+        """Its name as an observation model, if it has one."""
+        return None
 
     def errors(self, predicted: Array, observed: Any, log: Any = jnp.log) -> Array:
         return (log(predicted) - jnp.log(observed)) / self.log if self.log else predicted - observed
@@ -121,6 +134,10 @@ class Normal(Likelihood):
     def misfit(self, r: Any, xp: Any) -> Any:
         return r**2 / 2
 
+    @property
+    def distribution(self) -> str | None:
+        return "poisson" if self.counts else "lognormal" if self.log else "normal"
+
     def residuals(self, r: Array) -> Array:
         return r
 
@@ -190,13 +207,21 @@ LIKELIHOODS: dict[str, Likelihood] = {
 }
 
 
+BY_COLUMN = "by column"
+"""In a summary, the loss of a fit whose columns have observation models."""
+
+
 def likelihood_of(loss: Any) -> Likelihood:
     """A loss that is not in the table, such as a user's function, is scored as "scaled" is."""
     return LIKELIHOODS.get(loss if isinstance(loss, str) else "", LIKELIHOODS["scaled"])
 
 
 class Loss(eqx.Module):
-    """A likelihood, by name, with the scales of one table's columns."""
+    """A likelihood by name, or an observation model for each column, with one table's scales.
+
+    A search needs residuals that do not depend on the noise, so it takes each column's from a named
+    likelihood. The stages that follow it are `exact`.
+    """
 
     kind: str = eqx.field(static=True)
     spread: Float[np.ndarray, " c"]
@@ -204,6 +229,8 @@ class Loss(eqx.Module):
     floor: Float[np.ndarray, " c"]
     function: Callable[..., Any] | None = None
     """A user's own loss. Only the first-order stages and L-BFGS see it."""
+    noise: tuple[Noise, ...] = eqx.field(static=True, default=())
+    exact: bool = eqx.field(static=True, default=False)
 
     @property
     def likelihood(self) -> Likelihood:
@@ -214,14 +241,78 @@ class Loss(eqx.Module):
         """One over the noise that is assumed until it is estimated: a tenth of the spread."""
         return 10 / np.asarray(self.spread)
 
-    def residuals(self, predicted: Array, observed: Array, weight: Array) -> Array:
-        r = self.likelihood.errors(predicted, observed, self._log) * weight
-        # A wild start keeps a finite loss and a useful slope; ordinary residuals are unchanged.
-        return _SOFT * jnp.arcsinh(self.likelihood.residuals(r) / _SOFT)
+    @property
+    def is_tempered(self) -> bool:
+        """Whether the model gives the noise. A weight is then one, less any overdispersion."""
+        return self.exact if self.noise else self.likelihood.noise == "known"
 
-    def _log(self, x: Array) -> Array:
+    @property
+    def families(self) -> list[Distribution]:
+        if self.noise:
+            return [each.family for each in self.noise]
+        name, likelihood = self.likelihood.distribution, self.likelihood
+        return [DISTRIBUTIONS[name] if name else Symmetric(likelihood.costs)] * len(self.spread)
+
+    def residuals(self, predicted: Array, observed: Array, weight: Array) -> Array:
+        def of(family: Distribution, c: Any) -> Array:
+            likelihood = LIKELIHOODS[family.search] if self.noise else self.likelihood
+            log = functools.partial(self._log, floor=self.floor[c])
+            errors = likelihood.errors(predicted[..., c], observed[..., c], log)
+            return likelihood.residuals(errors * weight[..., c])
+
+        # A wild start keeps a finite loss and a useful slope; ordinary residuals are unchanged.
+        return _SOFT * jnp.arcsinh(self._by_family(of) / _SOFT)
+
+    def costs(self, at: Cells, observed: Array, sides: Array | None) -> Array:
+        """Minus the log of each cell's likelihood. `sides` are those of censored cells' tails."""
+
+        def of(family: Distribution, c: Any) -> Array:
+            own, y = self.bounded(at, family, c), observed[..., c]
+            if sides is None:
+                return family.cost(y, own)
+            tail = family.log_tail(y, own, sides[..., c] > 0)
+            return jnp.where(sides[..., c] == 0, family.cost(y, own), -tail)
+
+        return self._by_family(of)
+
+    def scoring(self, at: Cells, observed: Array, sides: Array | None) -> Array:
+        """Layers of residuals for Fisher scoring. The first is Pearson's, but for its sign."""
+        layers = 1 + max(1 + (f.search == "robust") if f.spread else 0 for f in self.families)
+
+        def of(family: Distribution, c: Any) -> Array:
+            own, y = self.bounded(at, family, c), observed[..., c]
+            found = family.scoring(y, own)
+            found = jnp.stack([*found, *[jnp.zeros_like(found[0])] * (layers - len(found))])
+            if sides is None:
+                return found
+            tail = jnp.sqrt(1e-30 - 2 * jnp.minimum(family.log_tail(y, own, sides[..., c] > 0), 0))
+            alone = jnp.zeros_like(found).at[0].set(-sides[..., c] * tail)
+            return jnp.where(sides[..., c] == 0, found, alone)
+
+        return self._by_family(of)
+
+    def bounded(self, at: Cells, family: Distribution, c: Any, xp: Any = jnp) -> Cells:
+        """The columns `c`, within the domain of their distribution."""
+        mean, spread, shape = (part[..., c] for part in at)
+        if family.positive:
+            mean = xp.exp(self._log(mean, self.floor[c], xp))
+        least = _LEAST_NOISE * self.spread[c]
+        return Cells(mean, xp.sqrt(spread**2 + least**2), xp.maximum(shape, 1e-9))
+
+    def _by_family(self, function: Callable[[Distribution, Any], Array]) -> Array:
+        """`function(family, its columns)` for each distribution, joined along the last axis."""
+        groups: dict[Distribution, list[int]] = {}
+        for c, family in enumerate(self.families):
+            groups.setdefault(family, []).append(c)
+        if len(groups) == 1:
+            return function(next(iter(groups)), slice(None))
+        parts = [function(family, np.array(columns)) for family, columns in groups.items()]
+        return jnp.concatenate(parts, axis=-1)[..., np.argsort(np.concatenate([*groups.values()]))]
+
+    @staticmethod
+    def _log(x: Array, floor: Any, xp: Any = jnp) -> Array:
         """The logarithm, continued through zero so that a negative prediction is led back."""
-        return jnp.arcsinh(x / (2 * self.floor)) + jnp.log(self.floor)
+        return xp.arcsinh(x / (2 * floor)) + xp.log(floor)
 
 
 def own_cost(function: Callable[..., Any], predicted: Array, observed: Array, seen: Array) -> Array:
@@ -247,21 +338,41 @@ def check_domain(loss: Any, data: Dataset) -> None:
             )
 
 
-def make_loss(loss: str | Callable[..., Any], data: Dataset) -> Loss:
+def make_loss(loss: str | Callable[..., Any], data: Dataset, noise: tuple[Noise, ...] = ()) -> Loss:
+    if noise:
+        return _of_columns(data, noise)
     check_domain(loss, data)
     likelihood = likelihood_of(loss)
     columns = [y[np.isfinite(y)] for y in np.concatenate(data.ys).T]
-    # The size of a log depends on the units, so only its changes count.
-    even = [likelihood.stabilised(y / y[:1] if likelihood.log else y) for y in columns]
-    spread = np.array(list(map(spread_of, even)))
-    least = np.array([y[y > 0].min() if (y > 0).any() else 1.0 for y in columns])
+    spread = np.array([_stabilised_spread(likelihood, y) for y in columns])
     if likelihood.log or likelihood.noise in ("shared", "known"):
         counts = [len(y) for y in columns]
         spread = np.full_like(spread, np.sqrt(np.average(spread**2, weights=counts)))
     if likelihood.stepwise:
         gaps = np.concatenate([np.diff(t) for t in data.ts])
         spread = spread / np.sqrt(gaps[gaps > 0].mean() if gaps.any() else 1.0)
-    return Loss("scaled" if callable(loss) else loss, spread, 1e-6 * least)
+    return Loss("scaled" if callable(loss) else loss, spread, _floors(columns))
+
+
+def _of_columns(data: Dataset, noise: tuple[Noise, ...]) -> Loss:
+    ys = censored(noise, np.concatenate(data.ys), data.censored and np.concatenate(data.censored))[
+        0
+    ]
+    columns = [
+        y[np.isfinite(y) & ~n.family.outside(y)[0]] for n, y in zip(noise, ys.T, strict=True)
+    ]
+    searches = (LIKELIHOODS[each.family.search] for each in noise)
+    spread = np.array(list(map(_stabilised_spread, searches, columns)))
+    return Loss("gaussian", spread, _floors(columns), noise=noise)
+
+
+def _stabilised_spread(likelihood: Likelihood, y: np.ndarray) -> float:
+    # The size of a log depends on the units, so only its changes count.
+    return spread_of(likelihood.stabilised(y / y[:1] if likelihood.log else y))
+
+
+def _floors(columns: list[np.ndarray]) -> np.ndarray:
+    return 1e-6 * np.array([y[y > 0].min() if (y > 0).any() else 1.0 for y in columns])
 
 
 def spread_of(values: np.ndarray, otherwise: float = 1.0) -> float:

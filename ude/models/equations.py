@@ -17,6 +17,7 @@ from ude.models.evaluate import Evaluation
 from ude.models.events import EventNodes
 from ude.models.graph import ExpressionGraph
 from ude.models.network import Network
+from ude.models.observations import Observation
 from ude.models.parameters import unwrap
 from ude.models.switches import Switch, find_switches, own_breaks, timing_parameters
 
@@ -37,10 +38,20 @@ class EquationNodes:
     """The text and the node of each lag, fraction, rate and duration of a dose."""
     algebraic: tuple[str, ...] = ()
     """The states whose entry in `rates` is a constraint, which is kept at zero."""
+    defined: tuple[tuple[str, int], ...] = ()
+    observations: tuple[Observation | None, ...] = ()
+    """For each column, if any has one: an observation model whose arguments are nodes."""
 
     def __post_init__(self) -> None:
         events = (node for each in self.triggers for node in (each.test, *each.after))
-        others = [*self.observed, *events, *self.noise, *(node for _, node in self.dosing)]
+        arguments = jax.tree.leaves(self.observations)
+        others = [
+            *self.observed,
+            *arguments,
+            *events,
+            *self.noise,
+            *(node for _, node in self.dosing),
+        ]
         for index in self.graph.needed(others):
             if self.graph.nodes[index].op == "delay":
                 expression, start, end = self.graph.origins[index]
@@ -52,6 +63,10 @@ class EquationNodes:
     @functools.cached_property
     def delayed(self) -> bool:
         return bool(self.graph.uses(self.rates, "delay"))
+
+    @property
+    def totals(self) -> list[int]:
+        return [c for c, each in enumerate(self.observations) if each and each.is_total]
 
     @property
     def dynamics(self) -> list[int]:
@@ -88,8 +103,23 @@ class Equations(SelfTimed):
         with contextlib.nullcontext() if self.system.delayed else jax.named_scope(marks.TIMED):
             return jnp.stack(self.at(t, y, args, apart=True)(self.system.rates))
 
-    def observe(self, t: ArrayLike, y: Float[Array, " n"], args: Any = None) -> Float[Array, " c"]:
-        return jnp.stack(self.at(t, y, args)(self.system.observed))
+    def observe(self, t: ArrayLike, y: Float[Array, " n"], args: Any = None) -> Any:
+        """A vector or, if any column has an observation model, a list."""
+        point, models = self.at(t, y, args), self.system.observations
+        values = point(self.system.observed)
+        if not models:
+            return jnp.stack(values)
+        found = jax.tree.map(lambda node: point([node])[0], models)
+        return [
+            value if model is None else eqx.tree_at(lambda m: m.value, model, value)
+            for value, model in zip(values, found, strict=True)
+        ]
+
+    def defined(self, t: ArrayLike, y: Float[Array, " n"], args: Any = None) -> dict[str, Array]:
+        """The definitions, but for those that read the past."""
+        delayed = self.system.graph.depends("delay")
+        nodes = {name: node for name, node in self.system.defined if not delayed[node]}
+        return dict(zip(nodes, self.at(t, y, args)(list(nodes.values())), strict=True))
 
     def noise(self, t: ArrayLike, y: Float[Array, " n"], args: Any = None) -> Float[Array, " n"]:
         return jnp.stack(self.at(t, y, args)(self.system.noise))

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Iterable
 
+import jax
+
 from ude.models.equations import Equations, InitialValue
 from ude.models.evaluate import Evaluation
 from ude.models.graph import ExpressionGraph
@@ -59,7 +61,8 @@ def blind_spots(model: Equations, y0: Iterable[object] | None) -> list[str]:
     starts = [entry for entry in y0 if isinstance(entry, InitialValue)]
     used = {name for s in starts for name in s.graph.uses([s.node], "parameter")}
     dosing = [node for _, node in system.dosing]
-    used.update(graph.uses([*system.dynamics, *system.observed, *dosing], "parameter"))
+    observed = [*system.observed, *jax.tree.leaves(system.observations)]
+    used.update(graph.uses([*system.dynamics, *observed, *dosing], "parameter"))
     return notes + [
         f"{name} is to be estimated, but no equation or observable uses it."
         for name, value in model.parameters.items()

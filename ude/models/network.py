@@ -33,13 +33,16 @@ class Scales(eqx.Module):
     output: Float[ArrayLike, " outputs"]
     active: Float[ArrayLike, ""]
     """1, or 0 to leave the physics alone."""
+    factors: Float[ArrayLike, "2 inputs+1"] | None = None
+    """Two affine functions of the scaled inputs, whose product is the simple term; or zeros."""
 
 
 class Network(eqx.Module):
     """A multilayer perceptron whose inputs and outputs `ude.fit` scales from the data.
 
     Call it with scalars or vectors, as `net(x, y)` or `net(state)`; it returns `(outputs,)`. It
-    starts near zero, so that a fit begins from the known physics.
+    starts near zero, so that a fit begins from the known physics. A fit may add a simple term, such
+    as a multiple of one input, to the layers' output.
 
     Args:
         inputs, outputs: How many numbers go in and come out.
@@ -53,6 +56,8 @@ class Network(eqx.Module):
 
     weights: tuple[Float[ArrayLike, "_ _"], ...]
     biases: tuple[Float[ArrayLike, " _"], ...]
+    coefficients: Float[ArrayLike, " outputs"] | None
+    """Of the simple term."""
     scales: Scales
     activation: Callable[[Array], Array] = eqx.field(static=True)
     min: float | None = eqx.field(static=True)
@@ -90,14 +95,18 @@ class Network(eqx.Module):
             raise InputError(f"{who} cannot be zero at zero: its bounds leave zero out.")
         seed = 0 if key is None else np.asarray(jax.random.key_data(key)).tolist()
         self.weights, self.biases = draw_layers(sizes, np.random.default_rng(seed))
-        self.scales = Scales(np.zeros(inputs), np.ones(inputs), np.ones(outputs), np.ones(()))
+        self.coefficients, factors = np.zeros(outputs), np.zeros((2, inputs + 1))
+        self.scales = Scales(
+            np.zeros(inputs), np.ones(inputs), np.ones(outputs), np.ones(()), factors
+        )
         self.activation = ACTIVATIONS[activation] if isinstance(activation, str) else activation
         self.zero_at_zero = zero_at_zero
         self.name = name
 
     @property
     def sizes(self) -> list[int]:
-        return [np.shape(self.weights[0])[1], *(np.shape(bias)[0] for bias in self.biases)]
+        hidden = (np.shape(bias)[0] for bias in self.biases[:-1])
+        return [np.size(self.scales.centre), *hidden, np.size(self.scales.output)]
 
     @property
     def is_fitted(self) -> bool:
@@ -133,11 +142,16 @@ class Network(eqx.Module):
             raise InputError(f"{who} takes {self.sizes[0]} inputs, but was called with {x.size}.")
         return x.astype(jnp.result_type(x, 0.0))
 
-    def _layers(self, x: Array) -> Array:
+    def _layers(self, inputs: Array) -> Array:
+        x = inputs if self.weights else jnp.zeros((), inputs.dtype)
         for depth, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
             x = self.activation(x) if depth else x
             x = jnp.asarray(weight, x.dtype) @ x + jnp.asarray(bias, x.dtype)
-        return x
+        if self.coefficients is None:
+            return x
+        factors = jax.lax.stop_gradient(jnp.asarray(self.scales.factors, x.dtype))
+        first, second = (jnp.sum(row[1:] * inputs) + row[0] for row in factors)
+        return x + jnp.asarray(self.coefficients, x.dtype) * (first * second)
 
     def _bound(self, raw: Array, scale: Array) -> Array:
         if self.min is not None and self.max is not None:

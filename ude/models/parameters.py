@@ -22,6 +22,7 @@ class Parameter(eqx.Module):
         per: "id" gives each trajectory its own value.
         pool: Draws the trajectories' own values from one population, whose centre and spread are
             estimated too: log-normal if the bounds fix the sign, otherwise normal.
+        correlated: Pools it, and estimates its correlations with the others that are so marked.
         prior: `("normal", mean, sd)` or `("lognormal", median, sd of the log)`.
         name: The name in results. The default is the parameter's place in the model.
     """
@@ -31,6 +32,7 @@ class Parameter(eqx.Module):
     max: float | None = eqx.field(static=True)
     per: Literal["id"] | None = eqx.field(static=True)
     pool: bool = eqx.field(static=True)
+    correlated: bool = eqx.field(static=True)
     prior: Prior | None = eqx.field(static=True)
     name: str | None = eqx.field(static=True)
 
@@ -42,6 +44,7 @@ class Parameter(eqx.Module):
         max: float | None = None,
         per: Literal["id"] | None = None,
         pool: bool = False,
+        correlated: bool = False,
         prior: Prior | None = None,
         name: str | None = None,
     ) -> None:
@@ -64,8 +67,8 @@ class Parameter(eqx.Module):
             raise InputError(f"{who} has the guess {guess}, outside its bounds [{low}, {high}].")
         if per not in (None, "id"):
             raise InputError(f'{who} has per={per!r}. Use "id" for one value a trajectory.')
-        self.per = "id" if pool else per
-        self.pool = bool(pool)
+        self.pool, self.correlated = bool(pool or correlated), bool(correlated)
+        self.per = "id" if self.pool else per
         self.prior = None if prior is None else _checked(prior, low, who)
         self.name = name
 

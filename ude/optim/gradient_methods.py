@@ -41,11 +41,14 @@ def lbfgs(
     report: Callable[[int, LocalMinimum], None],
     *,
     unitless: bool = False,
+    flat: float = 1e-5,
 ) -> LocalMinimum:
     """SciPy's L-BFGS-B (Byrd, Lu, Nocedal and Zhu, 1995). It returns the best point that it met.
 
     Its tolerances are shares of the first cost, unless the cost is `unitless`, as a log-likelihood
-    is. A point with more failures than the best, or with no finite gradient, is stepped back from.
+    is; it then ends once no slope exceeds `flat`.
+
+    A point with more failures than the best, or with no finite gradient, is stepped back from.
     """
 
     def evaluate(z: np.ndarray) -> tuple[tuple[int, float], np.ndarray, bool]:
@@ -74,7 +77,7 @@ def lbfgs(
         if monitor.should_stop():
             raise StopIteration
 
-    tolerances = {} if unitless else {"ftol": 1e-12, "gtol": 1e-9}
+    tolerances = {"gtol": flat} if unitless else {"ftol": 1e-12, "gtol": 1e-9}
     found = scipy.optimize.minimize(
         objective,
         z,

@@ -75,8 +75,11 @@ def race(
     while waiting or asking:
         while waiting and len(asking) < width:
             i, search = waiting.pop()
-            asking[i] = search, next(search)
-        answers = evaluate([request for _, request in asking.values()])
+            try:
+                asking[i] = search, next(search)
+            except StopIteration as end:
+                results[i] = end.value
+        answers = evaluate([request for _, request in asking.values()]) if asking else []
         for (i, (search, _)), answer in zip(list(asking.items()), answers, strict=True):
             try:
                 asking[i] = search, search.send(answer)

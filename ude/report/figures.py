@@ -12,6 +12,7 @@ import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.colors import to_hex
+from matplotlib.dates import AutoDateLocator, date2num, num2date
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, ScalarFormatter
@@ -42,6 +43,31 @@ def literal(text: str, most: int = 48) -> str:
 def label(ax: Axes, title: str, x: str, y: str = "") -> None:
     ax.set(title=literal(title), xlabel=literal(x), ylabel=literal(y))
     ax.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
+
+
+def dated(ax: Axes, calendar: tuple[float, float] | None) -> None:
+    """Marks an axis of plain times with their dates, given their origin and unit in seconds."""
+    if calendar is None:
+        return
+    origin, unit = calendar
+    low, high = limits = ax.get_xlim()
+    days = [(origin + unit * t) / 86400 + date2num(np.datetime64("1970-01-01")) for t in limits]
+    if not all(-700_000 < day < 2_900_000 for day in days):  # The years 1 to 9999.
+        return
+    locator = AutoDateLocator(minticks=3, maxticks=6, tz="UTC")
+    ticks = np.array(locator.tick_values(*num2date(days, tz="UTC")))
+    ticks = ticks[(ticks >= days[0]) & (ticks <= days[1])]
+    form = (
+        "%Y-%m" if days[1] - days[0] > 400 else "%d %b" if days[1] - days[0] > 4 else "%d %b %H:%M"
+    )
+    form = "%H:%M:%S" if days[1] - days[0] < 0.5 else form
+    labels = [date.strftime(form) for date in num2date(ticks, tz="UTC")]
+    ax.set_xticks(np.interp(ticks, days, (low, high)), labels)
+    first = num2date(ticks[0] if len(ticks) else days[0], tz="UTC")
+    ax.set_xlabel(
+        ax.get_xlabel()
+        + ("" if "%Y" in form else f", {first:%Y}" if "%d" in form else f", {first:%Y-%m-%d}")
+    )
 
 
 def dots(

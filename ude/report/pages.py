@@ -1,6 +1,6 @@
 """The two pages: the report of one fit, and a comparison of several."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 from ude.report import figures, page, plots, verdict
@@ -13,7 +13,7 @@ from ude.report.view import View
 from ude.runs import summary as words
 
 
-def fit_page(view: View) -> str:
+def fit_page(view: View, further: Sequence[str] = ()) -> str:
     summary, views = view.summary, {view.name: view}
     notes = (
         page.paragraph(note, "finding" if verdict.is_baseline(note) else "caution")
@@ -31,6 +31,8 @@ def fit_page(view: View) -> str:
             forecasts(views),
             terms(views),
             residuals(views),
+            population(view),
+            *further,
             page.section("Training", page.beside(config, losses and stages + losses)),
         ],
     )
@@ -92,7 +94,10 @@ def forecasts(views: Views) -> str:
     drawn = len({id for _, id in paths})
     about = "One free run from the start of each trajectory."
     if len(views) > 1:
-        about += " Shading is a curve's 95 % band, where it has one."
+        about += " Shading is a fit's 95 % band, where it has one."
+    splits = (split for view in views.values() for split in view.splits.values())
+    if any(split.sides is not None and split.sides.any() for split in splits):
+        about += " A triangle is a censored value, and points to where it lies."
     if drawn < len(total):
         about += f" These are {drawn} of {len(total):,} trajectories."
     return page.section("Fit and forecast", page.paragraph(about, "aside"), *_limited(drawings))
@@ -140,9 +145,21 @@ def residuals(views: Views) -> str:
     many = any(len(view.splits["train"].ids) > 1 for view in views.values())
     axes = ["time", "predicted"] if len(columns) == 1 else ["predicted" if many else "time"]
     drawings: list[Drawing] = [
-        partial(plots.residuals, views=views, column=column, against=axis)
+        partial(plots.residuals, views=views, column=column, against=axis, scaled=True)
         for column in columns
         for axis in axes
     ]
     about = "A model that misses nothing leaves no pattern here."
     return page.section("Residuals", page.paragraph(about, "aside"), *_limited(drawings))
+
+
+def population(view: View) -> str:
+    if view.check is None:
+        return ""
+    kinds = plots.predictive_check, plots.weighted_residuals
+    drawings: list[Drawing] = [partial(k, view=view, column=c) for c in view.columns for k in kinds]
+    about = (
+        "The visual predictive check: if the model is right, each observed line lies within its "
+        "band. The weighted residuals are then standard normal."
+    )
+    return page.section("Population", page.paragraph(about, "aside"), *_limited(drawings))

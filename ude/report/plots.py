@@ -12,6 +12,7 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
 from ude.analysis.attractors.grouping import FAILED, UNSETTLED
+from ude.fitting.results.checks import PERCENTILES
 from ude.optim.monitor import Progress
 from ude.report import figures
 from ude.report.learned import LearnedOutput
@@ -39,7 +40,8 @@ def forecast(ax: Axes, views: Views, split: str, id: str, column: str) -> None:
         curve, c = view.curve(split, id), (view.columns + view.hidden).index(column)
         if np.isfinite(curve.lower[:, c]).any():
             tint = {"color": figures.colour(i), "alpha": min(0.18, 0.4 / len(shown)), "lw": 0}
-            band = "95 % band" if len(views) == 1 else None
+            band = "95 % band" + " (of new measurements, where there are data)" * view.measured
+            band = band if len(views) == 1 else None
             ax.fill_between(curve.ts, curve.lower[:, c], curve.upper[:, c], label=band, **tint)
         name = figures.literal(name) if len(views) > 1 else "model"
         ax.plot(curve.ts, curve.values[:, c], label=name, **figures.line(i))
@@ -51,6 +53,7 @@ def forecast(ax: Axes, views: Views, split: str, id: str, column: str) -> None:
             mark = {"hollow": part == "test", "crowd": sum(len(t) for t, _ in each.values())}
             mark |= {"label": f"{_WORDS[part]} data"} if same else {"color": figures.colour(i)}
             figures.dots(ax, ts, ys, **mark)  # pyright: ignore[reportArgumentType]
+    _mark_censored(ax, shown[0][2], split, id, column)
     if same and len(parts := list(samples[0].values())) == 2:
         edge = (parts[0][0][-1] + parts[1][0][0]) / 2
         ax.axvline(edge, color=figures.FAINT, lw=0.8, ls=(0, (2, 3)))
@@ -62,6 +65,17 @@ def forecast(ax: Axes, views: Views, split: str, id: str, column: str) -> None:
     title = column + " (hidden)" * (column in view.hidden) + f", {view.id} {id}" * (not view.single)
     apart = split == "test" and not all(each.continued for *_, each in shown)
     figures.label(ax, title + " (test)" * apart, view.time)
+    figures.dated(ax, view.calendar(split, id))
+
+
+def _mark_censored(ax: Axes, view: View, split: str, id: str, column: str) -> None:
+    for part in view.splits.values() if view.continued else [view.splits[split]]:
+        if part.sides is not None and column in view.columns:
+            rows, c = part.rows(id), view.columns.index(column)
+            for side, mark in ((-1, "v"), (1, "^")):
+                own = rows[part.sides[rows, c] == side]
+                style: Any = {"color": figures.DATA, "mfc": "white", "ms": 6.5, "mew": 0.8}
+                ax.plot(part.ts[own], part.observed[own, c], mark, **style)
 
 
 def _observations(view: View, split: str, id: str, c: int) -> dict[str, tuple[np.ndarray, ...]]:
@@ -88,11 +102,12 @@ def _extent(values: np.ndarray) -> float:
     return float(np.ptp(values)) if len(values) else np.inf
 
 
-def residuals(ax: Axes, views: Views, column: str, against: str) -> None:
-    """`against` is "time" or "predicted"."""
+def residuals(ax: Axes, views: Views, column: str, against: str, scaled: bool = False) -> None:
+    """`against` is "time" or "predicted". They are `scaled` by the noise if every fit knows it."""
+    scaled &= all(split.scaled is not None for v in views.values() for split in v.splits.values())
     log = all(view.log for view in views.values())
     shown = [(i, *pair) for i, pair in enumerate(views.items()) if column in pair[1].columns]
-    ax.axhline(0, color=figures.FAINT, lw=0.8)
+    _guides(ax, scaled)
     for i, name, view in shown:
         c, crowd = view.columns.index(column), sum(len(s.ts) for s in view.splits.values())
         for part, split in view.splits.items():
@@ -100,7 +115,9 @@ def residuals(ax: Axes, views: Views, column: str, against: str) -> None:
             figures.dots(
                 ax,
                 split.ts if against == "time" else split.predicted[:, c],
-                split.residuals(log)[0][:, c],
+                (split.residuals(log)[0] * 0 + split.scaled if scaled else split.residuals(log)[0])[
+                    :, c
+                ],
                 hollow=part == "test",
                 crowd=crowd,
                 color=figures.colour(i if len(views) > 1 else part == "test"),
@@ -109,7 +126,56 @@ def residuals(ax: Axes, views: Views, column: str, against: str) -> None:
     if len(views) > 1 and any("test" in view.splits for *_, view in shown):
         ax.plot([], [], "s", color=figures.DATA, mfc="none", ms=4.4, label="test")
     y = "log(observed / predicted)" if log else "observed - predicted"
-    figures.label(ax, column, shown[0][2].time if against == "time" else "predicted", y)
+    y, first = "residual / noise" if scaled else y, shown[0][2]
+    figures.label(ax, column, first.time if against == "time" else "predicted", y)
+    calendars = {view.calendar(split) for *_, view in shown for split in view.splits}
+    figures.dated(ax, calendars.pop() if against == "time" and len(calendars) == 1 else None)
+
+
+def _guides(ax: Axes, scaled: bool) -> None:
+    ax.axhline(0, color=figures.FAINT, lw=0.8)
+    for edge in (-1.96, 1.96) if scaled else ():
+        ax.axhline(edge, color=figures.FAINT, lw=0.8, ls=(0, (2, 3)))
+
+
+def predictive_check(ax: Axes, view: View, column: str) -> None:
+    """Percentiles of the data, in bins of time, over the range that simulated studies give them."""
+    check, c = view.check, view.columns.index(column)
+    assert check is not None
+    figures.dots(
+        ax,
+        view.splits["train"].ts,
+        view.splits["train"].observed[:, c],
+        crowd=1000,
+        color=figures.FAINT,
+    )
+    for k, percentile in enumerate(PERCENTILES):
+        middle = percentile == 50
+        colour, name = figures.colour(middle), "median" if middle else "10th and 90th percentiles"
+        low, _, high = check.simulated[c, :, k].T
+        tint = {
+            "color": colour,
+            "alpha": 0.2,
+            "lw": 0,
+            "label": f"{name}, 95 % of simulations" * (k < 2),
+        }
+        ax.fill_between(check.times[c], low, high, **tint)
+        ax.plot(
+            check.times[c],
+            check.observed[c, :, k],
+            ".-",
+            color=colour,
+            label=f"{name}, observed" * (k < 2),
+        )
+    figures.label(ax, column, view.time)
+
+
+def weighted_residuals(ax: Axes, view: View, column: str) -> None:
+    check, c = view.check, view.columns.index(column)
+    assert check is not None
+    _guides(ax, True)
+    figures.dots(ax, check.typical[:, c], check.weighted[:, c], color=figures.colour(0))
+    figures.label(ax, column, "predicted at the typical values", "weighted residual")
 
 
 def errors(ax: Axes, standings: Standings) -> None:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ude.fitting.distributions import DISTRIBUTIONS
 from ude.fitting.likelihoods import LIKELIHOODS, likelihood_of, spread_of
 from ude.fitting.problem.transitions import last_complete
 from ude.report.view import View
@@ -35,7 +36,9 @@ def criteria(view: View) -> Criteria:
         # The noise of a step grows with the root of its length.
         gaps = split.ts - last_complete(np.column_stack([split.observed, split.ts]))[:, -1]
         sizes = [np.sqrt(gaps[rows]) for _, rows in seen]
-    if loss in LIKELIHOODS:
+    if (own := view.summary.get("log_likelihood")) is not None:
+        best, noises = own, 0  # Its noise is among the values that `size` counts.
+    elif loss in LIKELIHOODS:
         best, noises = LIKELIHOODS[loss].maximum(errors, ys, sizes)
     elif loss == "petab" and (own := view.summary["train"].get("nll")) is not None:
         # A PEtab problem brings its own likelihood, and its noise is among its parameters.
@@ -99,6 +102,13 @@ class Entry:
     def loss(self) -> str:
         return self.view.summary["loss"]
 
+    @property
+    def counts(self) -> frozenset[str]:
+        """The columns whose likelihood is the chance of a whole number."""
+        own = (self.view.summary.get("observations") or {}).items()
+        found = (name for name, each in own if DISTRIBUTIONS[each["distribution"]].counts)
+        return frozenset(self.view.columns if likelihood_of(self.loss).counts else found)
+
 
 class Standings:
     def __init__(self, views: Mapping[str, View]) -> None:
@@ -139,7 +149,7 @@ class Standings:
     def by_criterion(self, name: str) -> list[list[Entry]]:
         """As `by_error`. The chance of a count cannot be set against the density of a value."""
         scored = [e for e in self.entries if not e.criteria.lacking]
-        groups = _grouped(scored, lambda e: (_key("train")(e), likelihood_of(e.loss).counts))
+        groups = _grouped(scored, lambda e: (_key("train")(e), e.counts))
         return [sorted(group, key=lambda e: getattr(e.criteria, name)) for group in groups]
 
     def ranking(self) -> tuple[str, list[Entry]]:

@@ -10,6 +10,7 @@ import safetensors.numpy
 
 from ude.core.errors import InputError
 from ude.data.text import read_bytes
+from ude.fitting.results.checks import PopulationCheck
 from ude.optim.monitor import Progress
 from ude.report.learned import LearnedOutput
 from ude.report.view import Curve, Size, Split, View
@@ -34,6 +35,9 @@ def dump(view: View) -> bytes:
     facts = {key: getattr(view, key) for key in _PLAIN} | {
         "format": FORMAT,
         "steady": view.steady,
+        "unit": view.unit,
+        "measured": view.measured,
+        "check": view.check and record(view.check),
         "size": record(view.size),
         "history": [record(line) for line in view.history],
         "splits": {name: record(split) for name, split in view.splits.items()},
@@ -57,6 +61,7 @@ def restore(path: Path, name: str, summary: dict[str, Any]) -> View:
         if facts["format"] != FORMAT:
             raise InputError(f"{path} has format {facts['format']}.\nUpgrade ude to open it.")
         terms = [fill(LearnedOutput, term) for term in facts["terms"]]
+        check = fill(PopulationCheck, facts["check"]) if facts.get("check") else None
         return View(
             name=name,
             summary=summary,
@@ -65,6 +70,9 @@ def restore(path: Path, name: str, summary: dict[str, Any]) -> View:
             splits={key: fill(Split, split) for key, split in facts["splits"].items()},
             curves={(split, id): fill(Curve, curve) for split, id, curve in facts["curves"]},
             learn=lambda: terms,
+            unit=facts.get("unit", 1.0),
+            measured=facts.get("measured", False),
+            simulate=lambda: check,
             steady=facts.get("steady", []),
             **{key: facts[key] for key in _PLAIN},
         )

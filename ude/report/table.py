@@ -83,10 +83,10 @@ def _shared_estimates(entry: Entry) -> dict[str, tuple[float, float, float]]:
     found, frame = {}, estimates(entry.view.summary)
     pooled = set(frame["name"][frame["kind"] == "typical"])
     for (name, kind), rows in frame.groupby(["name", "kind"], sort=False):  # pyright: ignore[reportGeneralTypeIssues]
-        if kind in ("shared", "typical"):
+        if kind in ("shared", "typical", "noise", "correlation"):
             found[name] = tuple(rows[["estimate", "lower", "upper"]].iloc[0])
         elif kind == "sd":
-            found[f"{name}, sd between ids"] = rows["estimate"].iloc[0], math.nan, math.nan
+            found[f"{name}, sd between ids"] = tuple(rows[["estimate", "lower", "upper"]].iloc[0])
         elif name not in pooled:
             found[f"{name}, median of ids"] = rows["estimate"].median(), math.nan, math.nan
     return found
@@ -201,12 +201,20 @@ def estimates(summary: dict[str, Any]) -> pd.DataFrame:
             label, ends = name + suffix, summary["intervals"].get(name)
             if pooled := summary["population"].get(name):
                 found += rows(label, "typical", None, pooled["typical"], pooled.get("interval"))
-                found += rows(label, "sd", None, pooled["sd"], None)
+                found += rows(label, "sd", None, pooled["sd"], pooled.get("sd_interval"))
+                for other, each in pooled.get("correlations", {}).items():
+                    given = None, each["estimate"], each["interval"]
+                    found += (
+                        rows(f"{label}, {other}", "correlation", *given) if other >= name else ()
+                    )
             if isinstance(value, dict):
                 for id, own in value.items():
                     found += rows(label, "own", id, own, (ends or {}).get(id))
             else:
                 found += rows(label, "shared", None, value, ends)
+    for column, each in (summary.get("observations") or {}).items():
+        for key in each.keys() & {"sd", "size"}:
+            found += rows(f"{column}.{key}", "noise", None, each[key], each["interval"])
     numbers = ["estimate", "lower", "upper"]
     frame = pd.DataFrame(found, columns=pd.Index(["name", "kind", "id", *numbers]))
     return frame.astype(dict.fromkeys(numbers, np.float64))
@@ -217,5 +225,8 @@ def scores(summary: dict[str, Any]) -> pd.DataFrame:
     found += [("held_out", name, score) for name, score in summary["held_out"].items()]
     found += [("test", "model", summary["test"])]
     found += [("test", name, score) for name, score in summary["baselines"].items()]
-    frame = pd.DataFrame([{"split": a, "forecast": b, **score} for a, b, score in found if score])
+    rows = [{"split": a, "forecast": b, **score} for a, b, score in found if score]
+    for row in rows:
+        row |= {f"rmse_{name}": error for name, error in row.pop("columns", {}).items()}
+    frame = pd.DataFrame(rows)
     return frame.astype({"sse": np.float64, "rmse": np.float64})

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import scipy.special
 
-from ude.fitting.likelihoods import LIKELIHOODS, likelihood_of
+from ude.fitting.likelihoods import LIKELIHOODS
 from ude.models.source import listing
 from ude.report.standings import Entry, Standings, rms
 from ude.report.view import View
@@ -159,7 +159,7 @@ def _about_criteria(standings: Standings) -> Iterator[str]:
     for entry in standings.entries:
         if entry.criteria.lacking:
             yield f'"{entry.name}" has no information criteria: {entry.criteria.lacking}.'
-    if 0 < sum(likelihood_of(entry.loss).counts for entry in scored) < len(scored):
+    if 0 < sum(bool(entry.counts) for entry in scored) < len(scored):
         yield "The criteria of a Poisson fit do not compare with those of other losses."
     if whole := [entry for entry in scored if entry.view.size.effective is None]:
         yield (

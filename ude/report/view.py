@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ude.fitting.likelihoods import likelihood_of
+from ude.fitting.results.checks import PopulationCheck
 from ude.optim.monitor import Progress
 from ude.report.learned import LearnedOutput
 
@@ -25,6 +26,12 @@ class Split(NamedTuple):
     predicted: np.ndarray
     warmup: np.ndarray
     """Which rows only set the initial state, and so are not scored."""
+    scaled: np.ndarray | None = None
+    """Residuals in units of the noise."""
+    origins: np.ndarray | None = None
+    """If the times were dates, the Unix time of each trajectory's time zero."""
+    sides: np.ndarray | None = None
+    """-1 or 1 where a value is censored, and lies below or above what is `observed`."""
 
     @property
     def scored(self) -> np.ndarray:
@@ -92,6 +99,22 @@ class View:
     curves: dict[tuple[str, str], Curve] = dataclasses.field(default_factory=dict)
     steady: list[float] = dataclasses.field(default_factory=list)
     """Measurements of steady states, in rising order. Only the likelihood has them."""
+    unit: float = 1.0
+    """The seconds in a unit of time, if the times were dates."""
+    measured: bool = False
+    """Whether a column's band is that of new measurements, and not that of its curve."""
+    simulate: Callable[[], PopulationCheck | None] = lambda: None
+
+    @functools.cached_property
+    def check(self) -> PopulationCheck | None:
+        return self.simulate()
+
+    def calendar(self, split: str, id: str | None = None) -> tuple[float, float] | None:
+        """The origin and unit of one trajectory's dates, or of all if they share them."""
+        rows = self.splits[split]
+        if rows.origins is None or (id is None and np.ptp(rows.origins)):
+            return None
+        return float(rows.origins[rows.ids.index(id) if id in rows.ids else 0]), self.unit
 
     @property
     def log(self) -> bool:

@@ -18,7 +18,7 @@ from ude.models.events import add_event
 from ude.models.graph import GraphBuilder, matching
 from ude.models.network import Network
 from ude.models.parameters import Parameter, is_parameter
-from ude.models.syntax import parse
+from ude.models.syntax import Expression, parse
 from ude.runs import schema
 from ude.runs.declarations import Declarations
 from ude.runs.values import as_number
@@ -96,6 +96,7 @@ def assemble(declared: Declarations, dataset: Dataset, *, python: Any = None) ->
     leaves = dict.fromkeys(states, "state") | dict.fromkeys(spec.parameters, "parameter")
     leaves |= {name: "covariate" for name in covariates if name not in leaves}
     leaves |= {name: "input" for name in inputs if data and name in data.inputs}
+    leaves |= {name: "covariate" for name in dataset.regressors if name not in leaves}
     if data and data.time not in (*leaves, *declared.names, "t"):
         leaves[data.time] = "time"
     outputs = {name: network.outputs for name, network in spec.networks.items()}
@@ -106,14 +107,17 @@ def assemble(declared: Declarations, dataset: Dataset, *, python: Any = None) ->
         if amount in inputs and isinstance(state, str):  # the rate of its infusions
             rates[state] = builder.node("+", rates[state], builder.node("input", value=amount))
     observed = [builder.add(expression) for expression in declared.observed.values()]
+    models = tuple(
+        jax.tree.map(builder.add, model, is_leaf=lambda x: isinstance(x, Expression))
+        for model in (declared.observations.get(name) for name in declared.observed)
+    )
     triggers = tuple(add_event(builder, rates, event) for event in declared.events.values())
     noise = {state: builder.add(expression) for state, expression in declared.noise.items()}
     noisy = tuple(noise.get(s, builder.node("number", value=0.0)) for s in states if noise)
     nodes = (tuple(rates.values()), tuple(observed), triggers, noisy)
     dosing = {text: builder.add(term) for text, term in declared.dosing.items() if rates}
-    system = EquationNodes(
-        builder.graph(), states, *nodes, tuple(dosing.items()), tuple(spec.constraints)
-    )
+    further = tuple(dosing.items()), tuple(spec.constraints), tuple(builder.defined.items())
+    system = EquationNodes(builder.graph(), states, *nodes, *further, models * any(models))
     _check_index(declared, system)
     for text, node in dosing.items():
         for state in system.graph.uses([node], "state"):
@@ -123,6 +127,7 @@ def assemble(declared: Declarations, dataset: Dataset, *, python: Any = None) ->
     if observed:
         nodes = enumerate(system.graph.nodes[i] for i in observed)
         sources = {str(node.value): c for c, node in reversed(list(nodes)) if node.op == "state"}
+        sources = {state: c for state, c in sources.items() if c not in system.totals}
     else:
         sources = {name: c for c, name in enumerate(columns) if name in states}
     parameters = {

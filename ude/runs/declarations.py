@@ -1,15 +1,19 @@
 """Checks the names that a config's model declares, and parses its expressions."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from ude.core.errors import InputError
 from ude.data.regimen import TERMS
 from ude.models.events import WrittenEvent
+from ude.models.observations import NOISE_KEYS, Observation
 from ude.models.source import suggestion
 from ude.models.syntax import Expression, parse
 from ude.runs import schema
 from ude.runs.config import Config
 from ude.runs.document import KeyPath
+from ude.runs.values import as_number
 
 RESERVED = {"t": "the time", "pi": "the constant", "data": "the first observation"}
 _KINDS = {"parameters": "a parameter", "states": "a state", "networks": "a network"}
@@ -31,17 +35,30 @@ class Declarations:
     noise: dict[str, Expression]
     dosing: dict[str, Expression]
     """The lags, fractions, rates and durations of doses, by their text."""
+    observations: dict[str, Observation]
+    """The columns that are written as mappings. Their arguments are expressions."""
 
     @property
     def names(self) -> list[str]:
         spec = self.spec
         return [*spec.states, *spec.parameters, *spec.define, *spec.networks]
 
+    @property
+    def _arguments(self) -> list[Expression]:
+        each = (getattr(one, name) for one in self.observations.values() for name in NOISE_KEYS)
+        return [expression for expression in each if expression is not None]
+
+    def regressors(self) -> list[str]:
+        """The free names that only the columns' noise uses. They may differ from row to row."""
+        elsewhere = dataclasses.replace(self, observations={}).free_names()
+        return [name for name in self.free_names() if name not in elsewhere]
+
     def free_names(self) -> list[str]:
         """The names that are used but not declared, which may be columns of the data."""
         parts = (self.definitions, self.rates, self.initial, self.observed, self.noise)
         parts += () if self.spec.python else (self.dosing,)  # they may name its fields
         written = [e for part in parts for e in part.values()]
+        written += self._arguments
         written += [e for event in self.events.values() for e in event.expressions]
         used = dict.fromkeys(name for e in written for name in e.names)
         known = {*self.names, *RESERVED}
@@ -135,23 +152,56 @@ def declare(
         when = parse(keys.when, document.value(*path, "when"), f"the condition of {name}")
         return WrittenEvent(when, parsed((*path, "set"), keys.set, "the new {}"), bool(keys.stop))
 
+    observed, observations, totals = {}, {}, {}
+    for name, keys in data.observe.items() if data and observe else ():
+        path = ("data", "observe", name)
+        if isinstance(keys, str):
+            observed[name] = parse(keys, document.value(*path), f"the observable {name}")
+            continue
+        observations[name] = found = _observation(config, path, keys)
+        observed[name] = found.value
+        if found.is_total:
+            if spec.python or f"{name}.total" in seen:
+                fix = (
+                    "In a Python model, add a state for it, and observe ude.Observation(total=...)."
+                )
+                raise document.key_error(path, f"the state {name}.total cannot be added.", fix)
+            totals[f"{name}.total"] = found.value
+            observed[name] = parse(f"`{name}.total`", document.key(*path), found.value.role)
+    zeros = {name: parse("0", rate.place, rate.role) for name, rate in totals.items()}
     written = {k: v for k, v in spec.states.items() if isinstance(v, str) and v != "data"}
     return Declarations(
         config,
-        spec,
+        spec.model_copy(update={"states": spec.states | dict.fromkeys(totals, "0")}),
         section("states")[:-1],
         parsed(section("define"), spec.define, "the definition of {}"),
         parsed(section("equations"), spec.equations, "the equation for {}")
-        | parsed(section("constraints"), spec.constraints, "the constraint of {}"),
-        parsed(section("states"), written, "the initial value of {}"),
-        parsed(("data", "observe"), data.observe if data and observe else {}, "the observable {}"),
+        | parsed(section("constraints"), spec.constraints, "the constraint of {}")
+        | totals,
+        parsed(section("states"), written, "the initial value of {}") | zeros,
+        observed,
         {name: event(name, keys) for name, keys in spec.events.items()},
         parsed(section("noise"), spec.noise, "the noise on {}"),
         {
             text: parse(text, document.value(*path), f"the {path[3]} of {path[2]}")
             for path, text in dose_entries(data if observe else None, TERMS)
         },
+        observations,
     )
+
+
+def _observation(config: Config, path: KeyPath, keys: schema.Observed) -> Observation:
+    document, given = config.document, keys.model_dump(exclude_none=True)
+    if ("value" in given) == ("integral" in given):
+        raise document.key_error(path, f"{path[-1]} needs either `value` or `integral`.")
+    for key in given.keys() & {"value", "integral", *NOISE_KEYS}:
+        if key in NOISE_KEYS and (number := as_number(given[key])) is not None and number <= 0:
+            raise document.value_error((*path, key), f"the {key} of {path[-1]} must be above 0.")
+        given[key] = parse(given[key], document.value(*path, key), f"the {key} of {path[-1]}")
+    try:
+        return Observation(total=given.pop("integral", None), **given)
+    except InputError as error:
+        raise config.blame(path, error) from None
 
 
 def dose_entries(data: schema.Data | None, keys: Sequence[str]) -> Iterator[tuple[KeyPath, str]]:

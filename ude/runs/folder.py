@@ -21,11 +21,13 @@ from ude.data.text import is_file, read_bytes
 FORMAT = 1
 SUMMARY, STATE, CONFIG = "summary.json", "state.json", "config.yaml"
 WEIGHTS, CHECKPOINT = "weights.safetensors", "checkpoint"
+POSTERIOR, PROFILES = "posterior.json", "profiles.json"
 _STAGING = ".writing-"
 _RESULTS = (
     *(STATE, WEIGHTS, "data.safetensors", "report.safetensors", "report.html", "history.csv"),
     *("predictions.csv", "discovered.yaml", "discovered.json", "attractors.csv", "basins.csv"),
     *("simulations.tsv", "gradient.tsv", "gradient.hdf5", "estimates.tsv", "estimates.hdf5"),
+    *(POSTERIOR, "posterior.csv", PROFILES, "profiles.csv"),
 )
 """What must not outlast the summary that it came with."""
 

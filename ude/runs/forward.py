@@ -17,10 +17,11 @@ from ude.data.dataset import Dataset
 from ude.data.regimen import route_of
 from ude.fitting.problem.batches import pack, whole
 from ude.fitting.problem.regimen import solve_regimen
-from ude.fitting.problem.system import StatePlan, ravel
+from ude.fitting.problem.system import StatePlan, ravel, with_regressors
 from ude.fitting.problem.task import cast
 from ude.models import faults
 from ude.models.equations import Equations, InitialValue
+from ude.models.observations import expected
 from ude.models.parameters import unwrap
 from ude.models.switches import Breaks, plan_breaks
 from ude.runs import schema
@@ -143,6 +144,7 @@ def simulate(
             else:
                 seen = np.asarray(_observe(observe, batch, solution.ys))
                 _warn_of_gaps(parts, batch, ys, seen)
+                seen = _since_the_row_before(seen, batch.ts, parts.equations.system.totals)
             status[rows], steps[rows] = solution.status, solution.steps
             for k, i in enumerate(rows):
                 states[i], columns[i] = ys[k, : len(data.ts[i])], seen[k, : len(data.ts[i])]
@@ -163,12 +165,22 @@ def _under_regimen(parts: Assembled, rate: Any, y0: Any, batch: Any, options: An
 
 
 def _observe(observe: Any, batch: Any, ys: Any) -> Any:
-    def one(t: Any, y: Any, args: Any, inputs: Any) -> Any:
-        return ravel(observe(t, y, (args, inputs) if inputs else args))
+    def one(t: Any, y: Any, args: Any, inputs: Any, regressors: Any) -> Any:
+        args = with_regressors(args, regressors)
+        return ravel(expected(observe(t, y, (args, inputs) if inputs else args)))
 
-    return jax.jit(jax.vmap(jax.vmap(one, (0, 0, None, 0))))(
-        batch.ts, ys, batch.args, batch.signals
+    return jax.jit(jax.vmap(jax.vmap(one, (0, 0, None, 0, 0))))(
+        batch.ts, ys, batch.args, batch.signals, batch.regressors
     )
+
+
+def _since_the_row_before(seen: np.ndarray, ts: Any, totals: list[int]) -> np.ndarray:
+    """The totals of a config's integrals start at zero."""
+    if not totals:
+        return seen
+    before = np.array([np.searchsorted(t, t) for t in ts])[..., None]
+    earlier = np.take_along_axis(np.pad(seen, ((0, 0), (1, 0), (0, 0))), before, axis=1)
+    return seen - np.where(np.isin(np.arange(seen.shape[-1]), totals), earlier, 0)
 
 
 def _warn_of_gaps(parts: Assembled, batch: Any, ys: np.ndarray, seen: np.ndarray) -> None:

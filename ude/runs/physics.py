@@ -137,7 +137,12 @@ def _starts(spec: schema.Model, sbml: Sbml) -> dict[str, Expression | None]:
 
 def _other_names(spec: schema.Model, document: Document) -> set[str]:
     """The words in the config's observables, events and noise."""
-    texts = [*((document.data.get("data") or {}).get("observe") or {}).values()]
+    observed = ((document.data.get("data") or {}).get("observe") or {}).values()
+    texts = [
+        str(text)
+        for each in observed
+        for text in (each.values() if isinstance(each, dict) else [each])
+    ]
     texts += [text for event in spec.events.values() for text in (event.when, *event.set.values())]
     text = " ".join([*texts, *spec.noise.values()])
     return {*NAME.findall(text), *text.split("`")[1::2]}

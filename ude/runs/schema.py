@@ -40,6 +40,7 @@ class Estimated(Section):
     max: Bound | None = None
     per: Literal["id"] | None = None
     pool: bool | None = None
+    correlated: bool | None = None
     prior: PriorKeys | None = None
 
 
@@ -125,13 +126,28 @@ class Wide(Section):
     values: Text
 
 
+class Observed(Section):
+    value: Text | None = None
+    integral: Text | None = None
+    distribution: (
+        Literal["normal", "lognormal", "student_t", "poisson", "negative_binomial", "binomial"]
+        | None
+    ) = None
+    sd: Text | None = None
+    size: Text | None = None
+    df: Text | None = None
+    trials: Text | None = None
+    lower_limit: Number | None = None
+    upper_limit: Number | None = None
+
+
 class Data(Section):
     path: str | None = None
     generate: Generate | None = None
     time: str = "t"
     id: str | None = None
     start: str | None = None
-    observe: dict[str, Text] = {}
+    observe: dict[str, Annotated[str | Observed, either(Text, mapping=Observed)]] = {}
     inputs: dict[str, Literal["hold", "linear", "cubic"]] = {}
     doses: dict[str, Annotated[str | Dose, either(Text, mapping=Dose)]] = {}
     rates: dict[str, Text] = {}

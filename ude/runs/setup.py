@@ -78,7 +78,8 @@ class Setup:
             fix = suggestion(keys.fit.loss, LIKELIHOODS, "Choices")
             raise self.config.document.value_error(("fit", "loss"), cause, fix)
         try:
-            check_domain(keys.fit.loss, self.data)
+            if not (self.declared.observations or self.data.censored):
+                check_domain(keys.fit.loss, self.data)
         except InputError as error:
             raise self.config.blame(("fit", "loss"), error) from None
         return with_optimizers(self.config, options)

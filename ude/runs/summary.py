@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ude.fitting.likelihoods import likelihood_of
-from ude.fitting.results.record import Fit
+from ude.fitting.results.record import MOST_COLUMNS, Fit
 from ude.fitting.results.store import dump_score
 from ude.runs.folder import FORMAT
 
@@ -33,6 +33,9 @@ def summarise(fit: Fit, order: Sequence[str] = ()) -> dict[str, Any]:
         "intervals": ordered(fit.intervals),
         "population": ordered(fit.population),
         "noise": fit.noise,
+        "observations": fit.observations,
+        "log_likelihood": fit.log_likelihood,
+        "other_optima": fit.other_optima,
         "baselines": {name: dump_score(value) for name, value in fit.baselines.items()},
         "held_out": {name: dump_score(value) for name, value in fit.held_out.items()},
         "notes": list(fit.notes),
@@ -70,7 +73,7 @@ def estimates(summary: dict[str, Any]) -> TextTable:
             return "undetermined"
         if len(ends) != 2 or isinstance(ends[0], list):
             return "see summary.json"
-        return " to ".join("no bound" if end is None else number(end, 4) for end in ends)
+        return _ends(ends)
 
     def rows(label: str, name: str, value: Any) -> Iterator[tuple[str, str, str]]:
         ends = summary["intervals"].get(name)
@@ -80,7 +83,14 @@ def estimates(summary: dict[str, Any]) -> TextTable:
                 number(pooled["typical"]),
                 interval(pooled.get("interval")) if "interval" in pooled else "",
             )
-            yield f"{label}, sd between ids", number(pooled["sd"], 3), ""
+            ends_of_sd = interval(pooled["sd_interval"]) if "sd_interval" in pooled else ""
+            yield f"{label}, sd between ids", number(pooled["sd"], 3), ends_of_sd
+            for other, each in pooled.get("correlations", {}).items():
+                if other >= name:
+                    text = number(each["estimate"], 3), interval(each["interval"])
+                    yield f"{label}, correlation with {other}", *text
+            if "shrinkage" in pooled:
+                yield f"{label}, shrinkage", number(pooled["shrinkage"], 2), ""
         if not isinstance(value, dict):
             yield label, number(value), interval(ends)
         elif len(value) > _MOST_IDS:
@@ -91,6 +101,14 @@ def estimates(summary: dict[str, Any]) -> TextTable:
 
     found = [row for k, v in summary["parameters"].items() for row in rows(k, k, v)]
     found += [row for k, v in summary["initial"].items() for row in rows(f"{k}(0)", k, v)]
+    observations = summary.get("observations") or {}
+    for column, each in observations.items():
+        for key in each.keys() & {"sd", "size"}:
+            label = f"noise of {column}, {each['distribution']} {key}"
+            found.append((label, number(each[key], 4), interval(each["interval"])))
+    if not observations and len(noise := summary.get("noise") or {}) <= _MOST_IDS:
+        unit = " of logs" * bool(likelihood_of(summary["loss"]).log)
+        found += [(f"noise of {column}, sd{unit}", number(x, 4), "") for column, x in noise.items()]
     return TextTable(("unknown", "estimate", "95 % interval"), found)
 
 
@@ -101,6 +119,15 @@ def scores(summary: dict[str, Any]) -> TextTable:
     found += [("test", summary["test"])]
     found += [(f"test{names.get(k, f', {k}')}", v) for k, v in summary["baselines"].items()]
     unit = " of logs" if likelihood_of(summary["loss"]).log else ""
+    columns = list((summary["train"] or {}).get("columns") or ())
+    if 1 < len(columns) <= MOST_COLUMNS and not unit:
+        # One error of them all would mix their units.
+        rows = [
+            (k, *(number(v.get("columns", {}).get(name), 4) for name in columns), _points(v))
+            for k, v in found
+            if v
+        ]
+        return TextTable(("data", *(f"RMSE of {name}" for name in columns), "points"), rows)
     return TextTable(
         ("data", f"RMSE{unit}", f"SSE{unit}", "points"),
         [(k, number(v["rmse"], 4), number(v["sse"], 7), _points(v)) for k, v in found if v],
@@ -113,7 +140,10 @@ def _points(score: dict[str, Any]) -> str:
 
 
 def likelihood(summary: dict[str, Any]) -> TextTable:
-    """For a PEtab problem."""
+    """For a PEtab problem, observation models and populations."""
+    if (own := summary.get("log_likelihood")) is not None:
+        name = "marginal " * bool(summary["population"]) + "log-likelihood"
+        return TextTable((name,), [(number(own, 7),)])
     names = {"nll": "negative log-likelihood", "chi2": "chi2", "objective": "objective"}
     train = summary["train"]
     rows = [tuple(number(train[key], 9) for key in names)] if "nll" in train else []
@@ -134,6 +164,30 @@ def folds(summary: dict[str, Any]) -> TextTable:
         for i, fold in enumerate(found["folds"], 1)
     ]
     return TextTable((f"fold, by {found['by']}", *columns.values()), rows)
+
+
+def _ends(ends: list[float | None]) -> str:
+    return " to ".join("no bound" if end is None else number(end, 4) for end in ends)
+
+
+def posterior_table(facts: dict[str, Any]) -> TextTable:
+    rows = [
+        (
+            name,
+            number(x["median"], 4),
+            _ends(x["interval"]),
+            number(x["r_hat"], 4),
+            f"{x['ess'] or 0:.0f}",
+        )
+        for name, x in facts["parameters"].items()
+    ]
+    return TextTable(("unknown", "median", "95 % interval", "R-hat", "effective draws"), rows)
+
+
+def profile_table(facts: dict[str, Any]) -> TextTable:
+    each = facts["parameters"].items()
+    rows = [(name, number(x["estimate"]), _ends(x["interval"])) for name, x in each]
+    return TextTable(("unknown", "estimate", "95 % interval"), rows)
 
 
 def tables(summary: dict[str, Any]) -> list[TextTable]:

@@ -97,9 +97,13 @@ def read_dataset(
         claimed = [name for _, name in named]
         columns = list(spec.observe) or _state_columns(declared, table, claimed, optional)
         free = [name for name in declared.free_names() if name not in (*spec.inputs, spec.time)]
-        covariates = [*spec.covariates, *(n for n in free if _owns(table, n, [*claimed, *columns]))]
+        free = [name for name in free if _owns(table, name, [*claimed, *columns])]
+        regressors = [name for name in free if name in declared.regressors()]
+        covariates = [*spec.covariates, *(name for name in free if name not in regressors)]
     else:
         columns, covariates = list(like.columns), list(like.covariates)
+        regressors = list(like.regressors)
+    limits = {name: each.lower_limit for name, each in declared.observations.items()}
 
     def timing(entries: dict[str, str]) -> dict[str, str | float]:
         return {k: v if (number := as_number(v)) is None else number for k, v in entries.items()}
@@ -115,6 +119,8 @@ def read_dataset(
         rates=timing(spec.rates),
         durations=timing(spec.durations),
         covariates=list(dict.fromkeys(covariates)),
+        regressors=regressors,
+        limits={name: limit for name, limit in limits.items() if limit is not None},
         time_unit=spec.time_unit,
         time_format=spec.time_format,
         optional=optional,

@@ -56,7 +56,7 @@ def fixed_draws(closed: Any) -> list[Any]:
     fixed = reached(jaxpr, draws) - moving
     read = (var for eqn in jaxpr.eqns if moving.intersection(eqn.outvars) for var in eqn.invars)
     met = (var for var in (*read, *jaxpr.outvars) if isinstance(var, core.Var) and var in fixed)
-    return [var for var in met if not jnp.issubdtype(var.aval.dtype, jax.dtypes.extended)]
+    return [var for var in met if not jnp.issubdtype(var.aval.dtype, jax.dtypes.extended)]  # pyright: ignore[reportAttributeAccessIssue]
 
 
 def _is_random(eqn: Any) -> bool:

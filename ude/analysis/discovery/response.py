@@ -210,20 +210,31 @@ def propagate(
     state[..., known + n : known + n + width] = start[..., n + known :]
     out = np.zeros((count, bins, columns, state.shape[2]))
     sums, counts = np.zeros((2, count, bins, columns))
-    for j, moving in enumerate(steps.any(axis=0)):  # pyright: ignore[reportArgumentType]
+    steep = np.nan_to_num(slopes.steep, posinf=0, neginf=0)[..., None]
+
+    def add(into: np.ndarray, direct: np.ndarray, stop: int) -> np.ndarray:
+        into[..., :known] += direct[..., :known]
+        into[..., stop - width : stop] += direct[..., known:]
+        return into
+
+    def of_columns(j: int) -> np.ndarray:
         stop = known + n + (group[j] + 1) * width
+        return add(observed[:, j, :, :n] @ state, observed[:, j, :, n:], stop)
+
+    latest = earlier = of_columns(0)
+    for j, moving in enumerate(steps.any(axis=0)):  # pyright: ignore[reportArgumentType]
         if moving:
+            stop = known + n + (group[j] + 1) * width
             state[..., :stop] = moves[:, j, :, :n] @ state[..., :stop]
-            into, added = state, moves[:, j, :, n:]
-        elif j in bin_of:
-            into, added = out[:, bin_of[j]], observed[:, j, :, n:]
-            into[..., :stop] += observed[:, j, :, :n] @ state[..., :stop]
+            add(state, moves[:, j, :, n:], stop)
+            if slopes.totals.any():
+                earlier = np.where(steps[:, j, None, None] > 0, latest, earlier)
+        elif j in bin_of or slopes.totals.any():
+            latest = of_columns(j)
+        if j in bin_of and not moving:
+            out[:, bin_of[j]] += steep[:, j] * (latest - slopes.totals[:, None] * earlier)
             sums[:, bin_of[j]] += slopes.residuals[:, j]
             counts[:, bin_of[j]] += seen[:, j]
-        else:
-            continue
-        into[..., :known] += added[..., :known]
-        into[..., stop - width : stop] += added[..., known:]
     root = np.sqrt(np.maximum(counts, 1))
     out = np.hstack([(out / root[..., None]).reshape(count, bins * columns, -1), state])
     out = np.nan_to_num(out, posinf=0, neginf=0)

@@ -248,5 +248,5 @@ class Search:
     def unknowns(self, formula: Formula) -> int:
         """Linked nodes and pooled values are held by more than the data, and are not counted."""
         task = self.whole.problem.task
-        pooled = np.count_nonzero(self.setting.pool) * task.count
+        pooled = np.count_nonzero(self.setting.pool.diagonal()) * task.count
         return len(formula.constants) + int(self.whole.free.sum() - pooled)

@@ -31,11 +31,15 @@ class Slopes(NamedTuple):
     rates: np.ndarray
     """`(k, p, states, v)`."""
     observed: np.ndarray
-    """Of the residuals, `(k, p, columns, v)`."""
+    """`(k, p, columns, v)`."""
     initial: np.ndarray
     """`(k, states, v)`."""
     calls: list[np.ndarray]
     """For each network, `(k, p, calls, inputs + outputs)`."""
+    steep: np.ndarray
+    """Of each residual, along its column's value."""
+    totals: np.ndarray
+    """Marks the columns that are gains in a running total."""
 
 
 def refined(batch: Batch, parts: int) -> tuple[Batch, np.ndarray]:
@@ -53,11 +57,14 @@ def refined(batch: Batch, parts: int) -> tuple[Batch, np.ndarray]:
     doses = batch.doses
     if doses is not None:
         doses = dataclasses.replace(doses, seen_from=np.asarray(doses.seen_from) * (parts + 1))
+    by_row = {name: getattr(batch, name) for name in ("sides", "weights", "regressors")}
+    by_row["before"] = None if batch.before is None else batch.before * (parts + 1)
     fine = dataclasses.replace(
         batch,
         ts=ts,
         ys=np.repeat(batch.ys, parts + 1, axis=1),
         seen=np.repeat(batch.seen, parts + 1, axis=1) & is_row[:, None],
+        **jax.tree.map(lambda a: np.repeat(a, parts + 1, axis=1), by_row),
         signals=signals,
         doses=doses,
         regimen=batch.regimen and batch.regimen.with_rows_times(parts + 1),
@@ -102,9 +109,11 @@ def slopes_along(
         ys,
         r,
         slopes[:, :, :n],
-        slopes[:, :, n:] * steep[..., None],
+        slopes[:, :, n:],
         start[::times] * batch.opens[:, None, None],  # pyright: ignore[reportPossiblyUnboundVariable]
         [each.reshape(count, times, *each.shape[1:]) for each in calls],
+        steep,
+        np.isin(np.arange(r.shape[-1]), layout.system.plan.totals),
     )
 
 

@@ -20,6 +20,7 @@ from ude.fitting.problem.parameter_layout import Layout, flatten, name_of
 from ude.fitting.problem.system import System, ravel
 from ude.fitting.results.predict import place
 from ude.fitting.results.record import Fit
+from ude.fitting.stages.observation_models import weighted_by_noise
 from ude.models.network import Network
 from ude.models.parameters import is_parameter
 from ude.optim.monitor import Monitor
@@ -205,12 +206,16 @@ class Survey(NamedTuple):
 
 def survey(fit: Fit, data: Dataset, monitor: Monitor) -> Survey:
     solver = fit.task.solver
+    if fit.task.loss.noise:  # Formulas are searched for as networks are, and then refitted.
+        fit = dataclasses.replace(fit, weight=fit.task.loss.first_weight)
     if solver.precision != "float64":
         tight = {"rtol": np.minimum(solver.rtol, 1e-6), "atol": solver.atol / 100}
         solver = dataclasses.replace(solver, precision="float64", **tight)
     problem, z, _ = place(
         dataclasses.replace(fit, task=fit.task.but(solver=solver)), data, None, monitor
     )
+    if fit.task.loss.noise:
+        problem = problem.on(weighted_by_noise(problem, z), problem.args)
     rows = problem.sample(int(np.clip(_POINTS * len(data) // data.points, 4, _TRAJECTORIES)))
     problem, z = problem.subset(rows), problem.task.layout.select(z, rows)
     layout = problem.task.layout

@@ -13,8 +13,9 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 from ude.core.errors import InputError
 from ude.core.forcing import Doses, Input
 from ude.core.splines import sampled
-from ude.data.dataset import Dataset
+from ude.data.dataset import Dataset, next_known
 from ude.data.regimen import NO_RESETS, Dosing, Route, as_dosing, route_of
+from ude.fitting.distributions import censored
 from ude.fitting.problem.regimen import NEVER, Course, Occasions, Regimen
 from ude.fitting.problem.system import StatePlan
 
@@ -60,6 +61,12 @@ class Batch(eqx.Module):
     transitions: Transitions | None = None
     regimen: Regimen | None = None
     """In place of `doses`, where those are more than boluses at known times."""
+    sides: Int[Array, "k t c"] | None = None
+    """-1 or 1 where a censored value lies up to or above `ys`."""
+    before: Int[Array, "k t"] | None = None
+    """For running totals: how many rows are earlier than each."""
+    weights: Float[Array, "k t c"] | None = None
+    regressors: dict[str, Float[Array, "k t"]] = eqx.field(default_factory=dict)
 
     def take(self, rows: Any) -> "Batch":
         return jax.tree.map(lambda a: a[rows], self)
@@ -97,6 +104,8 @@ def pack(
                 f'"{data.ids[absent.argmax()]}" has no value of "{plan.columns[column]}". Give '
                 "the state a number or a guess to estimate."
             )
+    _check_totals(data, plan)
+    _check_regressors(data, plan)
     sizes = np.array([stop - start for _, start, stop in pieces])
     rows = np.array([piece.trajectory for piece in pieces])
     for each in (*data.inputs.values(), *data.doses.values()):
@@ -146,7 +155,23 @@ def _batch(
         parts = [_doses(data, plan, *each) for each in zip(pieces, t0, ends, strict=True)]
         when, amounts, seen_from = zip(*parts, strict=True)
         doses = Doses(_pad(when) - origin, _pad(amounts, 0.0), _pad(seen_from))
-    seen = np.isfinite(ys)
+    seen, sides, weights = np.isfinite(ys), None, None
+    if plan.noise:
+        codes = data.censored and _pad(
+            [data.censored[i][a:b] for i, a, b in pieces], 0, ts.shape[1]
+        )
+        ys, sides = censored(plan.noise, ys, codes)
+        _check_observations(data, plan, rows, ts, ys)
+        weights = np.ones_like(ys)
+        if data.weights:
+            weights = _pad([data.weights[i][a:b] for i, a, b in pieces], 1.0, ts.shape[1])
+    regressors = {
+        name: _pad(
+            [_filled(data.ts[i], each[i])[a:b] for i, a, b in pieces],
+            width=ts.shape[1],
+        )
+        for name, each in data.regressors.items()
+    }
     fields: dict[str, Any] = dict(
         piece=group,
         trajectory=rows,
@@ -163,8 +188,54 @@ def _batch(
         signals=signals,
         doses=doses,
         regimen=regimen,
+        sides=sides * seen if sides is not None and np.any(sides * seen) else None,
+        before=np.array([np.searchsorted(t, t) for t in ts]) if plan.totals else None,
+        weights=weights,
+        regressors=regressors,
     )
     return Batch(**fields)
+
+
+def _filled(ts: np.ndarray, values: np.ndarray) -> np.ndarray:
+    return np.where(np.isnan(values), next_known(ts, values, ts), values)
+
+
+def where(data: Dataset, i: int, t: float) -> str:
+    return f"at time {t:g}" + f' in trajectory "{data.ids[i]}"' * (not data.single)
+
+
+def _check_observations(data: Dataset, plan: StatePlan, rows: Any, ts: Any, ys: Any) -> None:
+    for c, each in enumerate(plan.noise):
+        bad, need = each.family.outside(ys[..., c])
+        for k, row in np.argwhere(bad):
+            raise InputError(
+                f'The distribution {each.distribution} needs {need}, but "{plan.columns[c]}" is '
+                f"{ys[k, row, c]:g} {where(data, rows[k], ts[k, row])}. Leave that cell empty, "
+                "give a `lower_limit`, or choose another distribution."
+            )
+
+
+def _check_regressors(data: Dataset, plan: StatePlan) -> None:
+    for name, c in (pair for pair in plan.regressors if pair[1] >= 0):
+        for i, values in enumerate(data.regressors[name]):
+            for row in np.flatnonzero(np.isnan(values) & np.isfinite(data.ys[i][:, c])):
+                raise InputError(
+                    f'"{name}" is empty {where(data, i, data.ts[i][row])}, but the observation of '
+                    f'"{plan.columns[c]}" there needs it. Fill it in, or leave both empty.'
+                )
+
+
+def _check_totals(data: Dataset, plan: StatePlan) -> None:
+    if plan.totals and data.resets:
+        raise InputError("An integral cannot be observed across resets or steady states.")
+    for c in plan.totals:
+        for i, (t, y) in enumerate(zip(data.ts, data.ys, strict=True)):
+            if (np.abs(y[t == data.t0[i], c]) > 0).any():
+                raise InputError(
+                    f'"{plan.columns[c]}" is summed since the row before, but its value '
+                    f"{where(data, i, t[0])} lies at the start, so it has no time to sum over. Set "
+                    "`start` (t0= of a Dataset) to when its counting began."
+                )
 
 
 def _window(signal: Input, start: float, stop: float) -> tuple[np.ndarray, np.ndarray]:

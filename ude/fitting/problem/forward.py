@@ -41,6 +41,10 @@ class ForwardProblem:
     def with_task(self, **changes: object) -> Self:
         return self.but(task=self.task.but(**changes))
 
+    def exact(self) -> Self:
+        """With the columns' own distributions, in place of the search's residuals."""
+        return self.with_task(loss=dataclasses.replace(self.task.loss, exact=True))
+
     def rng(self, purpose: int) -> np.random.Generator:
         """Each purpose has its own stream, so that one stage's draws never shift another's."""
         return np.random.default_rng([self.options.seed, purpose])
@@ -54,6 +58,7 @@ class ForwardProblem:
 
     def on(self, data: Dataset, args: PyTree) -> Self:
         """The same system beside other data."""
+        data = data.with_row_before() if self.task.layout.system.plan.totals else data
         other = self.but(data=data, args=args)
         return other.with_task(count=len(data)).packed(whole(data))
 
@@ -72,10 +77,11 @@ class ForwardProblem:
         weight = self.task.loss.first_weight if weight is None else weight
         return run(self.task, z, weight, self.monitor)
 
-    def trace(self, z: np.ndarray) -> list[Run]:
+    def trace(self, z: np.ndarray, derived: bool = False) -> list[Run]:
         """A free run at every row."""
         batches = tuple(batch.everywhere() for batch in self.task.batches)
-        return self.with_task(batches=batches).run(z)
+        task = self.task.but(batches=batches)
+        return run(task, z, task.loss.first_weight, self.monitor, derived)
 
     def unpad(self, arrays: Sequence[Any]) -> list[np.ndarray]:
         """Each trajectory's rows, from one padded array for each batch."""

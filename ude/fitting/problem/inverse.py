@@ -59,11 +59,11 @@ class Problem(ForwardProblem):
         options = Options.among(locals())
         parts = {"y0": y0, "observe": observe, "states": states, "breaks": breaks, "events": events}
         with jax.enable_x64():
-            layout, args = find_unknowns(model, data, args, mass=mass, **parts)
+            layout, args = find_unknowns(model, data, args, loss, mass=mass, **parts)
             made = self.beside(layout, data, args, options, Monitor())
             made = scale_zero_guesses(scale_states(made, guess_of(made.task)))
             made = made.with_task(layout=scale_networks(made, guess_of(made.task)))
-        super().__init__(**vars(made))
+        super().__init__(**vars(made.exact() if made.task.loss.noise else made))
 
     @classmethod
     def beside(
@@ -91,7 +91,8 @@ class Problem(ForwardProblem):
         return self.with_task(loss=dataclasses.replace(self.task.loss, function=function))
 
     def _setting(self, horizon: Any) -> Setting:
-        weight, decay = 1 / np.asarray(self.task.loss.spread), self.options.weight_decay
+        spread, decay = np.asarray(self.task.loss.spread), self.options.weight_decay
+        weight = np.ones_like(spread) if self.task.loss.exact else 1 / spread
         setting = first_setting(self.task)._replace(weight=weight, horizon=horizon)
         return decayed(self.task, setting, self._start, decay) if decay else setting
 
@@ -110,6 +111,8 @@ class Problem(ForwardProblem):
 
     def loss(self, z: Float[Array, " size"], *, horizon: Any = 1.0) -> Float[Array, ""]:
         """Half the mean squared residual in units of the data's spread, plus any penalties.
+
+        With observation models, it is minus the mean log-likelihood instead.
 
         Each point of a failed trajectory costs more than a solved point can, and has no gradient.
 

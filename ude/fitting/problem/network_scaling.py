@@ -251,4 +251,5 @@ def _scales(net: Network, slopes: np.ndarray, calls: np.ndarray, usual: np.ndarr
     level = 0.25 if calls.shape[1] >= _GRID else 1.0
     effect = np.array([np.quantile(x, level) if len(x) else 0.0 for x in effects])
     output = 1 / np.where(effect > 0, effect, 1.0)
-    return Scales(centre, 1 / np.array([spread_of(x) for x in inputs]), output, net.scales.active)
+    gain = 1 / np.array([spread_of(x) for x in inputs])
+    return Scales(centre, gain, output, net.scales.active, net.scales.factors)

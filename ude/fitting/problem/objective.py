@@ -79,8 +79,7 @@ class Objective:
         self._tied = tied = np.broadcast_to(tied, layout.per_trajectory)
         # The monitor keeps these two, and so must not keep the data with them.
         self._name, self._shape = object(), task.but(batches=())
-        pooled = layout.each(lambda slot: slot.pool)[layout.shared :].astype(bool)
-        self.free[layout.shared : layout.head] = tied | (pooled & ~tied.any())
+        self.free[layout.shared : layout.head] = tied | (layout.pooled & ~tied.any())
         self.free[layout.head : task.size] = np.tile(~tied, task.count)
         self._common = layout.shared if weights else layout.physical
         self._shared = layout.shared
@@ -127,10 +126,10 @@ class Objective:
                 ("slopes", self.width, self._basis.shape, *signature(self.task, chunk))
             ):
                 out = jax.device_get(linearise(self._bare, moved, starts, self._basis))
-            (r, end), (slope, end_slope), ok = out
+            (r, end), (slope, end_slope), (ok, cost) = out
             for s, each in enumerate(sums):
-                arrays = [a[s, :used] for a in (r, slope, end, end_slope, ok)]
-                each.add(chunk.piece[:used], chunk.linked[:used], index[:used], *arrays)
+                arrays = [a[s, :used] for a in (r, slope, end, end_slope, cost, ok)]
+                each.add(chunk, index[:used], *arrays)
         points = [each.result() for each in sums]
         if self.monitor.joint:
             return [_of_all_hosts(point) for point in points]
@@ -172,20 +171,22 @@ class _Sums:
         self.transfers = np.zeros((objective.pieces, n, n)) if objective.nodes else None
 
     @np.errstate(all="ignore")
-    def add(self, pieces: Any, linked: Any, index: np.ndarray, *arrays: np.ndarray) -> None:
-        r, slope, end, end_slope = (np.asarray(a, np.float64) for a in arrays[:4])
-        ok, p, n, size = arrays[4], len(self.common), end.shape[1], len(self.z)
-        cells = self.objective.task.loss.likelihood.squares(r.reshape(-1, len(self.squares)))
-        self.squares += cells.sum(axis=0)
+    def add(self, chunk: Batch, index: np.ndarray, *arrays: np.ndarray) -> None:
+        r, slope, end, end_slope, cost = (np.asarray(a, np.float64) for a in arrays[:5])
+        ok, p, n, size = arrays[5], len(self.common), end.shape[1], len(self.z)
+        pieces, linked = chunk.piece[: len(r)], chunk.linked[: len(r)]
+        cells = r[:, : chunk.seen[0].size].reshape(-1, len(self.squares))
+        self.squares += self.objective.task.loss.likelihood.squares(cells).sum(axis=0)
         if self.transfers is None:
             index = index[:, : -2 * n]
         else:
             link = self.setting.link * (linked & ok)[:, None]
             r = np.hstack([r, link * (end - np.append(self.z, 0.0)[index[:, -n:]])])
+            cost = cost + 0.5 * (r[:, -n:] ** 2).sum(axis=1)
             gap = np.concatenate([end_slope, np.broadcast_to(-np.eye(n), (len(r), n, n))], 2)
             slope = np.hstack([np.pad(slope, ((0, 0), (0, 0), (0, n))), link[..., None] * gap])
             self.transfers[pieces] = end_slope[..., -n:]
-        self.failed[pieces], self.costs[pieces] = ~ok, 0.5 * (r * r).sum(axis=1)
+        self.failed[pieces], self.costs[pieces] = ~ok, cost
         common, local = slope[..., :p].reshape(r.size, p), slope[..., p:]
         self.gradient[:p] += r.ravel() @ common
         self.common += common.T @ common

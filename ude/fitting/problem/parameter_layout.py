@@ -2,7 +2,8 @@
 
 A physical value is `unit * sinh(z)`: logarithmic over the decades around its guess, yet able to
 reach a bound at zero or to change sign. The first layer of a Network has such coordinates too, so
-that a sharp feature costs it little. Other weights are their own coordinates.
+that a sharp feature costs it little. Other weights are their own coordinates, and a pooled
+value of either sign is `unit * z`, so that its population is normal.
 
 The vector holds the shared physical values, then the weights, then a typical value of each
 per-trajectory unknown (these three are its head), then each trajectory's own values.
@@ -26,7 +27,7 @@ from ude.fitting.problem.system import System
 from ude.models.network import Network, Scales
 from ude.models.parameters import Parameter, Prior, is_parameter
 
-Role = Literal["parameter", "initial", "weight"]
+Role = Literal["parameter", "initial", "noise", "weight"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +43,10 @@ class Slot:
     pool: bool = False
     prior: Prior | None = None
     linear: bool = False
-    """Whether the values are their own coordinates."""
+    """Whether the values are proportional to their coordinates."""
+    correlated: bool = False
+    simple: bool = False
+    """Whether it holds the coefficients of a Network's simple term."""
     start: int = 0
 
     @property
@@ -83,6 +87,7 @@ def find_slots(system: System) -> Iterator[Slot]:
     nodes = jax.tree.leaves_with_path(system, is_leaf=_is_layer)
     layers = [path for path, node in nodes if _is_layer(node)]
     ours = [path for path, node in nodes if isinstance(node, Network) and len(node.weights) > 1]
+    every = [path for path, node in nodes if isinstance(node, Network)]
     # Layers written by hand: large matrices, with the vectors and matrices that match them.
     arrays = [x for path, x in found if path[0].name == "model" and eqx.is_inexact_array(x)]
     widths = {max(x.shape) for x in arrays if x.ndim > 1 and x.size >= 16 and max(x.shape) >= 8}
@@ -92,14 +97,20 @@ def find_slots(system: System) -> Iterator[Slot]:
         in_layer = any(path[: len(layer)] == layer for layer in layers)
         if isinstance(x, Parameter):
             initial = path[0].name == "y0" and len(path) == 2
+            if path[0].name == "spreads":
+                yield Slot(leaf, str(x.name), "noise", (), x.bounds)
+                continue
             name = x.name if x.name and (initial, x.name) not in names else name
             names.add((initial, name))
             role = "initial" if initial else "parameter"
-            yield Slot(leaf, name, role, x.value.shape, x.bounds, bool(x.per), x.pool, x.prior)
+            slot = Slot(leaf, name, role, x.value.shape, x.bounds, bool(x.per), x.pool, x.prior)
+            linear = x.pool and not slot.signed
+            yield dataclasses.replace(slot, linear=linear, correlated=x.correlated)
         elif eqx.is_inexact_array(x) and not isinstance(x, np.generic) and (in_model or in_layer):
             weight = in_layer or bool(widths & set(x.shape))
             linear = weight and not (path[:-2] in ours and path[-1].idx == 0)
-            yield Slot(leaf, name, "weight" if weight else "parameter", x.shape, linear=linear)
+            role, simple = "weight" if weight else "parameter", path[:-1] in every
+            yield Slot(leaf, name, role, x.shape, linear=linear, simple=simple)
         elif in_model and not in_layer and _is_integer(x):
             warnings.warn(
                 f'"{name}" is an integer, so it is not trained. To estimate it, write '
@@ -145,6 +156,16 @@ class Layout(eqx.Module):
     def weights(self) -> slice:
         return slice(self.physical, self.shared)
 
+    @property
+    def layers(self) -> slice:
+        """The weights that follow the coefficients of the simple terms."""
+        return slice(self.physical + int(self.each(lambda slot: slot.simple).sum()), self.shared)
+
+    @property
+    def pooled(self) -> np.ndarray:
+        """Marks the per-trajectory coordinates that are drawn from a population."""
+        return self.each(lambda slot: slot.pool)[self.shared :].astype(bool)
+
     def each(self, field: Any) -> np.ndarray:
         """`field(slot)` for every coordinate of the head."""
         return np.array([field(s) for s in self.slots for _ in range(math.prod(s.shape))])
@@ -169,11 +190,16 @@ class Layout(eqx.Module):
 
     def to_values(self, z: np.ndarray) -> np.ndarray:
         unit, linear = self._coordinates(len(z))
-        return np.where(linear, z, unit * np.sinh(np.where(linear, 0, z)))
+        return unit * np.where(linear, z, np.sinh(np.where(linear, 0, z)))
 
     def from_values(self, x: np.ndarray) -> np.ndarray:
         unit, linear = self._coordinates(len(x))
-        return np.where(linear, x, np.arcsinh(x / unit))
+        return np.where(linear, x / unit, np.arcsinh(x / unit))
+
+    def slopes(self, z: Any, xp: Any = np) -> Any:
+        """Of each value, along its coordinate."""
+        unit, linear = self._coordinates(len(z))
+        return unit * xp.cosh(xp.where(linear, 0, z))
 
     def guess(self) -> np.ndarray:
         leaves = flatten(self.system)[0]
@@ -189,7 +215,7 @@ class Layout(eqx.Module):
         arrays, offset = {}, self.shared if own else 0
         for slot in (slot for slot in self.slots if slot.per_trajectory == own):
             part = z[..., slot.span.start - offset : slot.span.stop - offset]
-            part = part if slot.linear else self.unit[slot.span] * jnp.sinh(part)
+            part = self.unit[slot.span] * (part if slot.linear else jnp.sinh(part))
             arrays[slot.leaf] = part.reshape(z.shape[:-1] + slot.shape).astype(dtype)
         return arrays
 
@@ -226,7 +252,8 @@ class Layout(eqx.Module):
 
 def make_layout(system: System) -> Layout:
     slots = sorted(
-        find_slots(system), key=lambda slot: (slot.per_trajectory, slot.role == "weight")
+        find_slots(system),
+        key=lambda slot: (slot.per_trajectory, slot.role == "weight", not slot.simple),
     )
     starts = np.cumsum([0, *(math.prod(slot.shape) for slot in slots)])
     slots = [dataclasses.replace(s, start=int(a)) for s, a in zip(slots, starts, strict=False)]
@@ -240,7 +267,7 @@ def make_layout(system: System) -> Layout:
 
 def knee(slot: Slot) -> float:
     """The share of a value's size below which its coordinate turns from logarithmic to linear."""
-    return 1.0 if slot.role == "weight" else 1e-3 if slot.signed else 0.1
+    return 1.0 if slot.role == "weight" or slot.linear else 1e-3 if slot.signed else 0.1
 
 
 def networks(tree: Any) -> list[Network]:

@@ -15,8 +15,11 @@ from ude.core.delays import has_delay
 from ude.core.errors import InputError, UdeWarning
 from ude.core.forcing import SelfTimed
 from ude.data.dataset import Dataset
-from ude.fitting.problem.system import StatePlan, System, is_entry, ravel
+from ude.fitting.distributions import DISTRIBUTIONS, Noise
+from ude.fitting.likelihoods import likelihood_of, spread_of
+from ude.fitting.problem.system import StatePlan, System, is_entry, ravel, with_regressors
 from ude.models.equations import Equations
+from ude.models.observations import Observation
 from ude.models.parameters import is_parameter, unwrap
 from ude.solving.constraints import read_mass
 
@@ -52,6 +55,7 @@ def make_system(
     model: Any,
     data: Dataset,
     args: PyTree,
+    loss: Any,
     *,
     y0: PyTree = None,
     observe: Any = None,
@@ -72,6 +76,8 @@ def make_system(
     plain = jax.tree.map(lambda a: jnp.asarray(a[0]), args)
     signals = {name: jnp.asarray(each[0].values)[0] for name, each in data.inputs.items()}
     third, t = (plain, signals) if signals else plain, jnp.asarray(data.t0[0])
+    beside = with_regressors(plain, {name: jnp.ones(()) for name in data.regressors})
+    seen = (beside, signals) if signals else beside
 
     def system(plan: StatePlan) -> System:
         return System(model, y0, observe, breaks, plan, events)
@@ -104,8 +110,14 @@ def make_system(
         if not set(plan.columns) <= set(plan.states):
             _check_order(y0, "the data's columns are matched to it in order", "name the columns")
     else:
-        direct = _observed_as_they_are(probe(plan), t, third, data)
+        direct = _observed_as_they_are(probe(plan), t, seen, data)
     plan = dataclasses.replace(plan, direct=direct)
+    found = jax.eval_shape(lambda y: probe(plan).observations(t, y, seen), jnp.ones(n))
+    each = [one for one in found for _ in range(math.prod(one.value.shape))]
+    totals = tuple(c for c, one in enumerate(each) if one.is_total)
+    direct = tuple(None if c in totals else state for c, state in enumerate(direct))
+    plan = dataclasses.replace(plan, direct=direct, totals=totals, noise=_noise(each, data, loss))
+    plan = dataclasses.replace(plan, regressors=_regressors(probe(plan), t, plain, signals, data))
     words = [
         isinstance(e, str)
         for e, s in zip(blank.y0, shapes, strict=True)
@@ -125,7 +137,7 @@ def make_system(
             f"The model could not be called on a state of {n} values "
             f"({', '.join(plan.states[:12])}): {error}\n{fix}"
         ) from error
-    if has_delay(jax.make_jaxpr(lambda y: probe(plan).observe(t, y, third))(jnp.ones(n))):
+    if has_delay(jax.make_jaxpr(lambda y: probe(plan).observe(t, y, seen))(jnp.ones(n))):
         raise InputError(
             "observe cannot take a delay. Give the delayed value a state of its own, by a "
             "constraint: a zero in mass=, and the rate z - ude.delay(x, tau)."
@@ -135,6 +147,45 @@ def make_system(
     mass = model.mass() if mass is None and isinstance(model, SelfTimed) else mass
     rows = () if mass is None else read_mass(mass, n)
     return system(dataclasses.replace(plan, mass=rows, delayed=delayed))
+
+
+def _regressors(
+    system: System, t: Any, args: PyTree, signals: dict[str, Any], data: Dataset
+) -> tuple[tuple[str, int], ...]:
+    """Finds the columns that need each, by leaving it empty."""
+    if not (names := list(data.regressors)):
+        return ()
+
+    def is_empty(values: Any) -> Any:
+        beside = with_regressors(args, dict(zip(names, values, strict=True)))
+        point = t, jnp.full(len(system.plan.states), 0.5), (beside, signals) if signals else beside
+        noise = system.noise(*point).sum(axis=1) if system.plan.noise else 0.0
+        return jnp.isnan(system.observe(*point) + noise)
+
+    tries = np.where(np.eye(len(names) + 1, len(names), -1), np.nan, 1.0)
+    empty = np.asarray(jax.jit(jax.vmap(is_empty))(tries))
+    needs = ([*np.flatnonzero(each & ~empty[0]).tolist()] or [-1] for each in empty[1:])
+    return tuple((name, c) for name, each in zip(names, needs, strict=True) for c in each)
+
+
+def _noise(each: list[Observation], data: Dataset, loss: Any) -> tuple[Noise, ...]:
+    """A column that names no distribution has the loss's, with a noise level of its own."""
+    if all(one.is_plain for one in each) and not data.censored:
+        return ()
+    likelihood, found = likelihood_of(loss), []
+    if callable(loss) or likelihood.stepwise:
+        raise InputError(
+            "Censored cells and a column's distribution cannot go with a loss of your own, nor "
+            'with "transitions". Leave out the loss, or those.'
+        )
+    for one, y in zip(each, np.concatenate(data.ys).T, strict=True):
+        usual = likelihood.distribution or "student_t"
+        name = one.distribution or ("normal" if one.sd is not None and likelihood.counts else usual)
+        family = DISTRIBUTIONS[name]
+        guess = 10.0 if family.counts else 0.2 * (family.positive or spread_of(y[np.isfinite(y)]))
+        unknown = family.spread is not None and getattr(one, family.spread) is None
+        found.append(Noise(name, guess * unknown, one.lower_limit, one.upper_limit))
+    return tuple(found)
 
 
 def _names(

@@ -59,7 +59,7 @@ def check_inputs_reach(data: Dataset, later: Dataset) -> None:
 
 
 def find_unknowns(
-    model: Any, data: Dataset, args: PyTree, /, **parts: Any
+    model: Any, data: Dataset, args: PyTree, loss: Any, /, **parts: Any
 ) -> tuple[Layout, PyTree]:
     """Their layout, and `args` with a row for each trajectory.
 
@@ -73,8 +73,8 @@ def find_unknowns(
     if not data.points:
         raise InputError("The data holds no observation to fit.")
     args = trajectory_args(args, data)
-    layout = make_layout(make_system(model, data, args, **parts))
-    if not layout.head:
+    layout = make_layout(make_system(model, data, args, loss, **parts))
+    if all(slot.role == "noise" for slot in layout.slots):
         raise InputError(
             "The model has nothing to estimate. Python numbers stay fixed: write an unknown as "
             "ude.Parameter(guess) or a floating array in an Equinox module, or give it a guess in "
@@ -86,7 +86,7 @@ def find_unknowns(
 
 def make_task(layout: Layout, data: Dataset, options: Options) -> Task:
     """With a first loss and solver, in this data's units."""
-    loss = make_loss(options.loss, data)
+    loss = make_loss(options.loss, data, layout.system.plan.noise)
     if loss.likelihood.stepwise:
         check_paths(layout, data)
     n = len(layout.system.plan.states)

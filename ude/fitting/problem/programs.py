@@ -11,7 +11,7 @@ from ude.core.compiled import compiled
 from ude.fitting.likelihoods import WORST, own_cost
 from ude.fitting.problem.batches import Batch
 from ude.fitting.problem.regularisation import Regulariser, Setting
-from ude.fitting.problem.task import Task, residuals, simulate, split
+from ude.fitting.problem.task import Task, costs, residuals, scoring, simulate, split
 from ude.optim import collectives
 from ude.optim.monitor import Monitor
 
@@ -29,38 +29,43 @@ class Run(NamedTuple):
     ok: np.ndarray
     start: np.ndarray
     solution: Any
+    noise: Any = None
+    derived: Any = None
 
 
 @compiled
-def _run(task: Task, batch: Batch, shared: Array, local: Array, weight: Any) -> Any:
-    paths = simulate(task, batch, shared, local)
+def _run(task: Task, batch: Batch, shared: Array, local: Array, weight: Any, derived: bool) -> Any:
+    paths = simulate(task, batch, shared, local, derived=derived)
     columns = jnp.where(paths.solved[..., None], paths.columns, jnp.nan)
+    further = {name: jnp.where(paths.solved, x, jnp.nan) for name, x in paths.derived.items()}
     r = residuals(task, batch, paths, weight)
-    return columns, r, paths.seen, paths.ok, paths.start, paths.solution
+    return columns, r, paths.seen, paths.ok, paths.start, paths.solution, paths.noise, further
 
 
-def run(task: Task, z: np.ndarray, weight: np.ndarray, monitor: Monitor) -> list[Run]:
+def run(
+    task: Task, z: np.ndarray, weight: np.ndarray, monitor: Monitor, derived: bool = False
+) -> list[Run]:
     runs, bare = [], task.but(batches=())
     for batch in task.batches:
         with monitor.running(("run", *signature(task, batch))):
             shared, local = split(task, batch, z, np)
-            runs.append(Run(*jax.device_get(_run(bare, batch, shared, local, weight))))
+            runs.append(Run(*jax.device_get(_run(bare, batch, shared, local, weight, derived))))
     return runs
 
 
 def signature(task: Task, batch: Batch) -> tuple[Any, ...]:
     """What a program is compiled anew for."""
-    return batch.ts.shape, task.solver.max_steps, str(task.solver.method)
+    return batch.ts.shape, task.solver.max_steps, str(task.solver.method), task.loss.exact
 
 
 @compiled
 def linearise(
-    task: Task, batch: Batch, starts: tuple[Any, ...], basis: Any, plain: bool = False
-) -> tuple[tuple[Array, Array], tuple[Array, Array], Array]:
-    """For many starts at once, the residuals and end states, and their slopes along `basis`.
+    task: Task, batch: Batch, starts: tuple[Any, ...], basis: Any
+) -> tuple[tuple[Array, Array], tuple[Array, Array], tuple[Array, Array]]:
+    """For many starts at once: the residuals and end states, their slopes along `basis`, and each
+    piece's success and cost.
 
     A direction moves the same local coordinate of every piece, since no piece feels another's.
-    With `plain`, the predicted columns take the place of the residuals.
     """
 
     def one(shared: Array, local: Array, weight: Array, horizon: Array) -> Any:
@@ -68,8 +73,11 @@ def linearise(
             n = len(shared)
             paths = simulate(task, batch, shared + step[:n], local + step[n:], horizon)
             end = jnp.where(paths.ok[:, None], paths.solution.ys[:, -1] / task.spread, 0.0)
-            r = paths.columns if plain else residuals(task, batch, paths, weight)
-            return (r.reshape(len(r), -1), end), paths.ok
+            r = (scoring if task.loss.exact else residuals)(task, batch, paths, weight)
+            each = (
+                costs(task, batch, paths, weight) if task.loss.exact else r.astype(float) ** 2 / 2
+            )
+            return (r.reshape(len(r), -1), end), (paths.ok, each.sum(axis=(1, 2)))
 
         def along(direction: Array) -> Any:
             return jax.jvp(outputs, (jnp.zeros_like(direction),), (direction,), has_aux=True)
@@ -127,7 +135,9 @@ def cost(
             part = part.take(jax.random.randint(jax.random.fold_in(key, index), (drawn,), 0, size))
             share = drawn / size
         paths = simulate(task, part, *split(task, part, z), setting.horizon)
-        if task.loss.function is None:
+        if task.loss.exact:
+            total += costs(task, part, paths, setting.weight).sum() / share
+        elif task.loss.function is None:
             total += 0.5 * jnp.sum(residuals(task, part, paths, setting.weight) ** 2) / share
         else:
             counted = paths.seen & paths.ok[:, None, None]

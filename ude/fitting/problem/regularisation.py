@@ -1,12 +1,13 @@
 """Regularisation: what is added to the data's cost as weight decay, anchors, priors and pooling."""
 
+import itertools
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import numpy as np
 from jaxtyping import Float
 
-from ude.fitting.problem.parameter_layout import Layout
+from ude.fitting.problem.parameter_layout import Layout, networks
 from ude.fitting.problem.task import Task
 from ude.models.network import Network, draw_layers
 
@@ -19,8 +20,8 @@ class Setting(NamedTuple):
     centre: Float[np.ndarray, " size"]
     precision: Float[np.ndarray, " size"]
     """A Gaussian pull on the coordinates: weight decay, and anchors for physical values."""
-    pool: Float[np.ndarray, " own"]
-    """One over the population variance of each per-trajectory coordinate; 0 if not pooled."""
+    pool: Float[np.ndarray, "own own"]
+    """The population's precision matrix of the per-trajectory coordinates; 0 if not pooled."""
     horizon: Any = 1.0
     link: Any = 0.0
     """The weight of a gap between shooting segments."""
@@ -29,8 +30,8 @@ class Setting(NamedTuple):
 
 
 def first_setting(task: Task) -> Setting:
-    zeros = np.zeros(task.size)
-    return Setting(task.loss.first_weight, zeros, zeros, np.zeros(task.layout.per_trajectory))
+    zeros, own = np.zeros(task.size), task.layout.per_trajectory
+    return Setting(task.loss.first_weight, zeros, zeros, np.zeros((own, own)))
 
 
 class Regulariser:
@@ -55,10 +56,12 @@ class Regulariser:
                 a[self.where] for a in (kind == "lognormal", centre, sd)
             )
             self.unit = layout.expand(layout.unit, task.count, xp)[self.where]
+            self.linear = layout.expand(layout.each(lambda s: s.linear), task.count)[self.where]
 
     def _priors(self, z: Any) -> tuple[Any, Any]:
         xp, z = self.xp, z[self.where]
-        x, slope = self.unit * xp.sinh(z), self.unit * xp.cosh(z)
+        curved = xp.where(self.linear, 0.0, z)
+        x, slope = self.unit * (xp.sinh(curved) + z - curved), self.unit * xp.cosh(curved)
         ratio = xp.where(self.log, x / xp.where(self.log, self.centre, 1.0), 1.0) + 1e-30
         r = xp.where(self.log, xp.log(ratio), x - self.centre)
         return r / self.sd, slope / xp.where(self.log, ratio * self.centre, 1.0) / self.sd
@@ -69,7 +72,7 @@ class Regulariser:
 
     def cost(self, z: Any, setting: Setting) -> Any:
         cost = (setting.precision * (z[: self.size] - setting.centre) ** 2).sum()
-        cost += (setting.pool * self._deviations(z) ** 2).sum()
+        cost += (self._deviations(z) @ setting.pool * self._deviations(z)).sum()
         cost += (self._priors(z)[0] ** 2).sum() if self.has_priors else 0.0
         return 0.5 * setting.share * cost
 
@@ -83,13 +86,14 @@ class Regulariser:
             diagonal[self.where] += slope**2
         entries = [(np.arange(self.size), np.arange(self.size), diagonal)]
         if setting.pool.any():
-            pull = setting.pool * self._deviations(z)
+            pull = self._deviations(z) @ setting.pool
             gradient[self.head : self.size] += pull.ravel()
             gradient[self.shared : self.head] -= pull.sum(axis=0)
-            own, pool = np.arange(self.head, self.size), np.tile(setting.pool, self.task.count)
-            typical = np.tile(np.arange(self.shared, self.head), self.task.count)
-            entries += [(own, own, pool), (typical, typical, pool)]
-            entries += [(own, typical, -pool), (typical, own, -pool)]
+            i, j = np.nonzero(setting.pool)
+            starts = np.arange(self.head, self.size, len(setting.pool))[:, None]
+            for a, b in itertools.product((starts, 0 * starts + self.shared), repeat=2):
+                values = np.where(a == b, 1, -1) * setting.pool[i, j]
+                entries.append(((a + i).ravel(), (b + j).ravel(), values.ravel()))
         return setting.share * gradient, [(i, j, setting.share * x) for i, j, x in entries]
 
 
@@ -130,7 +134,9 @@ def draw_weights(
         if slot.role == "weight" and not first and not drawn[slot.span].any():
             values[slot.span] = rng.permutation(values[slot.span])
     z = z.copy()
-    z[layout.weights] = layout.from_values(values)[layout.weights]
+    kept = first and any(network.is_fitted for network in networks(layout.system))
+    drawn = layout.weights if kept else layout.layers
+    z[drawn] = layout.from_values(values)[drawn]
     return z
 
 
@@ -149,6 +155,13 @@ def released(layout: Layout, start: np.ndarray) -> np.ndarray:
     return np.where(ours, 0.0, start)
 
 
+def silenced(layout: Layout, z: np.ndarray) -> np.ndarray:
+    """With the last layer of every Network at zero."""
+    last = np.zeros(len(z), bool)
+    last[: layout.head] = np.isnan(_marked(layout, np.nan, 0.0))
+    return np.where(last, 0.0, z)
+
+
 def decayed(
     task: Task, setting: Setting, start: np.ndarray, decay: float, firmness: Any = 1.0
 ) -> Setting:
@@ -160,11 +173,11 @@ def decayed(
     """
     layout = task.layout
     held = layout.expand(layout.each(lambda slot: slot.role == "parameter"), task.count)
-    last = layout.expand(np.isnan(_marked(layout, np.nan, 0.0)), task.count)
     counts = np.sum([batch.seen.sum(axis=(0, 1)) for batch in task.batches], axis=0)
     scale = counts @ (setting.weight * task.loss.spread) ** 2
     precision = decay * scale * np.where(held, firmness, 1.0)
     precision[layout.head :] /= task.count
+    precision[: layout.head] *= layout.each(lambda slot: slot.role != "noise")
     # A typical value follows the trajectories' own values, which are held already.
     precision[layout.shared : layout.head] = 0.0
-    return setting._replace(centre=np.where(last, 0.0, start), precision=precision)
+    return setting._replace(centre=silenced(layout, start), precision=precision)

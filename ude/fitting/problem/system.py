@@ -14,7 +14,10 @@ from jaxtyping import Array, Float, PyTree
 
 from ude.core.errors import InputError
 from ude.core.forcing import Event
-from ude.models.parameters import is_parameter
+from ude.fitting.distributions import Noise
+from ude.models.equations import Equations
+from ude.models.observations import Observation, expected, is_observation
+from ude.models.parameters import Parameter, is_parameter
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +39,17 @@ class StatePlan:
     mass: tuple[tuple[float, ...], ...] = ()
     delayed: bool = False
     """Whether the rates read the past, so that a solve cannot start anew from a state."""
+    totals: tuple[int, ...] = ()
+    """The columns that hold what a running total has gained since the row before."""
+    noise: tuple[Noise, ...] = ()
+    """Each column's observation model, unless the fit has a named loss."""
+    regressors: tuple[tuple[str, int], ...] = ()
+    """Each regressor's name, with a column whose observations need it, or with -1."""
+
+    @property
+    def has_memory(self) -> bool:
+        """Whether a row's prediction needs more than the state at an earlier row's time."""
+        return self.delayed or bool(self.totals)
 
 
 class BoundMethod(eqx.Module):
@@ -54,6 +68,8 @@ class System(eqx.Module):
     observer: Any
     breaker: Any
     triggers: Any
+    spreads: tuple[Any, ...]
+    """For each column, the sd or size that the fit estimates unasked, or None."""
     plan: StatePlan = eqx.field(static=True)
     structure: Any = eqx.field(static=True)
 
@@ -73,6 +89,13 @@ class System(eqx.Module):
         fixed = breaks is not None and not callable(breaks)
         self.breaker = np.asarray(breaks, np.float64) if fixed else bind(breaks)
         self.triggers = jax.tree.map(bind, events, is_leaf=callable)
+        # A size of a million cannot be told from a Poisson's infinite one.
+        self.spreads = tuple(
+            Parameter(each.guess, min=0, max=1e6 if each.family.counts else None, name=column)
+            if each.guess
+            else None
+            for column, each in zip(plan.columns, plan.noise, strict=False)
+        )
 
     def unravel(self, y: Float[Array, " n"]) -> PyTree:
         if self.plan.stacked:
@@ -96,22 +119,55 @@ class System(eqx.Module):
             )
         return ravel(rate).astype(y.dtype)
 
-    def observe(self, t: Array, y: Float[Array, " n"], args: PyTree) -> Float[Array, " c"]:
-        columns = self.plan.columns
+    def observations(self, t: Array, y: Float[Array, " n"], args: PyTree) -> list[Observation]:
+        """What the observer gives, in the order of the columns. One may be an array of several."""
         if self.observer is None:
-            return y[np.array(self.plan.direct, int)]
-        values = self._call(self.observer, t, y, args)
+            return [Observation(y[np.array(self.plan.direct, int)])]
+        values, columns = self._observed(t, y, args), self.plan.columns
         if isinstance(values, dict):
             if missing := [name for name in columns if name not in values]:
                 raise InputError(f'observe returns no "{missing[0]}", a column of the data.')
             values = [values[name] for name in columns]
-        values = ravel(values)
-        if values.size != len(columns):
+        leaves = jax.tree.leaves(values, is_leaf=is_observation)
+        found = [leaf if is_observation(leaf) else Observation(leaf) for leaf in leaves]
+        if (count := sum(jnp.size(each.value) for each in found)) != len(columns):
             raise InputError(
-                f"observe returns {values.size} values, but the data has {len(columns)} columns: "
+                f"observe returns {count} values, but the data has {len(columns)} columns: "
                 f"{', '.join(columns)}."
             )
-        return values.astype(y.dtype)
+        return found
+
+    def _observed(self, t: Array, y: Float[Array, " n"], args: PyTree) -> Any:
+        """Away from the data's rows, each regressor is one."""
+        if ones := {name: 1.0 for name, _ in self.plan.regressors}:
+            own, *inputs = args if isinstance(args, tuple) else (args,)
+            args = (ones | (own or {}), *inputs) if inputs else ones | (own or {})
+        return self._call(self.observer, t, y, args)
+
+    def observe(self, t: Array, y: Float[Array, " n"], args: PyTree) -> Float[Array, " c"]:
+        return ravel(expected(self.observations(t, y, args))).astype(y.dtype)
+
+    def noise(self, t: Array, y: Float[Array, " n"], args: PyTree) -> Float[Array, "c 2"]:
+        """Each column's spread and shape, as `Cells` has them."""
+
+        def first(each: Observation, *choices: Any) -> Array:
+            given = next(x for x in choices if x is not None)
+            return jnp.broadcast_to(jnp.ravel(jnp.asarray(given)), jnp.size(each.value))
+
+        found = self.observations(t, y, args)
+        given = ravel([first(each, each.sd, each.size, 1.0) for each in found])
+        spread = [given[c] if own is None else own for c, own in enumerate(self.spreads)]
+        shape = ravel([first(each, each.df, each.trials, 4.0) for each in found])
+        return jnp.stack([ravel(spread), shape], axis=-1).astype(y.dtype)
+
+    def derived(self, t: Array, y: Float[Array, " n"], args: PyTree) -> dict[str, Array]:
+        """A config's definitions, and what `observe` names beyond the columns."""
+        found = self.model.defined(t, y, args) if isinstance(self.model, Equations) else {}
+        if self.observer and isinstance(named := self._observed(t, y, args), dict):
+            found |= {str(name): expected(value) for name, value in named.items()}
+        taken = {*self.plan.columns, *self.plan.states}
+        found = {name: ravel(value) for name, value in found.items() if name not in taken}
+        return {name: value[0].astype(y.dtype) for name, value in found.items() if value.size == 1}
 
     def initial(self, args: PyTree, first: Float[Array, " c"], row: Array) -> Float[Array, " n"]:
         if self.plan.listed:
@@ -162,3 +218,10 @@ class System(eqx.Module):
 def ravel(tree: PyTree) -> Array:
     leaves = [jnp.ravel(jnp.asarray(leaf)) for leaf in jax.tree.leaves(tree)]
     return jnp.concatenate(leaves) if leaves else jnp.zeros(0)
+
+
+def with_regressors(args: PyTree, regressors: dict[str, Any]) -> PyTree:
+    """The `args` of an observer."""
+    if regressors and not isinstance(args, dict | None):
+        raise InputError("observe finds the data's regressors in args, so args must be a dict.")
+    return (args or {}) | regressors if regressors else args

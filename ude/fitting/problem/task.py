@@ -12,11 +12,12 @@ from jaxtyping import Array, Bool, Float
 
 from ude.core.forcing import Input
 from ude.core.solution import Solution
+from ude.fitting.distributions import Cells
 from ude.fitting.likelihoods import Loss
 from ude.fitting.problem.batches import Batch
 from ude.fitting.problem.parameter_layout import Layout
 from ude.fitting.problem.regimen import joined, solve_regimen
-from ude.fitting.problem.system import System
+from ude.fitting.problem.system import System, with_regressors
 from ude.solving.solve import solve_ensemble
 
 
@@ -58,6 +59,15 @@ class Paths(NamedTuple):
     ok: Bool[Array, " k"]
     start: Float[Array, "k n"]
     solution: Solution
+    noise: Float[Array, "k t c 2"] | None
+    """As `System.noise`, if the columns have observation models."""
+    derived: dict[str, Float[Array, "k t"]]
+
+
+def noisy_starts(task: Task) -> np.ndarray:
+    """The states that start at a first observation, and so carry its noise."""
+    sources = task.layout.system.plan.from_data
+    return np.flatnonzero([c is not None and not task.loss.likelihood.stepwise for c in sources])
 
 
 def cast(tree: Any, dtype: Any) -> Any:
@@ -70,6 +80,7 @@ def simulate(
     shared: Float[Array, " p"],
     local: Float[Array, "k own+n"],
     horizon: Any = 1.0,
+    derived: bool = False,
 ) -> Paths:
     """Solves each piece as far as the share `horizon` of its observed rows.
 
@@ -79,8 +90,8 @@ def simulate(
     layout, solver, dtype = task.layout, task.solver, jnp.dtype(task.solver.precision)
     common = layout.arrays(shared, False, dtype)
     own = layout.arrays(local[:, : layout.per_trajectory], True, dtype)
-    args, first, origin, signals = cast(
-        (batch.args, batch.first, batch.origin, batch.signals), dtype
+    args, first, origin, signals, regressors = cast(
+        (batch.args, batch.first, batch.origin, batch.signals, batch.regressors), dtype
     )
 
     def system(own: dict[int, Array]) -> Any:
@@ -105,11 +116,13 @@ def simulate(
         for k, event in enumerate(system(jax.tree.map(lambda a: a[0], own)).events())
     ]
 
-    def columns(own: Any, args: Any, origin: Any, ts: Array, ys: Array, signals: Any) -> Array:
-        def one(t: Array, y: Array, inputs: Any) -> Array:
-            return system(own).observe(clock(t, origin), y, (args, inputs) if inputs else args)
+    def at_rows(part: Callable[..., Any], ts: Array, ys: Array, *beside: Any) -> Any:
+        def one(own: Any, args: Any, origin: Any, t: Array, y: Array, *beside: Any) -> Any:
+            inputs, args = beside[0], with_regressors(args, beside[1])
+            return part(system(own), clock(t, origin), y, (args, inputs) if inputs else args)
 
-        return jax.vmap(one)(ts.astype(dtype), ys, signals)
+        rows = jax.vmap(jax.vmap(one, (None, None, None, 0, 0, 0, 0)))
+        return rows(own, args, origin, ts.astype(dtype), ys, *beside)
 
     fresh = jax.vmap(lambda o, *rest: system(o).initial(*rest))(own, args, first, batch.trajectory)
     y0 = jnp.where(batch.opens[:, None], fresh, 0) + local[:, layout.per_trajectory :] * task.spread
@@ -159,21 +172,74 @@ def simulate(
     # Rows that do not count are swapped for a harmless state, or their NaN would reach the sum.
     solved = used & jnp.isfinite(solution.ys).all(axis=-1)
     safe = jnp.where(solved[..., None], solution.ys, jnp.asarray(task.spread, dtype))
-    values = jax.vmap(columns)(own, args, origin, ts, safe, signals)
+    rows = ts, safe, signals, regressors
+    values = at_rows(System.observe, *rows)
+    if totals := layout.system.plan.totals:
+        states = jnp.where(jnp.isfinite(solution.ys), solution.ys, safe)
+        ends = batch.t0, y0
+        since = [
+            jnp.concatenate([a[:, None], b], 1) for a, b in zip(ends, (ts, states), strict=True)
+        ]
+        padded = jax.tree.map(lambda a: jnp.concatenate([a[:, :1], a], 1), (signals, regressors))
+        before = jnp.asarray(batch.before)[..., None]
+        earlier = jnp.take_along_axis(at_rows(System.observe, *since, *padded), before, axis=1)
+        values -= jnp.where(np.isin(np.arange(values.shape[-1]), totals), earlier, 0)
+    noise = at_rows(System.noise, *rows) if task.loss.noise else None
     seen = batch.seen & used[..., None]
     ok = solution.ok & ~(seen & ~jnp.isfinite(values)).any(axis=(1, 2))
-    return Paths(values, solved, seen, ok, y0, solution)
+    if noise is not None and task.loss.exact:
+        ok &= ~(seen & ~jnp.isfinite(noise).all(axis=-1)).any(axis=(1, 2))
+    further = at_rows(System.derived, *rows) if derived else {}
+    return Paths(values, solved, seen, ok, y0, solution, noise, further)
+
+
+def _counted(paths: Paths) -> Bool[Array, "k t c"]:
+    return paths.seen & paths.ok[:, None, None]
+
+
+def _for_gaps(batch: Batch, paths: Paths, weight: Any) -> Any:
+    if batch.transitions is None:
+        return weight
+    # The variance of a diffusion grows with the time that it has had.
+    gaps = (batch.ts - batch.transitions.t0)[..., None]
+    return weight / jnp.sqrt(jnp.where(_counted(paths), gaps, 1.0))
 
 
 def residuals(task: Task, batch: Batch, paths: Paths, weight: Any) -> Float[Array, "k t c"]:
     """Zero where a cell is missing or its piece failed. The caller charges for the failures."""
-    counted = paths.seen & paths.ok[:, None, None]
-    if batch.transitions is not None:
-        # The variance of a diffusion grows with the time that it has had.
-        gaps = (batch.ts - batch.transitions.t0)[..., None]
-        weight = weight / jnp.sqrt(jnp.where(counted, gaps, 1.0))
-    r = task.loss.residuals(jnp.where(counted, paths.columns, batch.ys), batch.ys, weight)
+    if task.loss.exact:
+        return scoring(task, batch, paths, weight)[:, 0]
+    counted = _counted(paths)
+    if batch.sides is not None:
+        counted &= batch.sides * (paths.columns - batch.ys) <= 0
+    predicted = jnp.where(counted, paths.columns, batch.ys)
+    weight = weight if batch.weights is None else weight * batch.weights
+    r = task.loss.residuals(predicted, batch.ys, _for_gaps(batch, paths, weight))
     return jnp.where(counted, r, 0.0)
+
+
+def _cells(task: Task, batch: Batch, paths: Paths, weight: Any) -> tuple[Cells, Array, Any]:
+    """With harmless arguments where nothing counts. Then the observations, and their tempering."""
+    counted, noise = _counted(paths), paths.noise
+    parts = (
+        (1 / _for_gaps(batch, paths, weight), 1.0) if noise is None else jnp.unstack(noise, axis=-1)
+    )
+    at = (jnp.where(counted, x, 2.0).astype(float) for x in (paths.columns, *parts))
+    temper = weight if task.loss.noise or task.loss.is_tempered else 1.0
+    return Cells(*at), jnp.where(counted, batch.ys, 1.0), temper
+
+
+def costs(task: Task, batch: Batch, paths: Paths, weight: Any) -> Float[Array, "k t c"]:
+    """Minus the log-likelihood of each cell. Under a named loss, `weight` gives the noise."""
+    at, observed, temper = _cells(task, batch, paths, weight)
+    return jnp.where(_counted(paths), temper**2 * task.loss.costs(at, observed, batch.sides), 0.0)
+
+
+def scoring(task: Task, batch: Batch, paths: Paths, weight: Any) -> Float[Array, "k layers t c"]:
+    """Residuals whose Gauss-Newton model has the gradient and Fisher information of `costs`."""
+    at, observed, temper = _cells(task, batch, paths, weight)
+    found = temper * task.loss.scoring(at, observed, batch.sides)
+    return jnp.where(_counted(paths), found, 0.0).swapaxes(0, 1)
 
 
 def split(task: Task, batch: Batch, z: Any, xp: Any = jnp) -> tuple[Any, Any]:

@@ -18,8 +18,8 @@ def check_paths(layout: Layout, data: Dataset) -> None:
     plan = layout.system.plan
     if hidden := [name for i, name in enumerate(plan.states) if i not in plan.direct]:
         raise InputError(f'{_LOSS}, but no column observes "{hidden[0]}". Use another loss.')
-    if plan.delayed:
-        raise InputError(f"{_LOSS}, so it takes no delay. Use another loss.")
+    if plan.has_memory:
+        raise InputError(f"{_LOSS}, so it takes no delay or integral. Use another loss.")
     if data.doses or data.resets or any(slot.role == "initial" for slot in layout.slots):
         dosed = data.doses or data.resets
         what = "doses or resets" if dosed else 'estimated initial values: start from "data"'

@@ -6,6 +6,7 @@ import numpy as np
 import scipy.sparse
 
 from ude.fitting.problem.objective import Linearisation, Objective
+from ude.fitting.problem.regularisation import Setting
 from ude.optim.levenberg_marquardt import solve_damped
 
 _RIDGE = 1e-12  # Keeps an undetermined direction finite, and recognisably large.
@@ -26,7 +27,7 @@ class Covariance(NamedTuple):
         return np.r_[self.head.diagonal(), own.ravel()]
 
 
-def _blocks(matrix: Any, start: int, count: int, size: int) -> np.ndarray:
+def blocks(matrix: Any, start: int, count: int, size: int) -> np.ndarray:
     index = start + np.arange(count * size).reshape(count, size)
     rows, columns = np.broadcast_arrays(index[:, :, None], index[:, None, :])
     values = matrix[rows.ravel(), columns.ravel()] if size else np.zeros(0)
@@ -54,12 +55,22 @@ def laplace(
         covariance[np.ix_(chosen, chosen)] = columns.T @ (
             gradient_covariance[free][:, free] @ columns + ridge
         )
-    blocks = _blocks(curvature, head, task.count, size)
-    ridge = _RIDGE * (np.eye(size) * (1 + blocks))
-    own = np.linalg.inv(blocks + ridge)
+    each = blocks(curvature, head, task.count, size)
+    ridge = _RIDGE * (np.eye(size) * (1 + each))
+    own = np.linalg.inv(each + ridge)
     coupling = curvature[head : task.size, :head]
     coupling = coupling.toarray() if scipy.sparse.issparse(coupling) else coupling
     gain = -own @ coupling.reshape(task.count, size, head)
     if gradient_covariance is not None:
-        own = own @ (_blocks(gradient_covariance, head, task.count, size) + ridge) @ own
+        own = own @ (blocks(gradient_covariance, head, task.count, size) + ridge) @ own
     return Covariance(covariance, gain, own)
+
+
+def freedom(objective: Objective, point: Linearisation, setting: Setting) -> float:
+    """How many of the unknowns the data, and not a penalty, has set."""
+    task = objective.task
+    pools = np.r_[np.zeros(task.layout.head), np.tile(setting.pool.diagonal(), task.count)]
+    pull = setting.share * (setting.precision + pools)
+    held = np.nan_to_num(pull * laplace(objective, point).variances()) if pull.any() else pull
+    noise = task.layout.expand(task.layout.each(lambda slot: slot.role == "noise"), task.count)
+    return float(np.clip(1 - held, 0, 1)[objective.free[: task.size] & ~noise].sum())

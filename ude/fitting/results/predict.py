@@ -13,17 +13,18 @@ from ude.core.errors import InputError
 from ude.core.solution import Status
 from ude.data.dataset import Dataset
 from ude.fitting.devices import stoppable, working_on
+from ude.fitting.distributions import censored
 from ude.fitting.likelihoods import check_domain, likelihood_of
 from ude.fitting.options import Options
 from ude.fitting.problem.inverse import Problem
 from ude.fitting.problem.least_squares import minimise
 from ude.fitting.problem.objective import Objective
 from ude.fitting.problem.planning import trajectory_args
-from ude.fitting.problem.programs import Run, linearise
+from ude.fitting.problem.programs import Run
 from ude.fitting.problem.regularisation import first_setting
-from ude.fitting.problem.task import split
 from ude.fitting.problem.transitions import forecast_rows, last_complete
-from ude.fitting.results.covariance import Z95
+from ude.fitting.results.bands import Bands
+from ude.fitting.results.bands import bands as find_bands
 from ude.fitting.results.record import Fit, Score
 from ude.optim.monitor import Monitor, finite
 
@@ -34,9 +35,9 @@ class Prediction(NamedTuple):
     columns: list[np.ndarray]
     states: list[np.ndarray]
     status: np.ndarray
-    lower: list[np.ndarray] | None = None
-    upper: list[np.ndarray] | None = None
-    """With `lower`, the 95 % band of the curve itself. Observations scatter beyond it."""
+    bands: Bands | None = None
+    noise: list[np.ndarray] | None = None
+    """As `System.noise`."""
 
 
 def aligned(data: Dataset, columns: tuple[str, ...]) -> Dataset:
@@ -56,6 +57,8 @@ def aligned(data: Dataset, columns: tuple[str, ...]) -> Dataset:
             for y in (data.first, *data.ys)
         )
         new.ys = tuple(ys)
+        padded = (np.pad(codes, ((0, 0), (0, 1)))[:, index] for codes in data.censored or ())
+        new.censored = tuple(padded) or None
     return new
 
 
@@ -69,6 +72,10 @@ def place(
             f"The model was fitted with the inputs {list(fit.inputs)}, but this data has "
             f"{list(data.inputs)}."
         )
+    if lacking := [
+        name for name, _ in layout.system.plan.regressors if name not in data.regressors
+    ]:
+        raise InputError(f'The observations depend on "{lacking[0]}", which this data lacks.')
     known = {name: row for row, name in enumerate(fit.ids)}
     rows = np.array([known.get(name, -1) for name in data.ids])
     reuse = args is None and fit.args is not None
@@ -83,8 +90,7 @@ def place(
     args = jax.tree.map(lambda a: a[rows], fit.args) if reuse else trajectory_args(args, data)
     task = fit.task.but(layout=layout.listing(rows))
     problem = Problem.of(task, data, args, Options(), monitor or Monitor()).on(data, args)
-    own = fit.z[layout.shared :].reshape(len(fit.ids) + 1, layout.per_trajectory)[rows + 1]
-    return problem, np.r_[fit.z[: layout.head], own.ravel()], rows
+    return problem, fit.beside(rows), rows
 
 
 def predict(
@@ -93,7 +99,7 @@ def predict(
     *,
     args: PyTree = None,
     warmup: int = 0,
-    bands: bool = False,
+    bands: bool | str = False,
     monitor: Monitor | None = None,
     scored: bool = False,
 ) -> Prediction:
@@ -101,6 +107,7 @@ def predict(
 
     Args:
         warmup: How many first rows set each trajectory's estimated initial and own values anew.
+        bands: True for those of the curves, or "observations".
         scored: Gives what the loss compares with the data: under "transitions", no free run.
     """
     with stoppable(), working_on("auto" if fit.device == "gpu" else "cpu", len(data)):
@@ -111,18 +118,31 @@ def predict(
         if (roomy := with_room(problem, runs, *fit.chosen_solver)) is not None:
             problem = roomy
             runs = run(problem, z)
-        columns = problem.unpad([np.asarray(run.columns, float) for run in runs])
-        states = problem.unpad([np.asarray(run.solution.ys, float) for run in runs])
-        status = np.array(problem.unpad([run.solution.status for run in runs]))
+
+        def own(each: list[np.ndarray]) -> list[np.ndarray]:
+            """Without a row that was added for a running total."""
+            return [np.asarray(x[-len(t) :], float) for x, t in zip(each, data.ts, strict=True)]
+
+        columns = problem.unpad([run.columns for run in runs])
+        found = Prediction(
+            own(beyond_limits(problem, columns) if scored else columns),
+            own(problem.unpad([run.solution.ys for run in runs])),
+            np.array(problem.unpad([run.solution.status for run in runs])),
+            noise=own(problem.unpad([run.noise for run in runs])) if fit.task.loss.noise else None,
+        )
         if not bands or fit.posterior is None:
-            return Prediction(columns, states, status)
-        lower, upper = [], []
-        for value, sd in zip(columns, _deviations(fit, problem, z, rows), strict=True):
-            logs = bool(fit.task.loss.likelihood.log) & (value > 0)
-            with np.errstate(all="ignore"):
-                lower.append(np.where(logs, value * np.exp(-Z95 * sd / value), value - Z95 * sd))
-                upper.append(np.where(logs, value * np.exp(Z95 * sd / value), value + Z95 * sd))
-        return Prediction(columns, states, status, lower, upper)
+            return found
+        names, *parts = find_bands(fit, problem, z, rows, bands == "observations")
+        return found._replace(bands=Bands(names, *map(own, parts)))
+
+
+def beyond_limits(problem: Problem, columns: list[np.ndarray]) -> list[np.ndarray]:
+    """A prediction on the right side of a censored cell's limit has no error."""
+    data, noise, found = problem.data, problem.task.loss.noise, []
+    for i, predicted in enumerate(columns if noise else ()):
+        limits, sides = censored(noise, data.ys[i], data.censored and data.censored[i])
+        found.append(np.where(sides * (predicted - limits) > 0, data.ys[i], predicted))
+    return found or columns
 
 
 def with_room(problem: Problem, runs: list[Run], method: Any, limit: int | None) -> Problem | None:
@@ -134,6 +154,7 @@ def with_room(problem: Problem, runs: list[Run], method: Any, limit: int | None)
 
 
 def _warmed_up(fit: Fit, problem: Problem, z: np.ndarray, rows: int) -> np.ndarray:
+    problem = problem.exact() if problem.task.loss.noise else problem
     task, layout = problem.task, problem.task.layout
     check_domain(task.loss.kind, problem.data)
     early = [b.showing(b.seen & (np.arange(b.ts.shape[1]) < rows)[:, None]) for b in task.batches]
@@ -158,38 +179,6 @@ def _warmed_up(fit: Fit, problem: Problem, z: np.ndarray, rows: int) -> np.ndarr
     return minimise(objective, np.r_[z, np.zeros(objective.size - task.size)], setting).point.z
 
 
-def _deviations(fit: Fit, problem: Problem, z: np.ndarray, rows: np.ndarray) -> list[np.ndarray]:
-    """The standard deviation of each prediction, to first order."""
-    task, layout, posterior = problem.task, problem.task.layout, fit.posterior
-    assert posterior is not None
-    new = (rows < 0)[:, None, None]
-    # With no values of their own, the covariance may be that of a sample of the trajectories.
-    rows = rows if layout.per_trajectory else np.zeros_like(rows)
-    population = np.diag(np.where(fit.pool > 0, 1 / np.maximum(fit.pool, 1e-300), 0.0))
-    gain = np.where(new, np.eye(layout.head)[layout.shared :], posterior.gain[rows])
-    own = np.where(new, population, posterior.own[rows])
-    basis, found = np.eye(layout.head, layout.head + len(task.spread)), []
-    for batch in task.batches:
-        total, parts = len(batch.piece), []
-        size = int(np.clip(4_000_000 // (batch.seen[0].size * layout.head), 1, total))
-        for start in range(0, total, size):
-            chunk = batch.take(np.minimum(np.arange(start, start + size), total - 1))
-            chunk, k = chunk.everywhere(), chunk.trajectory
-            starts = tuple(
-                np.asarray(a)[None] for a in (*split(task, chunk, z, np), fit.weight, 1.0)
-            )
-            slope = np.asarray(linearise(task.but(batches=()), chunk, starts, basis, True)[1][0][0])
-            local = slope[..., layout.shared :]
-            through = local @ gain[k]
-            through[..., : layout.shared] += slope[..., : layout.shared]
-            variance = ((through @ posterior.head) * through).sum(-1) + (
-                (local @ own[k]) * local
-            ).sum(-1)
-            parts.append(np.sqrt(np.maximum(variance, 0)).reshape(chunk.seen.shape))
-        found.append(np.concatenate(parts)[:total])
-    return problem.unpad(found)
-
-
 def score(columns: Sequence[np.ndarray], data: Dataset, loss: str, warmup: int = 0) -> Score:
     """A trajectory has failed if it lacks a usable prediction for any of its observations."""
     check_domain(loss, data)
@@ -202,11 +191,14 @@ def score(columns: Sequence[np.ndarray], data: Dataset, loss: str, warmup: int =
     with np.errstate(all="ignore"):
         errors = np.log(predicted / observed) if likelihood.log else predicted - observed
         failed = np.unique(owner[(seen & ~np.isfinite(errors)).any(axis=1)])
-        errors = errors[seen & ~np.isin(owner, failed)[:, None]]
+        counted = seen & ~np.isin(owner, failed)[:, None]
+        each = np.sqrt((np.where(counted, errors, 0) ** 2).sum(axis=0) / counted.sum(axis=0))
+        errors = errors[counted]
         if not errors.size:
             return Score(None, 0, len(failed))
         sse = float(errors @ errors)
-    return Score(finite(sse), errors.size, len(failed))
+    by_column = None if len(failed) else dict(zip(data.columns, map(finite, each), strict=True))
+    return Score(finite(sse), errors.size, len(failed), by_column)
 
 
 def naive(train: Dataset, test: Dataset, loss: str, warmup: int = 0) -> Score:

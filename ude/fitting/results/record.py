@@ -13,6 +13,9 @@ from ude.fitting.problem.task import Task
 from ude.fitting.results.covariance import Covariance
 from ude.optim.monitor import Progress, finite
 
+MOST_COLUMNS = 8
+"""That have an error each. More are the points of a field, which share their unit."""
+
 
 class Score(NamedTuple):
     """Errors of one free run. There are none if a trajectory failed: the rest would flatter."""
@@ -21,6 +24,8 @@ class Score(NamedTuple):
     points: int
     """With `squares`, of the trajectories that were solved."""
     failed: int
+    columns: dict[str, float | None] | None = None
+    """Each column's RMSE."""
 
     @property
     def sse(self) -> float | None:
@@ -49,8 +54,11 @@ class Fit:
     values: np.ndarray
     """Every unknown in its own units, in the order of the task's layout."""
     weight: np.ndarray
-    """One over each column's noise."""
+    """One over each column's noise or, where the model gives that, over a factor on it."""
     pool: np.ndarray
+    """As `Setting.pool`."""
+    lowest: np.ndarray
+    """Each column's least observation; infinite if it is censored from below."""
     ids: tuple[str, ...]
     inputs: tuple[str, ...]
     args: PyTree = None
@@ -58,6 +66,16 @@ class Fit:
     posterior: Covariance | None = None
     limits: np.ndarray | None = None
     """The 95 % interval of each of `values`, `(2, size)`; NaN where there is none."""
+    pool_limits: np.ndarray | None = None
+    """The same for the population, `(2, own, own)`: sds on the diagonal, and correlations."""
+    optima: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros((0, 0)))
+    """Other `values` that fit about as well."""
+    overdispersed: list[bool] = dataclasses.field(default_factory=list)
+    """For each column, whether it varies more than the model of its noise allows."""
+    optima_posteriors: list[Covariance] = dataclasses.field(default_factory=list)
+    optima_losses: list[float] = dataclasses.field(default_factory=list)
+    log_likelihood: float | None = None
+    """Under observation models, or with a population's values integrated out."""
     chosen_solver: tuple[Any, int | None] = (None, None)
     """The method and the step limit that the user asked for."""
 
@@ -117,29 +135,85 @@ class Fit:
             return {}
         return self._by_name(self.limits.T, "initial") | self._by_name(self.limits.T, "parameter")
 
+    def modes(self) -> list["Fit"]:
+        """This fit, and then as it would be at each other optimum."""
+        others = zip(self.optima, self.optima_posteriors, strict=False)
+        return [self, *(dataclasses.replace(self, values=x, posterior=c) for x, c in others)]
+
+    def beside(self, rows: np.ndarray) -> np.ndarray:
+        """The coordinates for these training trajectories. One at -1 has the typical values."""
+        layout, z = self.task.layout, self.z
+        own = z[layout.shared :].reshape(len(self.ids) + 1, layout.per_trajectory)[rows + 1]
+        return np.r_[z[: layout.head], own.ravel()]
+
+    @property
+    def population_covariance(self) -> np.ndarray:
+        """Of the per-trajectory coordinates; 0 where they are not pooled."""
+        return np.linalg.pinv(self.pool, rcond=0, hermitian=True) if self.pool.any() else self.pool
+
     @property
     def population(self) -> dict[str, dict[str, Any]]:
         """Each pooled unknown's typical value and sd: of its log, if its bounds fix its sign."""
-        layout, found = self.task.layout, {}
-        slope = np.hypot(self.values[: layout.head], layout.unit)
-        spread = np.r_[np.zeros(layout.shared), np.maximum(self.pool, 1e-300) ** -0.5]
-        for name, slot, index in self.named():
-            if slot.pool:
-                sd = spread[index] * (1 if slot.signed else slope[index])
-                interval = None if self.limits is None else _pairs(self.limits.T[index])
-                found[name] = {
-                    "typical": _plain(self.values[index]),
-                    "sd": _plain(sd),
-                    "interval": interval,
-                }
+        layout, found, covariance = self.task.layout, {}, self.population_covariance
+        slope, spread = layout.slopes(self.z), np.sqrt(covariance.diagonal())
+        limits = np.full((2, *self.pool.shape), np.nan)
+        limits = limits if self.pool_limits is None else self.pool_limits
+        marked = [(n, i - layout.shared) for n, s, i in self.named() if s.correlated]
+        for name, slot, index in (each for each in self.named() if each[1].pool):
+            own, unit = index - layout.shared, np.where(slot.signed, 1.0, slope[index])
+            scatter = np.std(self.z[self.own_places(index)], axis=0, ddof=len(self.ids) > 1)
+            found[name] = {
+                "typical": _plain(self.values[index]),
+                "sd": _plain(spread[own] * unit),
+                "interval": None if self.limits is None else _pairs(self.limits.T[index]),
+                "sd_interval": _pairs(limits.T[own, own] * unit[..., None]),
+                "shrinkage": _plain(1 - scatter / (spread[own] + 1e-300)),
+            }
+            for other, k in marked if slot.correlated else ():
+                if other != name or slot.shape:
+                    pair = own.reshape(own.shape + (1,) * k.ndim), k
+                    found[name].setdefault("correlations", {})[other] = {
+                        "estimate": _plain(
+                            covariance[pair] / (spread[pair[0]] * spread[k] + 1e-300)
+                        ),
+                        "interval": _pairs(
+                            np.where((pair[0] == k)[..., None], 1.0, limits.T[pair])
+                        ),
+                    }
         return found
 
     @property
     def noise(self) -> dict[str, float | None]:
-        """Each column's noise level: in logs under a logarithmic loss."""
-        if self.loss == "custom" or self.task.loss.likelihood.noise == "known":
+        """Each column's noise level, if it has one: in logs under a logarithmic loss."""
+        if self.task.loss.noise:
+            return {name: each["sd"] for name, each in self.observations.items() if "sd" in each}
+        if self.loss == "custom" or self.task.loss.is_tempered:
             return {}
         return {name: finite(1 / w) for name, w in zip(self.columns, self.weight, strict=True)}
+
+    @property
+    def observations(self) -> dict[str, dict[str, Any]]:
+        """Each column's distribution, with the sd or size that was estimated unasked."""
+        layout, found = self.task.layout, {}
+        spreads = {slot.name: slot.start for slot in layout.slots if slot.role == "noise"}
+        for name, each in zip(self.columns, self.task.loss.noise, strict=False):
+            found[name] = {"distribution": each.distribution}
+            if name in spreads:
+                found[name][each.family.spread] = _plain(self.values[spreads[name]])
+                known = self.limits is not None
+                found[name]["interval"] = _pairs(self.limits.T[spreads[name]]) if known else None  # pyright: ignore[reportOptionalMemberAccess]
+        return found
+
+    @property
+    def other_optima(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "parameters": self._by_name(values, "parameter"),
+                "initial": self._by_name(values, "initial"),
+                "log_likelihood_below": loss,
+            }
+            for values, loss in zip(self.optima, self.optima_losses, strict=True)
+        ]
 
     def array(self, slot: Slot, values: np.ndarray) -> np.ndarray:
         if not slot.per_trajectory:

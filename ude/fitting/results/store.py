@@ -3,6 +3,7 @@
 Every stored name is written out here, and lasts: a field that is renamed keeps its old key.
 """
 
+import dataclasses
 import warnings
 from typing import Any
 
@@ -12,13 +13,14 @@ import numpy as np
 from jaxtyping import PyTree
 
 from ude.core.errors import InputError, UdeWarning
-from ude.fitting.likelihoods import Loss
+from ude.fitting.distributions import Noise
+from ude.fitting.likelihoods import BY_COLUMN, Loss
 from ude.fitting.problem.parameter_layout import Layout, make_layout, networks
 from ude.fitting.problem.planning import default_y0
 from ude.fitting.problem.system import StatePlan, System
 from ude.fitting.problem.task import Solver, Task
 from ude.fitting.results.covariance import Covariance
-from ude.fitting.results.record import Fit, Score
+from ude.fitting.results.record import MOST_COLUMNS, Fit, Score
 from ude.models.network import Scales
 from ude.optim.monitor import Progress
 
@@ -52,11 +54,14 @@ def _method_name(method: Any) -> str | None:
 
 
 def dump_score(score: Score | None) -> dict[str, Any] | None:
-    return score and {name: getattr(score, name) for name in _SCORE}
+    if score is None:
+        return None
+    several = {"columns": score.columns} if 1 < len(score.columns or ()) <= MOST_COLUMNS else {}
+    return {name: getattr(score, name) for name in _SCORE} | several
 
 
 def _restore_score(stored: dict[str, Any]) -> Score:
-    return Score(stored["sse"], stored["points"], stored["failed"])
+    return Score(stored["sse"], stored["points"], stored["failed"], stored.get("columns"))
 
 
 def dump(fit: Fit) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
@@ -66,6 +71,8 @@ def dump(fit: Fit) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
         "unit": task.layout.unit,
         "weight": fit.weight,
         "pool": fit.pool,
+        "lowest": fit.lowest,
+        "optima": fit.optima,
         "spread": task.spread,
         "atol": solver.atol,
         "loss.spread": task.loss.spread,
@@ -73,13 +80,23 @@ def dump(fit: Fit) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     }
     for k, network in enumerate(networks(task.layout.system)):
         arrays |= {f"network.{k}.{name}": getattr(network.scales, name) for name in _SCALES}
+        if network.coefficients is not None:
+            arrays[f"network.{k}.factors"] = network.scales.factors
+    if fit.pool_limits is not None:
+        arrays["pool_limits"] = fit.pool_limits
     if fit.posterior is not None:
         arrays |= {f"posterior.{name}": getattr(fit.posterior, name) for name in _POSTERIOR}
         arrays["limits"] = fit.limits
+    for k, each in enumerate(fit.optima_posteriors):
+        arrays |= {f"optima.{k}.{name}": getattr(each, name) for name in _POSTERIOR}
     facts = {name: getattr(fit, name) for name in _PLAIN} | {
         "format": FORMAT,
         "plan": dict(vars(task.layout.system.plan)),
         "unknowns": _unknowns(task.layout),
+        "linear": [slot.linear for slot in task.layout.slots],
+        "overdispersed": fit.overdispersed,
+        "optima_losses": fit.optima_losses,
+        "log_likelihood": fit.log_likelihood,
         "observe": task.layout.system.observer is not None,
         "breaks": task.layout.system.breaker is not None,
         "events": bool(jax.tree.leaves(task.layout.system.triggers)),
@@ -124,6 +141,10 @@ def _restore_args(stored: dict[str, Any], arrays: dict[str, np.ndarray]) -> PyTr
     return arrays[content] if kind == "array" else None if kind == "none" else "not stored"
 
 
+def _is_none(node: Any) -> bool:
+    return node is None
+
+
 def _tuples(value: Any) -> Any:
     return tuple(map(_tuples, value)) if isinstance(value, list | tuple) else value
 
@@ -142,9 +163,22 @@ def restore(
     if facts.get("format") != FORMAT:
         raise InputError(f"This fit has format {facts.get('format')}. Upgrade ude to open it.")
     plan = StatePlan(**{name: _tuples(value) for name, value in facts["plan"].items()})
+    plan = dataclasses.replace(plan, noise=tuple(map(Noise._make, plan.noise)))
+
+    def rescale(k: int, network: Any) -> Any:
+        if f"network.{k}.centre" not in arrays:
+            return network
+        factors = arrays.get(f"network.{k}.factors")
+        scales = Scales(
+            **{name: arrays[f"network.{k}.{name}"] for name in _SCALES}, factors=factors
+        )
+        coefficients = None if factors is None else np.zeros(network.sizes[-1])
+        parts = scales, coefficients
+        return eqx.tree_at(lambda n: (n.scales, n.coefficients), network, parts, is_leaf=_is_none)
+
     system = System(model, default_y0(y0), observe, breaks, plan, events)
     with warnings.catch_warnings(action="ignore", category=UdeWarning):
-        layout = make_layout(system)
+        layout = make_layout(Layout(system, np.zeros(0), ()).map_networks(rescale).system)
     if _unknowns(layout) != facts["unknowns"] or len(system.y0) != len(plan.shapes):
         stored, given = (
             [(u[0], *u[2]) for u in us] for us in (facts["unknowns"], _unknowns(layout))
@@ -159,15 +193,14 @@ def restore(
                 f"This fit was made with{'' if facts[name] else 'out'} {name}=. Do the same here."
             )
 
-    def rescale(k: int, network: Any) -> Any:
-        scales = Scales(*(arrays[f"network.{k}.{name}"] for name in _SCALES))
-        return eqx.tree_at(lambda n: n.scales, network, scales)
-
-    layout = Layout(system, arrays["unit"], layout.slots).map_networks(rescale)
-    kind = "scaled" if facts["loss"] == "custom" else facts["loss"]
+    # In format 1 a pooled value of either sign may have had the coordinate of any other.
+    linear = facts.get("linear") or [slot.linear and not slot.pool for slot in layout.slots]
+    slots = (dataclasses.replace(s, linear=x) for s, x in zip(layout.slots, linear, strict=True))
+    layout = Layout(layout.system, arrays["unit"], tuple(slots))
+    kind: Any = {"custom": "scaled", BY_COLUMN: "gaussian"}.get(facts["loss"], facts["loss"])
     solver = {name: facts["solver"][name] for name in ("method", *_SOLVER)}
     solver |= {"rtol": np.array(facts["solver"]["rtol"]), "atol": arrays["atol"]}
-    loss = Loss(kind, arrays["loss.spread"], arrays["loss.floor"])
+    loss = Loss(kind, arrays["loss.spread"], arrays["loss.floor"], noise=plan.noise)
     parts = [arrays.get(f"posterior.{name}") for name in _POSTERIOR]
     args = facts["args"] and _restore_args(facts["args"], arrays)
     whole = all(isinstance(leaf, np.ndarray) for leaf in jax.tree.leaves(args))
@@ -175,7 +208,18 @@ def restore(
         task=Task(layout, (), loss, Solver(**solver), arrays["spread"], len(facts["ids"])),
         values=arrays["values"],
         weight=arrays["weight"],
-        pool=arrays["pool"],
+        pool=np.diag(pool) if (pool := arrays["pool"]).ndim == 1 else pool,
+        lowest=arrays.get("lowest", np.full(len(plan.columns), -np.inf)),
+        pool_limits=arrays.get("pool_limits"),
+        optima=arrays.get("optima", np.zeros((0, 0))),
+        optima_posteriors=[
+            Covariance._make(arrays[f"optima.{k}.{name}"] for name in _POSTERIOR)
+            for k in range(len(arrays.get("optima", ())))
+            if f"optima.{k}.head" in arrays
+        ],
+        overdispersed=facts.get("overdispersed", []),
+        optima_losses=facts.get("optima_losses", []),
+        log_likelihood=facts.get("log_likelihood"),
         ids=tuple(facts["ids"]),
         inputs=tuple(facts["inputs"]),
         args=args if whole else "not stored",

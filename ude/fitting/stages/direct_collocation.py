@@ -131,12 +131,13 @@ def collocated_guess(problem: Problem) -> np.ndarray:
 def _suits(problem: Problem) -> bool:
     wanted, task = problem.options.collocation, problem.task
     system = task.layout.system
-    plain = not (system.triggers or system.plan.mass or system.plan.delayed)
+    plain = not (system.triggers or system.plan.mass or system.plan.has_memory)
+    plain = plain and not problem.data.regressors
     if not plain or task.loss.likelihood.stepwise or problem.data.has_regimen:
         if wanted:
             raise InputError(
                 "collocation needs smooth paths of an ordinary equation, which events, delays, a "
-                "mass matrix, a dosing record with more than boluses, "
+                "mass matrix, integrals, regressors, a dosing record with more than boluses, "
                 'and the loss "transitions" rule out.'
             )
         return False

@@ -12,7 +12,7 @@ import numpy as np
 from ude.data.dataset import Dataset
 from ude.fitting.problem.inverse import Problem
 from ude.fitting.problem.programs import autocorrelation, misfit
-from ude.fitting.results.predict import naive, score
+from ude.fitting.results.predict import beyond_limits, naive, score
 from ude.fitting.results.record import Score
 from ude.fitting.stages.trainer import LEAST_DECAY, Error, Start, Trainer
 
@@ -49,7 +49,7 @@ class Holdout(NamedTuple):
     def score(self, z: np.ndarray, active: bool = True) -> Score:
         held = self.held.with_task(layout=self.held.task.layout.switched(active))
         columns = held.unpad([run.columns for run in held.run(z)])
-        return score(columns, held.data, held.task.loss.kind)
+        return score(beyond_limits(held, columns), held.data, held.task.loss.kind)
 
     def naive(self) -> Score:
         rows = [np.flatnonzero(np.isfinite(y).any(axis=1)) for y in self.held.data.ys]

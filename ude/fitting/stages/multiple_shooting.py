@@ -74,10 +74,10 @@ def _growth(transfers: np.ndarray) -> float:
 
 def make_shooting(problem: Problem, **choices: object) -> Shooting | None:
     """None if shooting is switched off, or the trajectories are too short to divide."""
-    if problem.task.layout.system.plan.delayed:
+    if problem.task.layout.system.plan.has_memory:
         if (problem.options.shooting or 1) > 1:
             raise InputError(
-                "A model with a delay cannot start anew in each segment. Drop shooting."
+                "A model with a delay or an integral cannot start anew in a segment. Drop shooting."
             )
         return None
     wanted, rows = problem.options.shooting, np.array([len(t) for t in problem.data.ts])

@@ -28,12 +28,15 @@ from ude.fitting.stages.starts import (
 from ude.optim.multistart import WIDTH, LocalMinimum, Multistart, race
 
 _SENSITIVE = 1e8  # The mean curvature at which a change of 0.1 % moves the fit by its spread.
+_WORTH_WEIGHING = 10.0  # A loss in log-likelihood that the final noise model may still make up.
 
 
 class SearchResult(NamedTuple):
     z: np.ndarray
     chaotic: bool
     """Whether only segments can follow the data, because the system magnifies every error."""
+    others: tuple[np.ndarray, ...] = ()
+    """The ends of other starts that fit about as well, best first."""
 
 
 class _Contest(Multistart):
@@ -91,12 +94,16 @@ def search(problem: Problem, final: bool = True) -> SearchResult:
     layout, rows = problem.task.layout, problem.sample(budget.SEARCH_TRAJECTORIES)
     # Initial values that each trajectory shows are its own from the outset.
     tied = np.isnan(measured_starts(problem))[layout.shared : layout.head]
-    z, chaotic = problem.monitor.once(
+    z, chaotic, others = problem.monitor.once(
         "search", rows, lambda: _search_few(problem.subset(rows), tied, final)
     )
-    head = layout.expand(z[: layout.head], problem.task.count)
     own = np.r_[np.zeros(layout.head, bool), np.tile(~tied, problem.task.count)]
-    return SearchResult(np.where(own, informed_guess(problem), head), chaotic)
+    guess = informed_guess(problem)
+    z, *others = (
+        np.where(own, guess, layout.expand(end[: layout.head], problem.task.count))
+        for end in (z, *others)
+    )
+    return SearchResult(z, chaotic, tuple(others))
 
 
 def _search_few(problem: Problem, tied: np.ndarray, final: bool) -> SearchResult:
@@ -139,7 +146,10 @@ def _search_few(problem: Problem, tied: np.ndarray, final: bool) -> SearchResult
         stop_on_bad_gradient(problem, contest.best.spoiled)
     # Of optima that fit alike, such as mirror images, the guess says which one was meant.
     equals = [end.z for end in contest.agreeing]
-    return SearchResult(min(equals, key=lambda z: np.linalg.norm(z - guess)), False)
+    failed, least = contest.best.rank
+    bar = failed, least * np.exp(2 * _WORTH_WEIGHING / objective.points) + contest.atol
+    others = (end.z for end in sorted(contest.ends, key=lambda end: end.rank) if end.rank <= bar)
+    return SearchResult(min(equals, key=lambda z: np.linalg.norm(z - guess)), False, tuple(others))
 
 
 def _shoot(
@@ -166,17 +176,19 @@ def _shoot(
 
 def search_each(
     problem: Problem, objective: Objective, z: np.ndarray, setting: Setting
-) -> np.ndarray:
-    """Gives each trajectory the best of its own values from several starts."""
+) -> list[np.ndarray]:
+    """Gives each trajectory the best of its own values from several starts.
+
+    The vectors that follow it have other values for the trajectories that those fit as well.
+    """
     task, layout = problem.task, problem.task.layout
-    pooled = layout.each(lambda slot: slot.pool)[layout.shared :]
     best = minimise(objective, z, setting, "each trajectory").point
-    if pooled.any() or objective.nodes:
-        return best.z
+    if layout.pooled.any() or objective.nodes:
+        return [best.z]
     count = (problem.options.starts or budget.starts_for_each_trajectory(objective.points)) - 1
     own, free = slice(layout.head, task.size), objective.free.copy()
     z, costs = best.z.copy(), np.where(best.failed, np.inf, best.piece_costs)
-    objective.free[: layout.head] = False
+    objective.free[: layout.head], ends = False, [best]
     for start in [informed_guess(problem), *scatter(problem, problem.rng(2), 7, 1.2)][:count]:
         start[: layout.head] = z[: layout.head]
         for share in horizons(problem):
@@ -188,5 +200,16 @@ def search_each(
         better = ~point.failed & (point.piece_costs < 0.99 * costs - 1e-6)
         z[own] = np.where(np.repeat(better, layout.per_trajectory), point.z[own], z[own])
         costs = np.where(better, point.piece_costs, costs)
+        ends.append(point)
     objective.free[:] = free
-    return z
+    ties = (
+        np.repeat(~end.failed & (end.piece_costs < 1.01 * costs + 1e-6), layout.per_trajectory)
+        for end in ends
+    )
+    return [
+        z,
+        *(
+            np.r_[z[: layout.head], np.where(t, e.z[own], z[own])]
+            for t, e in zip(ties, ends, strict=True)
+        ),
+    ]

@@ -11,15 +11,19 @@ from ude.fitting.problem.network_scaling import scale_networks
 from ude.fitting.problem.objective import Objective
 from ude.fitting.problem.parameter_layout import Layout
 from ude.fitting.problem.programs import FAIR, GOOD, misfit
-from ude.fitting.problem.regularisation import draw_weights, first_setting
+from ude.fitting.problem.regularisation import Setting, draw_weights, first_setting, silenced
 from ude.fitting.problem.tolerances import scale_states, widen_solver
+from ude.fitting.results.covariance import freedom
+from ude.fitting.stages import simple_terms
 from ude.fitting.stages.first_order import batch_size
 from ude.fitting.stages.model_selection import follow, hold_out, rank
 from ude.fitting.stages.multiple_shooting import in_segments, shoot
 from ude.fitting.stages.noise import first_pool, settle
 from ude.fitting.stages.starts import informed_guess, scatter
-from ude.fitting.stages.state import FitState, Learned, Training
+from ude.fitting.stages.state import FitState, Learned, Rival, Training
 from ude.fitting.stages.trainer import LEAST_DECAY, Error, Start, Trainer
+
+_CLEARLY = 4.0  # A fall in Akaike's criterion that makes a model seven times as likely.
 
 
 def draw_networks(state: FitState) -> FitState:
@@ -28,6 +32,10 @@ def draw_networks(state: FitState) -> FitState:
     problem, monitor = physics.problem, physics.problem.monitor
     monitor.met("physics", 0, problem.task, physics.unknowns, physics.setting)
     whole, base, left = _trainer(physics)
+    simple = None
+    if whole.is_direct and not physics.objective.nodes and simple_terms.applies(problem):
+        whole, simple, left = _with_simple_terms(whole, physics, left)
+        base = base if simple is None else simple
     holdout = hold_out(whole.problem)
     inner = whole if holdout is None else whole.on(holdout.inner)
     # A network that grows slowly out of the physics ends in a better basin than one set free.
@@ -35,7 +43,7 @@ def draw_networks(state: FitState) -> FitState:
     decay = strongest if whole.is_direct else min(1e-4, 0.1 / inner.objective.points)
     decay = decay if problem.options.weight_decay is None else problem.options.weight_decay
     rounds = _rounds(inner, problem.task.layout, base, decay)
-    training = Training(whole, inner, holdout, next(rounds), rounds, strongest)
+    training = Training(whole, inner, holdout, next(rounds), rounds, strongest, simple)
     monitor.report("network starts", 0, None, np.nan)
     return state._replace(physics=physics, training=training)
 
@@ -58,7 +66,7 @@ def may_be_stuck(state: FitState) -> bool:
 
 def restart(state: FitState) -> FitState:
     """While the fit is poor: more starts, then multiple shooting. A chaotic fit ends here."""
-    whole, inner, _, candidates, reserves, _ = _training(state)
+    whole, inner, _, candidates, reserves, *_ = _training(state)
     candidates = _unstuck(inner, candidates, reserves)
     wanted = inner.error(candidates[0]) > (0, GOOD) or whole.problem.options.shooting
     if not wanted or (shot := shoot(whole, candidates[0])) is None:
@@ -72,7 +80,7 @@ def restart(state: FitState) -> FitState:
 
 def choose_weight_decay(state: FitState) -> FitState:
     """Follows each finalist down the regularisation path. The best then comes first."""
-    _, inner, holdout, candidates, _, strongest = _training(state)
+    _, inner, holdout, candidates, _, strongest, _ = _training(state)
     finalists = enumerate(candidates[: inner.problem.options.starts or budget.FINALISTS])
     paths = [follow(inner, holdout, candidate, strongest, k) for k, candidate in finalists]
     return _with(state, rank(inner, paths, holdout))
@@ -89,19 +97,71 @@ def train_on_all_data(state: FitState) -> FitState:
         final = whole.converge(chosen)
     elif unseen:
         (final,) = whole.descend([chosen], again=True)
-    scores = {}
+    scores, simple = {}, _training(state).simple
+    plain = None if simple is None else _if_as_good(whole, simple, final)
+    if plain is not None and holdout is not None:
+        chosen = chosen._replace(z=minimise(inner.objective, *plain).point.z)
     if holdout is not None:
         alone = holdout.score(_refitted(state.best, holdout.inner), active=False)
         scores = {"model": holdout.score(chosen.z), "physics": alone, "naive": holdout.naive()}
     learned = Learned(final.decay, scores, whole.work_of_one, final.finished)
     problem, z, setting = whole.problem, final.z, whole.penalised(final)
+    z, setting = plain or (z, setting)
     if not problem.monitor.should_stop() and (wider := widen_solver(problem, z)) is not None:
         whole = whole.on(wider)
-        z = whole.finish(final).z if final.finished else z
+        z = whole.finish(final).z if final.finished and plain is None else z
     if whole.how == "lm":
         z, setting = settle(whole.objective, z, setting)
     best = Optimum(whole.problem, whole.objective, z, setting)
-    return state._replace(optimum=best, training=None, learned=learned)
+    others = ranked[1:] if whole.how == "lm" and plain is None else ()
+    rivals = tuple(Rival(each.z) for each in others if problem.task.layout.physical)
+    return state._replace(optimum=best, training=None, learned=learned, rivals=rivals)
+
+
+def _with_simple_terms(
+    trainer: Trainer, physics: Optimum, left: float
+) -> tuple[Trainer, np.ndarray | None, float]:
+    """With the best of them, its optimum and the variance that it leaves, if it earns its place."""
+    problem, layout = trainer.problem, trainer.problem.task.layout
+    work = trainer.work / layout.shared
+    found = simple_terms.search_terms(problem, physics.unknowns, trainer.setting, work)
+    if not found:
+        return trainer, None, left
+    terms, best = found[0]
+    problem = problem.with_task(layout=simple_terms.with_terms(layout, terms))
+    failed, now = misfit(problem.run(best.z))
+    before = misfit(physics.problem.run(physics.unknowns))
+    # The Bayesian information criterion, for the coefficients that it adds.
+    charge = problem.data.points ** ((layout.layers.start - layout.physical) / problem.data.points)
+    if failed or now > FAIR or (0, now * charge) > before:
+        return trainer, None, left
+    problem = scale_states(problem, best.z)
+    return Trainer(problem, trainer.setting, True, trainer.work), best.z, now / 100
+
+
+def _if_as_good(
+    trainer: Trainer, simple: np.ndarray, trained: Start
+) -> tuple[np.ndarray, Setting] | None:
+    """The simple terms with silent layers, unless the trained layers lower Akaike's criterion."""
+    objective, layout = trainer.objective, trainer.problem.task.layout
+    if trainer.problem.options.weight_decay is not None:
+        return None
+    held = np.zeros(len(simple))
+    held[layout.layers] = 1e10
+    z = np.where(held, silenced(layout, trained.origin), simple)
+    setting = trainer.setting._replace(centre=z, precision=held)
+
+    def criterion(z: np.ndarray, setting: Setting) -> float:
+        # The anchors were fitted to the same data, so they spare no degree of freedom.
+        setting = setting._replace(precision=setting.precision * (held > 0))
+        point = objective(z, setting)
+        used, n = freedom(objective, point, setting), objective.points
+        floor = n * (1e3 * float(objective.task.solver.rtol)) ** 2
+        return n * np.log(point.squares.sum() + floor) + 2 * used * n / max(n - used - 1, 1)
+
+    z = minimise(objective, z, setting, None, 30, 1e-8).point.z
+    better = criterion(trained.z, trainer.penalised(trained)) < criterion(z, setting) - _CLEARLY
+    return None if better else (z, setting)
 
 
 def _training(state: FitState) -> Training:
@@ -125,7 +185,7 @@ def _trainer(physics: Optimum) -> tuple[Trainer, np.ndarray, float]:
     steps = sum(int(np.maximum(run.solution.steps, 20).sum()) for run in runs)
     work = max(steps, sum(map(len, problem.data.ts))) * problem.task.layout.shared
     setting = physics.setting._replace(link=0.0) if stands else setting
-    return Trainer(problem, setting, stands, work), base, left / 100 if stands else 0.1
+    return Trainer(problem, setting, bool(stands), work), base, left / 100 if stands else 0.1
 
 
 def _rounds(

@@ -24,7 +24,10 @@ def reweighted(objective: Objective, setting: Setting, variance: np.ndarray) -> 
     task = objective.task
     most = task.loss.first_weight * 0.1 / max(float(task.solver.rtol), 1e-9)
     weight = np.minimum(setting.weight / np.sqrt(variance + 1e-300), most)
-    weight = np.ones_like(weight) if task.loss.likelihood.noise == "known" else weight
+    return with_weight(setting, np.ones_like(weight) if task.loss.is_tempered else weight)
+
+
+def with_weight(setting: Setting, weight: np.ndarray) -> Setting:
     # Weight decay and links were set beside the residuals, so they follow them.
     change = np.exp(np.log(weight / setting.weight).mean())
     return setting._replace(
@@ -34,14 +37,14 @@ def reweighted(objective: Objective, setting: Setting, variance: np.ndarray) -> 
 
 def first_pool(objective: Objective) -> np.ndarray:
     """A population spread of about half of each pooled value, to begin with."""
-    layout = objective.task.layout
-    return 4.0 * layout.each(lambda slot: slot.pool)[layout.shared :]
+    return np.diag(4.0 * objective.task.layout.pooled)
 
 
 def settle(objective: Objective, z: np.ndarray, setting: Setting) -> tuple[np.ndarray, Setting]:
     """Moves an optimum to suit the noise and the pooling that it implies, where those matter."""
     by_column = objective.task.loss.likelihood.noise == "column"
-    if not (by_column or (setting.pool > 0).any() or objective.penalty.has_priors):
+    matters = by_column or setting.pool.any() or objective.penalty.has_priors
+    if objective.task.loss.exact or not matters:
         return z, setting
     end, fields = objective.monitor.once("noise", z, lambda: _settle(objective, z, setting))
     return end, Setting(*fields)
@@ -49,13 +52,14 @@ def settle(objective: Objective, z: np.ndarray, setting: Setting) -> tuple[np.nd
 
 def _settle(objective: Objective, z: np.ndarray, setting: Setting) -> tuple[np.ndarray, Setting]:
     task, layout, monitor = objective.task, objective.task.layout, objective.monitor
-    by_column, pooled = task.loss.likelihood.noise == "column", setting.pool > 0
+    by_column, pooled = task.loss.likelihood.noise == "column", layout.pooled
     learning = objective.free[layout.weights].any()
     done, z, fields = monitor.kept() or (0, z, setting)
     setting = Setting(*fields)
     point = objective(z, setting)
-    for turn in range(done, 8 if learning else 60):
-        pool, used = setting.pool, 0.0
+    for turn in range(done, 8 if learning or pooled.any() else 60):
+        pool = before = setting.pool.diagonal()
+        used = 0.0
         if monitor.should_stop() or point.failed.all() or not point.is_smooth:
             break
         if pooled.any():
@@ -64,11 +68,13 @@ def _settle(objective: Objective, z: np.ndarray, setting: Setting) -> tuple[np.n
             counted = np.clip(1 - spread * pool, 1e-6, 1).sum(axis=0) * (1 - 1 / max(task.count, 2))
             own = point.z[layout.head : task.size].reshape(task.count, -1)
             scatter = ((own - point.z[layout.shared : layout.head]) ** 2).sum(axis=0)
-            pool = pooled * np.clip(counted / (scatter + 1e-300), 1e-2, 1e6)
+            # A network's input has no effect until the network is on, and says nothing till then.
+            felt = pooled & (counted > 1e-5 * task.count)
+            pool = np.where(felt, np.clip(counted / (scatter + 1e-300), 1e-2, 1e6), pool)
             used = layout.physical + pooled.sum() + counted.sum()
         new = reweighted(objective, setting, variances(objective, point, used, by_column))
-        change = np.r_[new.weight / setting.weight, pool[pooled] / setting.pool[pooled]]
-        setting = new._replace(pool=pool)
+        change = np.r_[new.weight / setting.weight, pool[pooled] / before[pooled]]
+        setting = new._replace(pool=np.diag(pool))
         effort = (15, 1e-4) if learning else (50, 1e-9)
         point = minimise(objective, point.z, setting, None, *effort).point
         monitor.report("noise", turn + 1, None, point.cost / objective.points)

@@ -21,7 +21,7 @@ from ude.fitting.stages.multiple_shooting import LINKS, make_shooting
 from ude.fitting.stages.multistart import SearchResult, search, search_each
 from ude.fitting.stages.noise import first_pool, settle
 from ude.fitting.stages.starts import informed_guess, scatter
-from ude.fitting.stages.state import FitState
+from ude.fitting.stages.state import FitState, Rival
 
 
 def search_parameters(state: FitState) -> FitState:
@@ -32,7 +32,7 @@ def search_parameters(state: FitState) -> FitState:
         objective = Objective(problem.task, problem.monitor, weights=False)
         return state._replace(optimum=Optimum(problem, objective, guess_of(problem.task), setting))
     replaced = final and problem.options.has_own_descent
-    problem, (z, chaotic) = _descend(problem) if replaced else _search(problem, final)
+    problem, (z, chaotic, others) = _descend(problem) if replaced else _search(problem, final)
     if chaotic and (shooting := make_shooting(problem, weights=False)) is not None:
         objective = shooting.objective
         setting = setting._replace(pool=first_pool(objective), link=LINKS[-1])
@@ -42,7 +42,8 @@ def search_parameters(state: FitState) -> FitState:
     problem = scale_states(problem, z)
     objective = Objective(problem.task, problem.monitor, weights=False)
     setting = setting._replace(pool=first_pool(objective))
-    return state._replace(optimum=Optimum(problem, objective, z, setting))
+    rivals = tuple(map(Rival, others if final else ()))
+    return state._replace(optimum=Optimum(problem, objective, z, setting), rivals=rivals)
 
 
 def can_refine(state: FitState) -> bool:
@@ -56,10 +57,11 @@ def refine_parameters(state: FitState) -> FitState:
     options, monitor = problem.options, problem.monitor
     if final and options.finish not in ("auto", "lm"):
         z = finish_by_gradient(problem, z, setting, options.finish, 300)
-        return state._replace(optimum=state.best._replace(z=z))
+        return state._replace(optimum=state.best._replace(z=z), rivals=())
     if problem.task.layout.per_trajectory and not (final and options.has_own_descent):
         each = functools.partial(search_each, problem, objective, z, setting)
-        z = monitor.once("each trajectory", z, each)
+        z, *others = monitor.once("each trajectory", z, each)
+        state = state._replace(rivals=(*state.rivals, *map(Rival, others if final else ())))
     while True:
         end = minimise(objective, z, setting, "physics", *((200, 1e-9) if final else (30, 1e-5)))
         z, setting = settle(objective, end.point.z, setting)

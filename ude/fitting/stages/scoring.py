@@ -1,6 +1,7 @@
 """Scores a fit beside the physics alone and a naive forecast, and says what they show."""
 
 import copy
+import dataclasses
 
 import numpy as np
 
@@ -9,12 +10,13 @@ from ude.core.forcing import Input
 from ude.core.solution import Status
 from ude.core.splines import sampled
 from ude.data.dataset import Dataset
-from ude.fitting.likelihoods import check_domain
+from ude.fitting.distributions import censored
+from ude.fitting.likelihoods import BY_COLUMN, check_domain
 from ude.fitting.options import Options
-from ude.fitting.problem.inverse import Problem
-from ude.fitting.problem.regularisation import Setting
+from ude.fitting.problem.inverse import Optimum, Problem
+from ude.fitting.problem.regularisation import Setting, first_setting
 from ude.fitting.results.predict import Prediction, aligned, naive, predict, score
-from ude.fitting.results.record import Fit, Score
+from ude.fitting.results.record import MOST_COLUMNS, Fit, Score
 from ude.fitting.stages.state import FitState
 from ude.models.source import listing
 from ude.optim import collectives
@@ -52,6 +54,11 @@ def scored(state: FitState, problem: Problem, z: np.ndarray, setting: Setting) -
             f"({status if status else 'an observable is not finite'}). Check the guesses, the "
             "initial values and the signs in the equations, and bound what must stay positive."
         )
+    if state.final:
+        fit.optima = np.array([problem.task.layout.to_values(rival.z) for rival in state.rivals])
+        fit.optima_losses = [float(rival.loss) for rival in state.rivals]
+    if state.marginal is not None:
+        fit.log_likelihood, _, fit.pool_limits = state.marginal
     fit.engine, fit.reason, fit.method = solution.engine, solution.reason, solution.method
     _add_scores(fit, state, shares.given.place(problem) if shares else problem)
     fit.train = _of_all_hosts(fit.train) if shares and shares.apart else fit.train
@@ -64,24 +71,34 @@ def record(state: FitState, problem: Problem, z: np.ndarray, setting: Setting | 
     task, options, layout = problem.task, problem.options, problem.task.layout
     z = z.copy()
     if layout.per_trajectory:
-        pooled = layout.each(lambda slot: slot.pool)[layout.shared :]
         middle = np.median(z[layout.head :].reshape(task.count, -1), axis=0)
-        z[layout.shared : layout.head] = np.where(pooled, z[layout.shared : layout.head], middle)
+        z[layout.shared : layout.head] = np.where(
+            layout.pooled, z[layout.shared : layout.head], middle
+        )
     low, high = (layout.expand(layout.each(lambda s, i=i: s.bounds[i]), task.count) for i in (0, 1))
     reached = [z <= layout.bounds(task.count)[0], z >= layout.bounds(task.count)[1]]
+    setting = first_setting(task) if setting is None else setting
     return Fit(
-        task=task.but(batches=()),
+        task=task.but(batches=(), loss=dataclasses.replace(task.loss, exact=False)),
         values=np.select(reached, [low, high], layout.to_values(z)),
-        weight=task.loss.first_weight if setting is None else setting.weight,
-        pool=np.zeros(layout.per_trajectory) if setting is None else setting.pool,
+        weight=np.ones_like(setting.weight) if task.loss.noise else setting.weight,
+        pool=setting.pool,
+        lowest=_lowest(problem),
         ids=problem.data.ids,
         inputs=tuple(problem.data.inputs),
         args=problem.args if state.keep_args else None,
         chosen_solver=(options.method, options.max_steps),
-        loss="custom" if callable(options.loss) else options.loss,
+        loss="custom" if callable(options.loss) else BY_COLUMN if task.loss.noise else options.loss,
         seed=int(options.seed),
         device=state.device,
     )
+
+
+def _lowest(problem: Problem) -> np.ndarray:
+    codes = problem.data.censored and np.concatenate(problem.data.censored)
+    ys, sides = censored(problem.task.loss.noise, np.concatenate(problem.data.ys), codes)
+    least = np.fmin.reduce(ys, axis=0, initial=np.inf)
+    return np.where((sides < 0).any(axis=0) & (least >= 0), np.inf, least)
 
 
 def _of_all_hosts(mine: Score) -> Score:
@@ -110,8 +127,10 @@ def _add_scores(fit: Fit, state: FitState, problem: Problem) -> None:
     fit.notes += _start(fit, data, trained)
     if state.final and monitor is not None:
         fit.notes += _interpolation(fit, data, trained, monitor)
+    found = state.physics if _has_physics(state.physics) else None
     if learned is not None:
-        fit.weight_decay, fit.held_out = learned.decay, learned.scores
+        fit.weight_decay = learned.decay
+        fit.held_out = {k: v for k, v in learned.scores.items() if found or k != "physics"}
     if test is None:
         others = {name: s for name, s in fit.held_out.items() if name != "model"}
         fit.notes += _compare(fit.held_out.get("model"), others, "the held-out training data")
@@ -120,7 +139,7 @@ def _add_scores(fit: Fit, state: FitState, problem: Problem) -> None:
     forecast = predict(fit, test, args=test_args, warmup=warmup, monitor=monitor, scored=True)
     fit.test = score(forecast.columns, test, fit.loss, warmup)
     fit.notes += _failures(fit.test, len(test), "test")
-    if (found := state.physics) is not None:
+    if found is not None:
         physics = record(state, found.problem, found.unknowns, found.setting)
         alone = predict(physics, test, args=test_args, warmup=warmup, monitor=monitor, scored=True)
         fit.baselines["physics"] = score(alone.columns, test, fit.loss, warmup)
@@ -128,6 +147,14 @@ def _add_scores(fit: Fit, state: FitState, problem: Problem) -> None:
     fit.notes += _compare(fit.test, fit.baselines, "the test data") + _diverged(
         fit, trained, forecast
     )
+
+
+def _has_physics(alone: Optimum | None) -> bool:
+    """Whether any state moves with the networks switched off."""
+    if alone is None:
+        return False
+    runs = alone.problem.run(alone.unknowns)
+    return any(np.any(np.nan_to_num(run.solution.ys - run.start[:, None], nan=1)) for run in runs)
 
 
 def _failures(found: Score, count: int, split: str) -> list[str]:
@@ -141,8 +168,16 @@ def _failures(found: Score, count: int, split: str) -> list[str]:
     ]
 
 
+def _by_column(found: Score) -> dict[str, float]:
+    """Each column's error, if there are a few."""
+    known = {name: error for name, error in (found.columns or {}).items() if error is not None}
+    return known if 1 < len(known) <= MOST_COLUMNS else {}
+
+
 def _text(found: Score) -> str:
     error = "no score" if found.rmse is None else f"RMSE {found.rmse:.4g}"
+    if each := _by_column(found):
+        error = "RMSE " + ", ".join(f"{error:.4g} in {name}" for name, error in each.items())
     return error + (f", {found.failed} failed" if found.failed else "")
 
 
@@ -154,6 +189,11 @@ def _compare(model: Score | None, others: dict[str, Score], where: str) -> list[
     def verb(other: Score) -> str:
         if model.failed == other.failed > 0:
             return "fails as often as"
+        ours, theirs = _by_column(model), _by_column(other)
+        if ours and ours.keys() == theirs.keys():
+            # By the geometric mean, which does not depend on the columns' units.
+            gain = sum(np.log((theirs[name] + 1e-300) / (ours[name] + 1e-300)) for name in ours)
+            return "beats" if gain > 0 else "loses to"
         return "beats" if model.rank < other.rank else "loses to"
 
     parts = [f"{verb(other)} {names[name]} ({_text(other)})" for name, other in others.items()]

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+import numpy as np
 from jaxtyping import PyTree
 
 from ude.data.dataset import Dataset
@@ -25,6 +26,8 @@ class Training(NamedTuple):
     """Further rounds of starts."""
     strongest: float
     """The weight decay at the top of the regularisation path."""
+    simple: np.ndarray | None = None
+    """The optimum with the simple terms alone, if the networks start from that."""
 
 
 class Learned(NamedTuple):
@@ -37,6 +40,24 @@ class Learned(NamedTuple):
     """Solver steps times weights, for one trajectory."""
     finished: bool = True
     """Whether a second-order stage earned its place."""
+
+
+class Rival(NamedTuple):
+    """Another local optimum."""
+
+    z: np.ndarray
+    loss: float = 0.0
+    """By how much its log-likelihood is below the estimate's, once that is known."""
+
+
+class Marginal(NamedTuple):
+    """What a population's likelihood gives, once each trajectory's values are integrated out."""
+
+    log_likelihood: float
+    covariance: np.ndarray
+    """Of the head."""
+    limits: np.ndarray
+    """As `Fit.pool_limits`."""
 
 
 class FitState(NamedTuple):
@@ -54,6 +75,10 @@ class FitState(NamedTuple):
     """The estimate with the networks switched off, if there are any."""
     training: Training | None = None
     learned: Learned | None = None
+    rivals: tuple[Rival, ...] = ()
+    marginal: Marginal | None = None
+    noise_unknowns: int = 0
+    """How many unknowns only the observation models depend on."""
     final: bool = False
     """Whether the estimate has stopped moving."""
     fit: Fit | None = None

@@ -1,7 +1,8 @@
 """Confidence intervals and practical identifiability, from the curvature at the optimum.
 
-The intervals are Wald's, with a sandwich covariance and Student's quantile. An unknown is not
-identifiable where the others inflate its variance beyond bound.
+The intervals are Wald's, with a sandwich covariance and Student's quantile, and span any other
+optimum that fits as well. An unknown is not identifiable where the others inflate its variance
+beyond bound, or where only the networks' prior keeps its variance finite.
 """
 
 import dataclasses
@@ -17,7 +18,9 @@ from ude.fitting.problem.objective import Linearisation, Objective
 from ude.fitting.problem.parameter_layout import knee
 from ude.fitting.problem.programs import autocorrelation
 from ude.fitting.problem.regularisation import Setting
-from ude.fitting.results.covariance import Z95, laplace
+from ude.fitting.problem.task import noisy_starts
+from ude.fitting.results.bands import start_noise
+from ude.fitting.results.covariance import Z95, Covariance, freedom, laplace
 from ude.fitting.results.record import Fit
 from ude.fitting.stages.noise import reweighted, variances
 from ude.fitting.stages.state import FitState, Learned
@@ -25,7 +28,11 @@ from ude.optim.levenberg_marquardt import solve_damped
 
 _UNDETERMINED = 1e9  # How much the other unknowns may inflate a variance.
 _START_DOMINATES = 25  # How much noise in the first observations may inflate a variance unremarked.
-_ABSORBED = 0.99  # The share of a parameter's effect that a network can imitate.
+_NOISY_START = (
+    "Most of the uncertainty comes from starting at noisy first observations. Estimate the initial "
+    "values, or give them if they are known."
+)
+_ABSORBED = 10.0  # How much a variance may grow if the weights may be ten times as large.
 
 
 def has_intervals(state: FitState) -> bool:
@@ -39,7 +46,7 @@ def add_intervals(state: FitState) -> FitState:
     if (part := _affordable(state.best, state.learned)) is None:
         fit.notes.append("The problem is too large for intervals and bands to be computed.")
     else:
-        _quantify(fit, *part)
+        _quantify(fit, state, *part)
     return state._replace(fit=fit)
 
 
@@ -62,12 +69,16 @@ def _affordable(best: Optimum, learned: Learned | None) -> Optimum | None:
 
 
 def _quantify(
-    fit: Fit, problem: Problem, objective: Objective, z: np.ndarray, setting: Setting
+    fit: Fit,
+    state: FitState,
+    problem: Problem,
+    objective: Objective,
+    z: np.ndarray,
+    setting: Setting,
 ) -> None:
     """Sets the fit's noise, covariance and limits, and notes what they show."""
-    task, layout = problem.task, problem.task.layout
-    measured = np.array([column is not None for column in layout.system.plan.from_data])
-    noisy_start = measured.any() and not objective.nodes and not task.loss.likelihood.stepwise
+    task, layout, marginal = problem.task, problem.task.layout, state.marginal
+    noisy_start = len(noisy_starts(task)) > 0 and not objective.nodes
     if noisy_start:
         free = objective.free
         objective = Objective(
@@ -78,48 +89,37 @@ def _quantify(
     point = objective(z, setting)
     if not point.is_smooth or point.failed.all():
         return
-    fit.freedom = used = _freedom(objective, point, setting)
-    variance = variances(objective, point, used, True)
-    if noisy_start:
-        variance, used = _without_start_error(objective, point, measured, variance, used)
-    spare = objective.points - used
-    if spare < 0.5:
+    if (found := _weigh(fit, state, objective, point, setting, noisy_start)) is None:
         fit.notes.append("There are too few observations to estimate the noise, or any interval.")
         return
-    fit.weight = reweighted(objective, setting, variance).weight
-    # The fit's own weights, at the common level of noise; the sandwich allows for each column's.
-    setting = reweighted(objective, setting, np.full_like(variance, variance.mean()))
-    weights = np.isin(np.arange(task.size), np.arange(layout.head)[layout.weights])
-    setting = setting._replace(precision=setting.precision * weights)
-    point = objective(z, setting)
-    scatter = objective(z, setting._replace(weight=setting.weight**2 / fit.weight)).curvature
-    covariance = laplace(objective, point, scatter)
-    if noisy_start:
-        exact, scatter = (
-            covariance,
-            scatter + _from_noisy_starts(problem, objective, point, fit.weight),
-        )
-        covariance = laplace(objective, point, scatter)
-        wider = covariance.head.diagonal() > _START_DOMINATES * exact.head.diagonal()
-        if wider[: layout.physical].any():
-            fit.notes.append(
-                "Most of the uncertainty comes from starting at noisy first observations. Estimate "
-                "the initial values, or give them if they are known."
-            )
-    covariance = covariance._replace(head=covariance.head * setting.share)
+    setting, quantile = found
     if (repeats := _correlation(problem, z[: task.size], fit)) > 1 and not setting.link:
-        covariance = covariance._replace(
-            head=covariance.head * repeats, own=covariance.own * repeats
-        )
+        quantile *= repeats**0.5
         fit.notes.append(
             "Successive residuals are correlated, so the model misses some pattern. Intervals are "
             f"{repeats**0.5:.1f} times wider to allow for it, and are only a guide."
         )
+
+    def posterior(z: np.ndarray, point: Linearisation) -> Covariance:
+        scatter = objective(z, setting._replace(weight=setting.weight**2 / fit.weight)).curvature
+        head, gain, own = laplace(objective, point, scatter)
+        if noisy_start:
+            exact, more = head, _from_noisy_starts(fit, problem, z[: task.size], point)
+            head, gain, own = laplace(objective, point, scatter + more)
+            if (head.diagonal() > _START_DOMINATES * exact.diagonal())[: layout.physical].any():
+                fit.add_notes([_NOISY_START])
+        wider = (quantile / Z95) ** 2
+        return Covariance(head * setting.share * wider, gain, own * wider)
+
+    covariance = posterior(z, point := objective(z, setting))
+    if marginal is not None and not state.has_networks:
+        covariance = covariance._replace(head=marginal.covariance * (quantile / Z95) ** 2)
     if not np.isfinite(covariance.head).all():
         return
-    # The noise is estimated, so intervals and bands alike follow Student's law.
-    wider = (scipy.special.stdtrit(spare, 0.975) / Z95) ** 2
-    fit.posterior = covariance._replace(head=covariance.head * wider, own=covariance.own * wider)
+    rivals = [np.r_[rival.z, z[task.size :]] for rival in state.rivals]
+    others = [posterior(each, objective(each, setting)) for each in rivals]
+    fit.posterior = covariance
+    fit.optima_posteriors = [c if np.isfinite(c.head).all() else covariance for c in others]
     inflation = (
         np.maximum(laplace(objective, point).variances(), 0)
         * point.curvature.diagonal()[: task.size]
@@ -127,30 +127,83 @@ def _quantify(
     unidentifiable = objective.free[: task.size] & ~(
         (inflation > 1e-3) & (inflation < _UNDETERMINED)
     )
-    reach = Z95 * np.sqrt(np.maximum(fit.posterior.variances(), 0))
-    fit.limits = np.where(unidentifiable, np.nan, _limits(fit, reach))
-    fit.notes += _warnings(fit, unidentifiable, _absorbed(objective, point))
+    absorbed, limits = _absorbed(objective, point, setting), list(map(_limits, fit.modes()))
+    fit.limits = np.array([np.min(limits, axis=0)[0], np.max(limits, axis=0)[1]])
+    fit.limits[:, unidentifiable | absorbed] = np.nan
+    fit.notes += _rivals(fit, limits[0]) + _warnings(fit, unidentifiable, absorbed)
 
 
-def _freedom(objective: Objective, point: Linearisation, setting: Setting) -> float:
-    """How many of the unknowns the data, and not a penalty, has set."""
-    task = objective.task
-    free = objective.free[: task.size]
-    pull = setting.precision + np.r_[np.zeros(task.layout.head), np.tile(setting.pool, task.count)]
-    pull = setting.share * pull
-    held = np.nan_to_num(pull * laplace(objective, point).variances()) if pull.any() else pull
-    return float(np.clip(1 - held, 0, 1)[free].sum())
+def _weigh(
+    fit: Fit,
+    state: FitState,
+    objective: Objective,
+    point: Linearisation,
+    setting: Setting,
+    noisy_start: bool,
+) -> tuple[Setting, float] | None:
+    """Sets the fit's noise. Returns the setting whose cost is a log-posterior, and the quantile."""
+    task, loss, marginal = objective.task, objective.task.loss, state.marginal
+    fit.freedom = used = freedom(objective, point, setting)
+    variance = variances(objective, point, used, True)
+    if noisy_start and not loss.exact:
+        variance, used = _without_start_error(objective, point, variance, used)
+    if loss.exact and marginal is None:
+        fit.log_likelihood = -float(point.piece_costs.sum()) / setting.share
+    if (spare := objective.points - used) < 0.5:
+        return None
+    if marginal is not None:
+        # It has estimated the noise: for each column only if the loss asks for that.
+        known = loss.is_tempered or loss.likelihood.noise == "column"
+        variance /= variance if known else np.average(variance, weights=objective.counts)
+        variance, spare = np.nan_to_num(variance, nan=1.0), min(spare, task.count - 1)
+    elif loss.is_tempered:
+        variance = _dispersion(fit, objective, variance, spare, state.noise_unknowns)
+        spare = np.inf if (variance == 1).all() else spare
+    # The fit's own weights, at the common level of noise; the sandwich allows for each column's.
+    if loss.is_tempered:
+        fit.weight = variance**-0.5
+        setting = setting._replace(weight=np.full_like(variance, variance.mean() ** -0.5))
+    else:
+        fit.weight = reweighted(objective, setting, variance).weight
+        setting = reweighted(objective, setting, np.full_like(variance, variance.mean()))
+    # The truth need not be as smooth as the chosen decay, so a weight's prior is no firmer than 1.
+    precision, weights = np.zeros(task.size), task.layout.weights
+    idle = point.curvature.diagonal()[weights] == 0
+    precision[weights] = np.where(idle, 1.0, np.minimum(setting.precision[weights], 1.0))
+    # The noise is estimated, so intervals and bands alike follow Student's law.
+    return setting._replace(precision=precision), float(scipy.special.stdtrit(spare, 0.975))
+
+
+def _dispersion(
+    fit: Fit, objective: Objective, variance: np.ndarray, spare: float, estimated: int
+) -> np.ndarray:
+    """Each column's variance over its distribution's, where Pearson's test finds it too large.
+
+    Otherwise it is 1, or makes up for the bias of a noise level of maximum likelihood.
+    """
+    degrees = np.maximum(objective.counts * spare / objective.points, 0.5)
+    usual = objective.points / spare if estimated else 1.0
+    excess = scipy.special.chdtrc(degrees, variance / usual * degrees) < 0.025
+    fit.overdispersed = excess.tolist()
+    for c in np.flatnonzero(excess):
+        family = objective.task.loss.families[c]
+        fix = "Try the distribution negative_binomial." * (family.counts and not family.spread)
+        fit.notes.append(
+            f"The variance of {fit.columns[c]} is {variance[c]:.3g} times what its distribution "
+            f"gives. Intervals and bands are wider to allow for it. {fix}".strip()
+        )
+    return np.where(excess, variance, usual)
 
 
 def _without_start_error(
     objective: Objective,
     point: Linearisation,
-    measured: np.ndarray,
     variance: np.ndarray,
     used: float,
 ) -> tuple[np.ndarray, float]:
     """Takes out of the variance what a start at a noisy first observation has put in."""
     free = objective.free.copy()
+    measured = np.isin(np.arange(len(objective.task.spread)), noisy_starts(objective.task))
     free[objective.task.size :] = np.tile(measured, objective.pieces)
     free, extra = np.flatnonzero(free), measured.sum() * objective.pieces
     matrix, gradient = point.curvature[free][:, free], point.gradient[free]
@@ -160,17 +213,10 @@ def _without_start_error(
     return variance * left * spare / max(spare - extra, 0.5), used + extra
 
 
-def _from_noisy_starts(
-    problem: Problem, objective: Objective, point: Linearisation, weight: np.ndarray
-) -> Any:
+def _from_noisy_starts(fit: Fit, problem: Problem, z: np.ndarray, point: Linearisation) -> Any:
     """The part of the gradient's covariance that comes from those first observations."""
-    task, first = problem.task, problem.data.first
-    noise = task.loss.likelihood.deviation(first, 1 / weight)
-    sources = task.layout.system.plan.from_data
-    sd = np.stack([np.zeros(len(first)) if c is None else noise[:, c] for c in sources], axis=1)
-    coupling = point.curvature[:, task.size :] @ scipy.sparse.diags_array(
-        (sd / task.spread).ravel()
-    )
+    sd = scipy.sparse.diags_array(start_noise(fit, problem, z).ravel())
+    coupling = point.curvature[:, problem.task.size :] @ sd
     if scipy.sparse.issparse(coupling):
         return scipy.sparse.csc_array(coupling @ coupling.T)
     return coupling @ coupling.T
@@ -179,39 +225,59 @@ def _from_noisy_starts(
 def _correlation(problem: Problem, z: np.ndarray, fit: Fit) -> float:
     """How many successive residuals count as one, if that is clearly more than one."""
     rho, pairs = autocorrelation(problem.run(z, fit.weight))
-    if rho <= max(3 / np.sqrt(pairs), 0.3) or np.all(
-        fit.weight > 1e3 * problem.task.loss.first_weight
-    ):
+    loss = problem.task.loss
+    noiseless = not loss.is_tempered and np.all(fit.weight > 1e3 * loss.first_weight)
+    if rho <= max(3 / np.sqrt(pairs), 0.3) or noiseless:
         return 1.0
     rho = max(min(rho, 1 - 10 / pairs), 0.0)
     return (1 + rho) / (1 - rho)
 
 
-def _limits(fit: Fit, reach: np.ndarray) -> np.ndarray:
+def _limits(fit: Fit) -> np.ndarray:
     """Symmetric in the log for a positive value that is well known, and otherwise in the value."""
-    layout, sides = fit.task.layout, np.array([[-1.0], [1.0]])
+    assert fit.posterior is not None
+    layout, z, sides = fit.task.layout, fit.z, np.array([[-1.0], [1.0]])
+    reach = Z95 * np.sqrt(np.maximum(fit.posterior.variances(), 0))
 
     def each(field: Any) -> np.ndarray:
         return layout.expand(layout.each(field), len(fit.ids))
 
-    slope = np.hypot(fit.values, layout.expand(layout.unit, len(fit.ids)))
-    curved = [layout.to_values(fit.z + side * np.minimum(reach, 1.0)) for side in (-1, 1)]
-    straight = fit.values + sides * reach * slope
+    curved = [layout.to_values(z + side * np.minimum(reach, 1.0)) for side in (-1, 1)]
+    straight = layout.to_values(z) + sides * reach * layout.slopes(z)
     limits = np.where(each(lambda slot: slot.signed) & (reach <= 1), curved, straight)
     return np.clip(limits, each(lambda slot: slot.bounds[0]), each(lambda slot: slot.bounds[1]))
 
 
-def _absorbed(objective: Objective, point: Linearisation) -> np.ndarray:
-    """Which shared parameters have an effect that a change of the weights could have instead."""
-    layout = objective.task.layout
-    weights, physical = layout.weights, slice(layout.physical)
-    if not objective.free[weights].any() or not layout.physical:
-        return np.zeros(layout.physical, bool)
-    matrix = point.curvature[: layout.shared, : layout.shared]
-    matrix = matrix.toarray() if scipy.sparse.issparse(matrix) else matrix
-    cross, inner = matrix[weights, physical], matrix[weights, weights]
-    shared = (cross * solve_damped(inner, 1e-12 * inner.diagonal().max(), cross)).sum(axis=0)
-    return shared > _ABSORBED * matrix.diagonal()[physical]
+def _absorbed(objective: Objective, point: Linearisation, setting: Setting) -> np.ndarray:
+    """Which unknowns have an effect that a change of the weights could have instead."""
+    task, size = objective.task, len(point.z)
+    if not objective.free[task.layout.weights].any():
+        return np.zeros(task.size, bool)
+    loosened = np.r_[0.99 * setting.share * setting.precision, np.zeros(size - task.size)]
+    loose = dataclasses.replace(
+        point, curvature=point.curvature - scipy.sparse.diags_array(loosened)
+    )
+    before, after = (laplace(objective, each).variances() for each in (point, loose))
+    return (after > _ABSORBED * before) & (before > 0)
+
+
+def _rivals(fit: Fit, limits: np.ndarray) -> list[str]:
+    """`limits` are those around the estimate alone."""
+    notes = []
+    for values in fit.optima:
+        differing, outside = [], (values < limits[0]) | (values > limits[1])
+        for name, slot, index in fit.named():
+            places = fit.own_places(index) if slot.per_trajectory and not slot.pool else index
+            if outside[places].any():
+                differing.append(
+                    name if places.size > 1 else f"{name} = {values[places].item():.4g}"
+                )
+        if differing:
+            notes.append(
+                f"Another optimum fits about as well, and differs in {', '.join(differing[:12])}. "
+                "The intervals and bands span both. To rule it out, give bounds."
+            )
+    return list(dict.fromkeys(notes))
 
 
 def _warnings(fit: Fit, unidentifiable: np.ndarray, absorbed: np.ndarray) -> list[str]:
@@ -222,12 +288,12 @@ def _warnings(fit: Fit, unidentifiable: np.ndarray, absorbed: np.ndarray) -> lis
     for name, slot, index in fit.named():
         places = fit.own_places(index) if slot.per_trajectory else index
         name = f"{name} at the start" if slot.role == "initial" else name
-        if slot.role == "parameter" and not slot.per_trajectory and absorbed[index].any():
+        if absorbed[index if slot.pool else places].any():
             groups[0].append(name)
         elif unidentifiable[places].any() or wide[places].any():
             groups[1 if unidentifiable[places].any() else 2].append(name)
     sentences = (
-        "The network can absorb a change in {}, so the data does not fix {} apart from it.",
+        "The network can absorb a change in {}, so the data gives {} no interval.",
         "The data cannot determine {}: other values of {} fit equally well.",
         "The data says little about {}: see the intervals for {}.",
     )

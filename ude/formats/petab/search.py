@@ -212,10 +212,7 @@ def search(posterior: Posterior, plan: SearchOptions, monitor: Monitor) -> Estim
     if from_nominal:
         points[0] = np.where(np.isnan(space.nominal), points[0], space.nominal)
     with monitor.running("simulation"):
-        typical = posterior.evaluate(posterior.typical)
-    # A wild start is not worth many more steps than a sensible one takes.
-    limit = 2 ** int(np.ceil(np.log2(max(20 * typical.run.solution.steps.max(), 8000))))
-    options = posterior.options._replace(max_steps=posterior.options.max_steps or limit)
+        options = patient(posterior, posterior.typical)
     descent, finish = Descent(posterior, options, monitor), plan.finish
     if finish == "auto":
         finish = "lm" if len(space.lower) <= _MOST_FOR_MARQUARDT else "lbfgs"
@@ -245,6 +242,13 @@ def search(posterior: Posterior, plan: SearchOptions, monitor: Monitor) -> Estim
     if not best.converged and not monitor.stopped:
         notes.append("The search was still improving when it reached its limit of iterations.")
     return Estimate(space.vector(best.z, np), starts, intervals, notes)
+
+
+def patient(posterior: Posterior, vector: np.ndarray) -> SolverOptions:
+    """A wild point is not worth many more steps than the sensible one `vector` takes."""
+    steps = posterior.evaluate(vector).run.solution.steps.max()
+    limit = 2 ** int(np.ceil(np.log2(max(20 * steps, 8000))))
+    return posterior.options._replace(max_steps=posterior.options.max_steps or limit)
 
 
 def _agreeing(ends: Ends) -> int:

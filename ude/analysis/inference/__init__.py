@@ -1,0 +1,1 @@
+"""Uncertainty beyond the curvature: draws from the posterior, and profile likelihoods."""
