@@ -13,6 +13,7 @@ from ude.api.attractors import Basins
 from ude.api.candidate import Candidate
 from ude.api.compare import Comparison
 from ude.api.discovery import Discovery
+from ude.api.inference import Profiles, Samples
 from ude.core.solution import EventLog
 from ude.formats.petab.problem import PetabProblem
 from ude.formats.torch.network import ImportedNetwork
@@ -32,7 +33,8 @@ def call(name, function):
 
 def returned():
     kinds = [Basins, Candidate, Comparison, DiffusionMap, Discovery, EventLog, Extremes, Fields]
-    kinds += [ImportedNetwork, PetabProblem, Spectrum, *(getattr(ude, n) for n in ude.__all__)]
+    kinds += [ImportedNetwork, PetabProblem, Profiles, Samples, Spectrum]
+    kinds += [*(getattr(ude, n) for n in ude.__all__)]
     return {kind.__name__: kind for kind in kinds}
 
 
@@ -50,7 +52,7 @@ def test_the_arguments_and_their_defaults():
 
 def test_the_members():
     rows = re.findall(r"^\| `(?:ude\.)?(\w+)` \|.*\| (`.*`) \|$", PAGE.read_text(), re.M)
-    assert len(rows) == 16
+    assert len(rows) == 18
     for name, members in rows:
         kind = returned()[name]
         assigned = re.findall(r"self\.(\w+)", inspect.getsource(kind))

@@ -153,7 +153,7 @@ def test_an_accent_is_one_letter_however_it_is_stored(read):
 @pytest.mark.parametrize(
     ("text", "options", "message"),
     [
-        ("t,x\n0,1\n1,<0.1\n", {}, r'line 3: "<0.1" in column x is not a number(.|\n)*`missing`'),
+        ("t,x\n0,1\n1,<LOQ\n", {}, r'line 3: "<LOQ" in column x is not a number(.|\n)*`missing`'),
         ("t,x\npredose,<0.1\n1,2\n", {}, 'line 2: "predose"'),
         ("t,x\npredose,BLQ\n1,2\n", {}, 'line 2: "predose"'),
         ("t,x\n0 h,\n1,2\n", {}, 'line 2: "0 h"'),

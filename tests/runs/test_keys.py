@@ -15,7 +15,8 @@ KEYS = {
     "Config": "model petab data simulate attractors fit solver",
     "Model": "parameters states networks define equations constraints events noise python sbml "
     "replace",
-    "Estimated": "guess min max per pool prior",
+    "Estimated": "guess min max per pool correlated prior",
+    "Observed": "value integral distribution sd size df trials lower_limit upper_limit",
     "PriorKeys": "normal lognormal",
     "NetworkSpec": "outputs hidden activation min max zero_at_zero",
     "EventKeys": "when set stop",

@@ -73,7 +73,8 @@ class Samples:
         """By name, `(chains, draws)`. The weights and the ids' own values have a further axis."""
         scalars = {name: x for name, x in self.draws.items() if x.ndim == 2}
         checked = np.stack([*scalars.values(), chains.statistics["lp"]], axis=-1)
-        r_hat, sizes = diagnose(checked)
+        with monitor.running("diagnostics"):
+            r_hat, sizes = diagnose(checked)
         self.summary: dict[str, Any] = {
             "format": folder.FORMAT,
             "chains": checked.shape[0],
@@ -151,7 +152,7 @@ def sample(
     *,
     chains: int = 4,
     draws: int = 1000,
-    warmup: int = 500,
+    warmup: int = 300,
     seed: int = 0,
     progress: Watch | None = None,
 ) -> Samples:
@@ -168,8 +169,8 @@ def sample(
     for name, (value, least) in given.items():
         if not (isinstance(value, int | np.integer) and value >= least):
             raise InputError(f"{name} must be a whole number, {least} or more, not {value!r}.")
-    monitor = Monitor(progress)
     with _target(result) as target:
+        monitor = Monitor(progress)
         return Samples(result, run_chains(target, chains, draws, warmup, seed, monitor), monitor)
 
 

@@ -189,7 +189,7 @@ def sample(
     run: Run,
     chains: Annotated[int, typer.Option(help="Chains, which run side by side.")] = 4,
     draws: Annotated[int, typer.Option(help="Draws that each chain keeps.")] = 1000,
-    warmup: Annotated[int, typer.Option(help="Steps before those, to tune the sampler.")] = 500,
+    warmup: Annotated[int, typer.Option(help="Steps before those, to tune the sampler.")] = 300,
     seed: Annotated[int, typer.Option(help="Decides all that is random.")] = 0,
     model: PythonModel = None,
     overwrite: Replace = False,

@@ -76,6 +76,6 @@ def starts_with_simple_terms(work: float) -> int:
     return _between(0, 2e6 / (work + 1), 128)
 
 
-def importance_draws(steps: float) -> int:
+def importance_draws(steps: float, effects: int) -> int:
     """For each trajectory of a population, whose one run takes `steps`. A power of two."""
-    return 2 ** (_between(2, 5e5 / steps, 256).bit_length() - 1)
+    return 2 ** (_between(2, 1.1e6 / steps, min(32 * effects, 256)).bit_length() - 1)

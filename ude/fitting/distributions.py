@@ -61,7 +61,13 @@ class Distribution(abc.ABC):
     def quantile(self, at: Cells, score: float, inflation: float = 1.0) -> np.ndarray:
         """At a standard normal `score`, if the variance is `inflation` times the law's own."""
         law, tail = self.law(at), _scipy().norm.sf(min(abs(score) * inflation**0.5, 8.0))
-        return law.isf(tail) if score > 0 else law.ppf(tail)
+        found = law.isf(tail) if score > 0 else law.ppf(tail)
+        if not self.counts:
+            return found
+        # Half of a count's own probability is in its tail (mid-P), or a band would hold too much.
+        half = law.pmf(found) / 2
+        beyond = law.sf(found) + half if score > 0 else law.cdf(found) - half
+        return found - np.sign(score) * (beyond < tail * (tail < 0.25))
 
     def standardised(self, y: np.ndarray, at: Cells) -> np.ndarray:
         """The error, in units of the noise."""
@@ -281,8 +287,8 @@ class Noise(NamedTuple):
     """What is fixed about a column's observation model. Its fields are stored in this order."""
 
     distribution: str
-    guess: float
-    """Of the sd or size, if the fit adds that as an unknown; otherwise 0."""
+    estimated: bool
+    """Whether the fit adds its sd or size as an unknown."""
     lower_limit: float | None
     upper_limit: float | None
 

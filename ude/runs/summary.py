@@ -38,6 +38,7 @@ def summarise(fit: Fit, order: Sequence[str] = ()) -> dict[str, Any]:
         "other_optima": fit.other_optima,
         "baselines": {name: dump_score(value) for name, value in fit.baselines.items()},
         "held_out": {name: dump_score(value) for name, value in fit.held_out.items()},
+        "has_physics": fit.has_physics,
         "notes": list(fit.notes),
         "loss": fit.loss,
         "seed": fit.seed,
@@ -118,6 +119,8 @@ def scores(summary: dict[str, Any]) -> TextTable:
     found += [(f"held out{names.get(k, f', {k}')}", v) for k, v in summary["held_out"].items()]
     found += [("test", summary["test"])]
     found += [(f"test{names.get(k, f', {k}')}", v) for k, v in summary["baselines"].items()]
+    if not summary.get("has_physics", True):
+        found = [(label, score) for label, score in found if not label.endswith(names["physics"])]
     unit = " of logs" if likelihood_of(summary["loss"]).log else ""
     columns = list((summary["train"] or {}).get("columns") or ())
     if 1 < len(columns) <= MOST_COLUMNS and not unit:
@@ -159,6 +162,9 @@ def folds(summary: dict[str, Any]) -> TextTable:
         "failed": "failed",
     }
     columns = {k: v for k, v in columns.items() if any(fold.get(k) for fold in found["folds"])}
+    columns = {
+        k: v for k, v in columns.items() if k != "physics" or summary.get("has_physics", True)
+    }
     rows = [
         (str(i), *(number(fold.get(k), 4) for k in columns))
         for i, fold in enumerate(found["folds"], 1)

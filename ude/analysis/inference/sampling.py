@@ -55,7 +55,8 @@ def run_chains(
 ) -> Chains:
     """If it is stopped after the warm-up, it gives the draws so far."""
     target.width(1)
-    best = polished(target, target.start, monitor)
+    with monitor.running("curvature"):
+        best = polished(target, target.start, monitor)
     if not np.isfinite(best.cost):
         raise UdeError("The fit has no likelihood at its estimates, so there is nothing to draw.")
     space, rng = _Coordinates(target, best.z, best.curvature), np.random.default_rng(seed)
@@ -66,7 +67,8 @@ def run_chains(
         found = volume - target.cost(x, latent)
         return jnp.where(jnp.isfinite(found), found, -jnp.inf)
 
-    begin, adapt, settled = window_adaptation.base(size > _DENSE, 0.85)
+    # The curvature is worth more than the first windows' few draws, so it counts as 50 of them.
+    begin, adapt, settled = window_adaptation.base(size > _DENSE, 0.85, None, 50.0)
     kernel = blackjax.nuts.build_kernel()
 
     def step(carry: Any, given: Any) -> Any:
@@ -103,6 +105,8 @@ def run_chains(
             away[~sound] /= 2
         else:
             raise UdeError("The posterior has no finite gradient near the estimates.")
+    # Weak types would change with the first steps, and each change would compile them anew.
+    carry = jax.device_get(carry)
     total = -(-(warmup + draws) // _CHUNK) * _CHUNK
     stages = np.zeros((total, 2), int)
     stages[:warmup] = window_adaptation.build_schedule(warmup)

@@ -80,7 +80,8 @@ def make_system(
     seen = (beside, signals) if signals else beside
 
     def system(plan: StatePlan) -> System:
-        return System(model, y0, observe, breaks, plan, events)
+        guesses = list(map(_first_spread, plan.noise, np.concatenate(data.ys).T))
+        return System(model, y0, observe, breaks, plan, events, guesses)
 
     def probe(plan: StatePlan) -> System:
         return jax.tree.map(
@@ -178,14 +179,18 @@ def _noise(each: list[Observation], data: Dataset, loss: Any) -> tuple[Noise, ..
             "Censored cells and a column's distribution cannot go with a loss of your own, nor "
             'with "transitions". Leave out the loss, or those.'
         )
-    for one, y in zip(each, np.concatenate(data.ys).T, strict=True):
+    for one in each:
         usual = likelihood.distribution or "student_t"
         name = one.distribution or ("normal" if one.sd is not None and likelihood.counts else usual)
         family = DISTRIBUTIONS[name]
-        guess = 10.0 if family.counts else 0.2 * (family.positive or spread_of(y[np.isfinite(y)]))
         unknown = family.spread is not None and getattr(one, family.spread) is None
-        found.append(Noise(name, guess * unknown, one.lower_limit, one.upper_limit))
+        found.append(Noise(name, unknown, one.lower_limit, one.upper_limit))
     return tuple(found)
+
+
+def _first_spread(noise: Noise, ys: np.ndarray) -> float:
+    family = noise.family
+    return 10.0 if family.counts else 0.2 * (family.positive or spread_of(ys[np.isfinite(ys)]))
 
 
 def _names(

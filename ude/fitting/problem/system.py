@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import equinox as eqx
@@ -74,7 +74,14 @@ class System(eqx.Module):
     structure: Any = eqx.field(static=True)
 
     def __init__(
-        self, model: Any, y0: PyTree, observe: Any, breaks: Any, plan: StatePlan, events: Any = None
+        self,
+        model: Any,
+        y0: PyTree,
+        observe: Any,
+        breaks: Any,
+        plan: StatePlan,
+        events: Any = None,
+        guesses: Sequence[float] = (),
     ) -> None:
         def bind(function: Any) -> Any:
             own = getattr(function, "__self__", None) is model
@@ -89,12 +96,13 @@ class System(eqx.Module):
         fixed = breaks is not None and not callable(breaks)
         self.breaker = np.asarray(breaks, np.float64) if fixed else bind(breaks)
         self.triggers = jax.tree.map(bind, events, is_leaf=callable)
+        guesses = guesses or [1.0] * len(plan.noise)
         # A size of a million cannot be told from a Poisson's infinite one.
         self.spreads = tuple(
-            Parameter(each.guess, min=0, max=1e6 if each.family.counts else None, name=column)
-            if each.guess
+            Parameter(guess, min=0, max=1e6 if each.family.counts else None, name=column)
+            if each.estimated
             else None
-            for column, each in zip(plan.columns, plan.noise, strict=False)
+            for column, each, guess in zip(plan.columns, plan.noise, guesses, strict=False)
         )
 
     def unravel(self, y: Float[Array, " n"]) -> PyTree:

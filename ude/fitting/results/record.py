@@ -88,6 +88,8 @@ class Fit:
     test: Score | None = None
     baselines: dict[str, Score] = dataclasses.field(default_factory=dict)
     held_out: dict[str, Score] = dataclasses.field(default_factory=dict)
+    has_physics: bool = True
+    """Whether any state moves without the networks. If none does, that baseline says nothing."""
     notes: list[str] = dataclasses.field(default_factory=list)
     history: list[Progress] = dataclasses.field(default_factory=list)
     engine: str = ""

@@ -94,6 +94,7 @@ def dump(fit: Fit) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
         "plan": dict(vars(task.layout.system.plan)),
         "unknowns": _unknowns(task.layout),
         "linear": [slot.linear for slot in task.layout.slots],
+        "has_physics": fit.has_physics,
         "overdispersed": fit.overdispersed,
         "optima_losses": fit.optima_losses,
         "log_likelihood": fit.log_likelihood,
@@ -217,6 +218,7 @@ def restore(
             for k in range(len(arrays.get("optima", ())))
             if f"optima.{k}.head" in arrays
         ],
+        has_physics=facts.get("has_physics", True),
         overdispersed=facts.get("overdispersed", []),
         optima_losses=facts.get("optima_losses", []),
         log_likelihood=facts.get("log_likelihood"),

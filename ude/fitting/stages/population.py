@@ -50,8 +50,10 @@ def marginal_slope(density: Density, u: Any, draws: Any) -> tuple[Any, Any]:
 def draws_for(optimum: Optimum) -> tuple[Any, Any]:
     problem = optimum.problem
     steps = sum(int(run.solution.steps.sum()) for run in problem.run(optimum.unknowns))
-    count = budget.importance_draws(max(steps, problem.data.points))
-    shape = problem.task.count, count, int(problem.task.layout.pooled.sum())
+    effects = int(problem.task.layout.pooled.sum())
+    # By the power of two above, so that similar data share one compiled program.
+    steps = 1 << max(steps, problem.data.points).bit_length()
+    shape = problem.task.count, budget.importance_draws(steps, effects), effects
     return on_device(importance_draws(problem.rng(12), shape))
 
 

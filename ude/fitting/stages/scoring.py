@@ -127,12 +127,17 @@ def _add_scores(fit: Fit, state: FitState, problem: Problem) -> None:
     fit.notes += _start(fit, data, trained)
     if state.final and monitor is not None:
         fit.notes += _interpolation(fit, data, trained, monitor)
-    found = state.physics if _has_physics(state.physics) else None
+    fit.has_physics, found = _has_physics(state.physics), state.physics
     if learned is not None:
-        fit.weight_decay = learned.decay
-        fit.held_out = {k: v for k, v in learned.scores.items() if found or k != "physics"}
+        fit.weight_decay, fit.held_out = learned.decay, learned.scores
+
+    def shown(scores: dict[str, Score]) -> dict[str, Score]:
+        return {
+            k: v for k, v in scores.items() if k == "naive" or (k == "physics" and fit.has_physics)
+        }
+
     if test is None:
-        others = {name: s for name, s in fit.held_out.items() if name != "model"}
+        others = shown(fit.held_out)
         fit.notes += _compare(fit.held_out.get("model"), others, "the held-out training data")
         return
     test = aligned(test, fit.columns)
@@ -144,7 +149,7 @@ def _add_scores(fit: Fit, state: FitState, problem: Problem) -> None:
         alone = predict(physics, test, args=test_args, warmup=warmup, monitor=monitor, scored=True)
         fit.baselines["physics"] = score(alone.columns, test, fit.loss, warmup)
     fit.baselines["naive"] = naive(data, test, fit.loss, warmup)
-    fit.notes += _compare(fit.test, fit.baselines, "the test data") + _diverged(
+    fit.notes += _compare(fit.test, shown(fit.baselines), "the test data") + _diverged(
         fit, trained, forecast
     )
 
@@ -152,7 +157,7 @@ def _add_scores(fit: Fit, state: FitState, problem: Problem) -> None:
 def _has_physics(alone: Optimum | None) -> bool:
     """Whether any state moves with the networks switched off."""
     if alone is None:
-        return False
+        return True
     runs = alone.problem.run(alone.unknowns)
     return any(np.any(np.nan_to_num(run.solution.ys - run.start[:, None], nan=1)) for run in runs)
 
