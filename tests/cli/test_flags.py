@@ -12,8 +12,7 @@ COMMANDS = {
     "check": "config overrides",
     "simulate": "config overrides --out= --overwrite --gradient",
     "attractors": "config overrides --out= --overwrite",
-    "predict": "run --data= --times= --warmup= --bands --observations --model= --out= "
-    "--overwrite",
+    "predict": "run --data= --times= --warmup= --bands --observations --model= --out= --overwrite",
     "sample": "run --chains= --draws= --warmup= --seed= --model= --overwrite",
     "profile": "run names --model= --overwrite",
     "discover": "run --term= --families= --max-terms= --model= --out= --overwrite",

@@ -12,7 +12,9 @@ POINTS = np.random.default_rng(0).normal(size=(200, 2)) * 30
 def wild(network):
     """With large weights, and scales far from one."""
     network = eqx.tree_at(lambda n: n.weights[-1], network, network.weights[-1] * 300)
-    scales = Scales(np.array([5.0, -2.0]), np.array([0.1, 0.2]), np.array([7.0]), np.ones(()), np.zeros((2, 3)))
+    scales = Scales(
+        np.array([5.0, -2.0]), np.array([0.1, 0.2]), np.array([7.0]), np.ones(()), np.zeros((2, 3))
+    )
     return eqx.tree_at(lambda n: n.scales, network, scales)
 
 

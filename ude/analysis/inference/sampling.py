@@ -1,16 +1,19 @@
-"""The No-U-Turn sampler (Hoffman and Gelman, 2014) on a target, with Stan's warm-up, by blackjax.
+"""The No-U-Turn sampler (Hoffman and Gelman, 2014) on a target, by blackjax.
 
 The chains are one batch, so each leapfrog step is one launch of the solver's kernel. They move in
-coordinates that have no bounds, and in which the curvature at the optimum is the identity.
+coordinates that have no bounds, and in which the curvature at the optimum is the identity. The
+warm-up has windows, as Stan's does, in which all chains learn one mass matrix together.
 """
 
+import functools
+import itertools
 from typing import Any, NamedTuple
 
 import blackjax
 import jax
 import jax.numpy as jnp
 import numpy as np
-from blackjax.adaptation import window_adaptation
+from blackjax.adaptation.step_size import dual_averaging_adaptation
 from jaxtyping import Array
 
 from ude.analysis.inference.target import Target, polished
@@ -18,7 +21,8 @@ from ude.core.errors import UdeError
 from ude.optim.monitor import Monitor
 
 _CHUNK = 10  # Steps in one compiled call.
-_DENSE = 24  # Coordinates up to which the warm-up learns their correlations.
+_WINDOWS = (0.1, 0.25, 0.45, 0.8)  # As shares of the warm-up. Each one's draws set the mass.
+_DENSE = 64  # Coordinates up to which the warm-up learns their correlations.
 
 
 class Chains(NamedTuple):
@@ -67,15 +71,14 @@ def run_chains(
         found = volume - target.cost(x, latent)
         return jnp.where(jnp.isfinite(found), found, -jnp.inf)
 
-    # The curvature is worth more than the first windows' few draws, so it counts as 50 of them.
-    begin, adapt, settled = window_adaptation.base(size > _DENSE, 0.85, None, 50.0)
+    begin, adapt, settled = dual_averaging_adaptation(0.85)
     kernel = blackjax.nuts.build_kernel()
 
-    def step(carry: Any, given: Any) -> Any:
-        (state, tuning), (key, stage, warming) = carry, given
-        length = jnp.where(warming, tuning.step_size, settled(tuning)[0])
-        state, info = kernel(key, state, log_density, length, tuning.inverse_mass_matrix)
-        tuned = adapt(tuning, stage, state.position, info.acceptance_rate)
+    def step(mass: Array, carry: Any, given: Any) -> Any:
+        (state, tuning), (key, warming) = carry, given
+        length = jnp.where(warming, jnp.exp(tuning.log_step_size), settled(tuning))
+        state, info = kernel(key, state, log_density, length, mass)
+        tuned = adapt(tuning, info.acceptance_rate)
         tuning = jax.tree.map(lambda new, old: jnp.where(warming, new, old), tuned, tuning)
         statistics = {
             "lp": state.logdensity,
@@ -84,13 +87,18 @@ def run_chains(
             "acceptance_rate": info.acceptance_rate,
             "energy": info.energy,
         }
-        return (state, tuning), (target.values(*space(state.position)[:2]), statistics)
+        values = target.values(*space(state.position)[:2])
+        return (state, tuning), (values, statistics, state.position)
 
     @jax.jit
-    def advance(carry: Any, keys: Array, stages: Array, warming: Array) -> Any:
-        return jax.vmap(lambda c, k: jax.lax.scan(step, c, (k, stages, warming)))(carry, keys)
+    def advance(mass: Array, carry: Any, keys: Array, warming: Array) -> Any:
+        def chain(carry: Any, keys: Array) -> Any:
+            return jax.lax.scan(functools.partial(step, mass), carry, (keys, warming))
 
-    start = jax.jit(jax.vmap(lambda v: (blackjax.nuts.init(v, log_density), begin(v, 0.5))))
+        return jax.vmap(chain)(carry, keys)
+
+    start = jax.jit(jax.vmap(lambda v: (blackjax.nuts.init(v, log_density), begin(0.5))))
+    restart = jax.jit(jax.vmap(lambda tuning: begin(settled(tuning))))
     # Chains start apart, and at each known optimum, so that R-hat shows those that do not meet.
     modes = [best.z, *target.others]
     centres = [np.linalg.solve(space.root, modes[k % len(modes)] - best.z) for k in range(chains)]
@@ -108,14 +116,20 @@ def run_chains(
     # Weak types would change with the first steps, and each change would compile them anew.
     carry = jax.device_get(carry)
     total = -(-(warmup + draws) // _CHUNK) * _CHUNK
-    stages = np.zeros((total, 2), int)
-    stages[:warmup] = window_adaptation.build_schedule(warmup)
-    keys, parts = jax.random.split(jax.random.key(seed), (chains, total)), []
+    windows = [int(share * warmup) // _CHUNK for share in _WINDOWS]
+    mass, parts = np.eye(size) if size <= _DENSE else np.ones(size), []
+    with monitor.running("keys"):
+        keys = np.asarray(jax.random.split(jax.random.PRNGKey(seed), (chains, total)))
+        restart(carry[1])
     for done in range(0, total, _CHUNK):
         rows = np.arange(done, done + _CHUNK)
         with monitor.running("chains"):
-            carry, found = advance(carry, keys[:, rows], stages[rows], rows < warmup)
+            carry, found = advance(mass, carry, keys[:, rows], rows < warmup)
             parts.append(jax.device_get(found))
+        for first, last in itertools.pairwise(windows):
+            if first < last == len(parts):
+                mass = _learned(mass, np.concatenate([part[2] for part in parts[first:]], axis=1))
+                carry = jax.device_get((carry[0], restart(carry[1])))
         where = ("warm-up", done, warmup) if done < warmup else ("sampling", done - warmup, draws)
         monitor.report(*where, -float(parts[-1][1]["lp"].mean()))
         if monitor.should_stop():
@@ -123,7 +137,15 @@ def run_chains(
     if len(parts) * _CHUNK < warmup + 4:
         raise UdeError("The sampler was stopped in its warm-up, so it has no draws.")
     kept = jax.tree.map(lambda *each: np.concatenate(each, 1)[:, warmup : warmup + draws], *parts)
-    return Chains(*kept)
+    return Chains(*kept[:2])
+
+
+def _learned(before: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    """The inverse mass matrix: the covariance within the chains, drawn towards the last one."""
+    apart = (positions - positions.mean(axis=1, keepdims=True)).reshape(-1, len(before))
+    squares = apart.T @ apart if before.ndim == 2 else (apart**2).sum(axis=0)
+    worth = 20 + 5 * len(before) * (before.ndim == 2)
+    return (squares + worth * before) / (len(apart) + worth)
 
 
 def diagnose(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -81,7 +81,8 @@ def target_of(fit: Fit, data: Dataset) -> Target:
     if len(free) > (most := 5 * budget.MOST_FOR_JACOBIAN):
         raise InputError(f"The fit has {len(free):,} unknowns, and the limit here is {most:,}.")
     shape = task.count, 1, density.sizes.sd
-    others = [np.r_[layout.from_values(values), u[task.size :]][free] for values in fit.optima]
+    alike = (x for x, other in zip(fit.optima, fit.optima_layouts, strict=True) if other is None)
+    others = [np.r_[layout.from_values(values), u[task.size :]][free] for values in alike]
 
     def whole(x: Any) -> Array:
         return jnp.asarray(u).at[free].set(x)

@@ -91,6 +91,13 @@ class Objective:
         """How many starts share one call. A large one fills the processor by itself."""
         self._chunks = [part for batch in task.batches for part in self._split(batch, tied)]
 
+    def like(self, task: Task) -> "Objective":
+        """Of another task with as many unknowns, of which the same are free."""
+        weights = self._common == self._shared
+        other = Objective(task, self.monitor, weights=weights, tied=self._tied, nodes=self.nodes)
+        other.free = self.free.copy()
+        return other
+
     def _split(self, batch: Batch, tied: Any) -> list[tuple[Batch, Batch, np.ndarray, int]]:
         """Equal chunks, on the host and the device, with each piece's places in the vector."""
         layout, n, total = self.task.layout, len(self.task.spread), len(batch.piece)

@@ -166,14 +166,12 @@ def bands(fit: Fit, problem: Problem, z: np.ndarray, rows: np.ndarray, measured:
     """If `measured`, a column's band is that of a new measurement."""
     plan, size, runs = fit.task.layout.system.plan, problem.task.size, problem.trace(z, True)
     names = [*fit.columns, *(s for i, s in enumerate(fit.states) if i not in plan.direct)]
-    with np.errstate(all="ignore"):
-        each = [
-            _band(
-                _Uncertainty(mode, problem, np.r_[mode.beside(rows), z[size:]] if k else z, rows),
-                measured,
-            )
-            for k, mode in enumerate(fit.modes())
-        ]
+    each = []
+    for mode in fit.modes():
+        there = z if mode is fit else np.r_[mode.beside(rows), z[size:]]
+        its = problem.with_task(layout=mode.task.layout.listing(rows))
+        with np.errstate(all="ignore"):
+            each.append(_band(_Uncertainty(mode, its, there, rows), measured))
     values, lower, upper = zip(*each, strict=True)
     cuts = np.cumsum([len(t) for t in problem.data.ts])[:-1]
     whole = values[0], np.fmin.reduce(lower), np.fmax.reduce(upper)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import PyTree
 
-from ude.fitting.problem.parameter_layout import Slot
+from ude.fitting.problem.parameter_layout import Layout, Slot
 from ude.fitting.problem.task import Task
 from ude.fitting.results.covariance import Covariance
 from ude.optim.monitor import Progress, finite
@@ -73,6 +73,8 @@ class Fit:
     overdispersed: list[bool] = dataclasses.field(default_factory=list)
     """For each column, whether it varies more than the model of its noise allows."""
     optima_posteriors: list[Covariance] = dataclasses.field(default_factory=list)
+    optima_layouts: list[Layout | None] = dataclasses.field(default_factory=list)
+    """Of those whose networks have other simple terms."""
     optima_losses: list[float] = dataclasses.field(default_factory=list)
     log_likelihood: float | None = None
     """Under observation models, or with a population's values integrated out."""
@@ -139,8 +141,14 @@ class Fit:
 
     def modes(self) -> list["Fit"]:
         """This fit, and then as it would be at each other optimum."""
-        others = zip(self.optima, self.optima_posteriors, strict=False)
-        return [self, *(dataclasses.replace(self, values=x, posterior=c) for x, c in others)]
+        each = zip(self.optima, self.optima_posteriors, self.optima_layouts, strict=False)
+        others = (
+            dataclasses.replace(
+                self, values=x, posterior=c, task=self.task.but(layout=layout or self.task.layout)
+            )
+            for x, c, layout in each
+        )
+        return [self, *others]
 
     def beside(self, rows: np.ndarray) -> np.ndarray:
         """The coordinates for these training trajectories. One at -1 has the typical values."""

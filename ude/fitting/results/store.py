@@ -87,6 +87,9 @@ def dump(fit: Fit) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     if fit.posterior is not None:
         arrays |= {f"posterior.{name}": getattr(fit.posterior, name) for name in _POSTERIOR}
         arrays["limits"] = fit.limits
+    for i, layout in enumerate(fit.optima_layouts):
+        for k, network in enumerate(networks(layout.system) if layout else ()):
+            arrays[f"optima.{i}.network.{k}.factors"] = network.scales.factors
     for k, each in enumerate(fit.optima_posteriors):
         arrays |= {f"optima.{k}.{name}": getattr(each, name) for name in _POSTERIOR}
     facts = {name: getattr(fit, name) for name in _PLAIN} | {
@@ -140,6 +143,15 @@ def _restore_args(stored: dict[str, Any], arrays: dict[str, np.ndarray]) -> PyTr
         values = [_restore_args(value, arrays) for value in content]
         return values if kind == "list" else tuple(values)
     return arrays[content] if kind == "array" else None if kind == "none" else "not stored"
+
+
+def _other_terms(layout: Layout, arrays: dict[str, np.ndarray], i: int) -> Layout | None:
+    def change(k: int, network: Any) -> Any:
+        return eqx.tree_at(
+            lambda n: n.scales.factors, network, arrays[f"optima.{i}.network.{k}.factors"]
+        )
+
+    return layout.map_networks(change) if f"optima.{i}.network.0.factors" in arrays else None
 
 
 def _is_none(node: Any) -> bool:
@@ -219,6 +231,9 @@ def restore(
             if f"optima.{k}.head" in arrays
         ],
         has_physics=facts.get("has_physics", True),
+        optima_layouts=[
+            _other_terms(layout, arrays, i) for i in range(len(arrays.get("optima", ())))
+        ],
         overdispersed=facts.get("overdispersed", []),
         optima_losses=facts.get("optima_losses", []),
         log_likelihood=facts.get("log_likelihood"),

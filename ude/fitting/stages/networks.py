@@ -11,9 +11,8 @@ from ude.fitting.problem.network_scaling import scale_networks
 from ude.fitting.problem.objective import Objective
 from ude.fitting.problem.parameter_layout import Layout
 from ude.fitting.problem.programs import FAIR, GOOD, misfit
-from ude.fitting.problem.regularisation import Setting, draw_weights, first_setting, silenced
+from ude.fitting.problem.regularisation import draw_weights, first_setting
 from ude.fitting.problem.tolerances import scale_states, widen_solver
-from ude.fitting.results.covariance import freedom
 from ude.fitting.stages import simple_terms
 from ude.fitting.stages.first_order import batch_size
 from ude.fitting.stages.model_selection import follow, hold_out, rank
@@ -23,8 +22,6 @@ from ude.fitting.stages.starts import informed_guess, scatter
 from ude.fitting.stages.state import FitState, Learned, Rival, Training
 from ude.fitting.stages.trainer import LEAST_DECAY, Error, Start, Trainer
 
-_CLEARLY = 4.0  # A fall in Akaike's criterion that makes a model seven times as likely.
-
 
 def draw_networks(state: FitState) -> FitState:
     """Scales the networks along the physics' own paths, holds data out, and draws first weights."""
@@ -32,10 +29,16 @@ def draw_networks(state: FitState) -> FitState:
     problem, monitor = physics.problem, physics.problem.monitor
     monitor.met("physics", 0, problem.task, physics.unknowns, physics.setting)
     whole, base, left = _trainer(physics)
-    simple = None
+    simple = []
     if whole.is_direct and not physics.objective.nodes and simple_terms.applies(problem):
-        whole, simple, left = _with_simple_terms(whole, physics, left)
-        base = base if simple is None else simple
+        simple = simple_terms.search_terms(whole, physics)
+    if simple:
+        base = simple[0].z
+        started = scale_states(whole.problem.with_task(layout=simple[0].layout), base)
+        whole, left = (
+            Trainer(started, whole.setting, True, whole.work),
+            misfit(started.run(base))[1] / 100,
+        )
     holdout = hold_out(whole.problem)
     inner = whole if holdout is None else whole.on(holdout.inner)
     # A network that grows slowly out of the physics ends in a better basin than one set free.
@@ -98,70 +101,31 @@ def train_on_all_data(state: FitState) -> FitState:
     elif unseen:
         (final,) = whole.descend([chosen], again=True)
     scores, simple = {}, _training(state).simple
-    plain = None if simple is None else _if_as_good(whole, simple, final)
-    if plain is not None and holdout is not None:
-        chosen = chosen._replace(z=minimise(inner.objective, *plain).point.z)
+    plain = simple_terms.if_as_good(whole, simple[0], final) if simple else None
     if holdout is not None:
+        if plain is not None:
+            part = plain.objective.like(inner.problem.task)
+            chosen = chosen._replace(z=minimise(part, plain.z, plain.setting).point.z)
         alone = holdout.score(_refitted(state.best, holdout.inner), active=False)
         scores = {"model": holdout.score(chosen.z), "physics": alone, "naive": holdout.naive()}
     learned = Learned(final.decay, scores, whole.work_of_one, final.finished)
-    problem, z, setting = whole.problem, final.z, whole.penalised(final)
-    z, setting = plain or (z, setting)
+    problem, objective, z, setting = plain or (
+        whole.problem,
+        whole.objective,
+        final.z,
+        whole.penalised(final),
+    )
     if not problem.monitor.should_stop() and (wider := widen_solver(problem, z)) is not None:
-        whole = whole.on(wider)
-        z = whole.finish(final).z if final.finished and plain is None else z
+        problem, objective = wider, objective.like(wider.task)
+        z = whole.on(wider).finish(final).z if final.finished and plain is None else z
     if whole.how == "lm":
-        z, setting = settle(whole.objective, z, setting)
-    best = Optimum(whole.problem, whole.objective, z, setting)
-    others = ranked[1:] if whole.how == "lm" and plain is None else ()
-    rivals = tuple(Rival(each.z) for each in others if problem.task.layout.physical)
-    return state._replace(optimum=best, training=None, learned=learned, rivals=rivals)
-
-
-def _with_simple_terms(
-    trainer: Trainer, physics: Optimum, left: float
-) -> tuple[Trainer, np.ndarray | None, float]:
-    """With the best of them, its optimum and the variance that it leaves, if it earns its place."""
-    problem, layout = trainer.problem, trainer.problem.task.layout
-    work = trainer.work / layout.shared
-    found = simple_terms.search_terms(problem, physics.unknowns, trainer.setting, work)
-    if not found:
-        return trainer, None, left
-    terms, best = found[0]
-    problem = problem.with_task(layout=simple_terms.with_terms(layout, terms))
-    failed, now = misfit(problem.run(best.z))
-    before = misfit(physics.problem.run(physics.unknowns))
-    # The Bayesian information criterion, for the coefficients that it adds.
-    charge = problem.data.points ** ((layout.layers.start - layout.physical) / problem.data.points)
-    if failed or now > FAIR or (0, now * charge) > before:
-        return trainer, None, left
-    problem = scale_states(problem, best.z)
-    return Trainer(problem, trainer.setting, True, trainer.work), best.z, now / 100
-
-
-def _if_as_good(
-    trainer: Trainer, simple: np.ndarray, trained: Start
-) -> tuple[np.ndarray, Setting] | None:
-    """The simple terms with silent layers, unless the trained layers lower Akaike's criterion."""
-    objective, layout = trainer.objective, trainer.problem.task.layout
-    if trainer.problem.options.weight_decay is not None:
-        return None
-    held = np.zeros(len(simple))
-    held[layout.layers] = 1e10
-    z = np.where(held, silenced(layout, trained.origin), simple)
-    setting = trainer.setting._replace(centre=z, precision=held)
-
-    def criterion(z: np.ndarray, setting: Setting) -> float:
-        # The anchors were fitted to the same data, so they spare no degree of freedom.
-        setting = setting._replace(precision=setting.precision * (held > 0))
-        point = objective(z, setting)
-        used, n = freedom(objective, point, setting), objective.points
-        floor = n * (1e3 * float(objective.task.solver.rtol)) ** 2
-        return n * np.log(point.squares.sum() + floor) + 2 * used * n / max(n - used - 1, 1)
-
-    z = minimise(objective, z, setting, None, 30, 1e-8).point.z
-    better = criterion(trained.z, trainer.penalised(trained)) < criterion(z, setting) - _CLEARLY
-    return None if better else (z, setting)
+        z, setting = settle(objective, z, setting)
+    rivals = [Rival(each.z) for each in ranked[1:] if whole.how == "lm"]
+    if plain is not None:
+        learned = learned._replace(simple=simple[0].text)
+        rivals = [Rival(np.where(objective.free, each.z, z), term=each) for each in simple[1:]]
+    best = Optimum(problem, objective, z, setting)
+    return state._replace(optimum=best, training=None, learned=learned, rivals=tuple(rivals))
 
 
 def _training(state: FitState) -> Training:

@@ -57,6 +57,7 @@ def scored(state: FitState, problem: Problem, z: np.ndarray, setting: Setting) -
     if state.final:
         fit.optima = np.array([problem.task.layout.to_values(rival.z) for rival in state.rivals])
         fit.optima_losses = [float(rival.loss) for rival in state.rivals]
+        fit.optima_layouts = [rival.term and rival.term.layout for rival in state.rivals]
     if state.marginal is not None:
         fit.log_likelihood, _, fit.pool_limits = state.marginal
     fit.engine, fit.reason, fit.method = solution.engine, solution.reason, solution.method
@@ -130,6 +131,10 @@ def _add_scores(fit: Fit, state: FitState, problem: Problem) -> None:
     fit.has_physics, found = _has_physics(state.physics), state.physics
     if learned is not None:
         fit.weight_decay, fit.held_out = learned.decay, learned.scores
+        if learned.simple:
+            fit.notes.append(
+                f"A simple term explains the data: {learned.simple}. Layers added nothing."
+            )
 
     def shown(scores: dict[str, Score]) -> dict[str, Score]:
         return {

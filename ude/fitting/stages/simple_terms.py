@@ -17,13 +17,18 @@ import numpy as np
 
 from ude.core.compiled import compiled
 from ude.fitting import budget
-from ude.fitting.problem.inverse import Problem
-from ude.fitting.problem.least_squares import Descent, evaluate, local_search
+from ude.fitting.problem.inverse import Optimum, Problem
+from ude.fitting.problem.least_squares import Descent, evaluate, local_search, minimise
 from ude.fitting.problem.network_scaling import points_along, tap
 from ude.fitting.problem.objective import Objective
 from ude.fitting.problem.parameter_layout import Layout, make_layout, networks
-from ude.fitting.problem.regularisation import Setting
+from ude.fitting.problem.programs import FAIR, misfit
+from ude.fitting.problem.regularisation import Setting, silenced
+from ude.fitting.results.covariance import freedom
+from ude.fitting.stages.optima import PLAUSIBLE
 from ude.fitting.stages.starts import horizons, informed_guess, scatter
+from ude.fitting.stages.state import SimpleTerm
+from ude.fitting.stages.trainer import Start, Trainer
 from ude.models.network import Network
 from ude.optim.multistart import WIDTH, LocalMinimum, race
 
@@ -33,6 +38,7 @@ Monomial = tuple[int, ...]
 _FOR_A_PRODUCT = 2.0
 _FOR_A_WRONG_SIGN = 2.0
 """What a term must gain in log-likelihood to be chosen in spite of these: odds of 7 to 1."""
+_CLEARLY = 4.0  # The fall in Akaike's criterion that gives those odds.
 
 
 def _monomials(network: Network, timed: np.ndarray) -> Iterator[Monomial]:
@@ -72,88 +78,136 @@ def applies(problem: Problem) -> bool:
     return fresh and ours == layout.layers.stop - layout.layers.start
 
 
-def search_terms(
-    problem: Problem, physics: np.ndarray, setting: Setting, work: float
-) -> list[tuple[tuple[Monomial, ...], LocalMinimum]]:
-    """Each term that was tried, with its optimum, best first. `work` is that of one run."""
-    whole, monitor = problem.task.layout, problem.monitor
+def search_terms(trainer: Trainer, physics: Optimum) -> list[SimpleTerm]:
+    """The best, and those that fit about as well. There are none unless it earns its place."""
+    problem, whole, monitor = trainer.problem, trainer.problem.task.layout, trainer.problem.monitor
     lean = problem.with_task(layout=_without_layers(whole))
-    layout, rng = lean.task.layout, problem.rng(13)
-    setting = setting._replace(centre=np.zeros(lean.task.size), precision=np.zeros(lean.task.size))
-    states = problem.states(physics)
-    points = points_along(problem, physics, states)
+    layout, rng, zeros = lean.task.layout, problem.rng(13), np.zeros(lean.task.size)
+    setting = trainer.setting._replace(centre=zeros, precision=zeros)
+    states = problem.states(physics.z)
+    points = points_along(problem, physics.z, states)
     points = jax.tree.map(lambda a: a[np.linspace(0, len(a) - 1, 16).astype(int)], points)
     positive = np.concatenate(states).min(axis=0) >= -0.1 * problem.task.spread
-    timed = jax.device_get(_timed(layout, physics[: layout.shared], points))
-    if all(each.all() for each in timed):
+    timed, inputs = jax.device_get(_inputs(layout, physics.z[: layout.shared], points))
+    most = budget.starts_with_simple_terms(trainer.work / whole.shared * layout.head)
+    each = itertools.product(*map(_monomials, networks(layout.system), timed))
+    choices = [] if all(map(np.all, timed)) else list(itertools.islice(each, most // 2))
+    found: list[tuple[float, np.ndarray, Sequence[Monomial]]] = []
+    for terms in choices:
+        starts = scatter(lean, rng, min(most // len(choices), 2 * WIDTH), 0.7)
+        starts[:, layout.weights] = rng.normal(0, 0.5, starts[:, layout.weights].shape)
+        starts[:2] = np.delete(physics.z, whole.layers), informed_guess(lean)
+        starts[2:3] = min(found, key=lambda each: each[0])[1] if found else starts[2:3]
+        trial = lean.with_task(layout=with_terms(layout, terms))
+        cost, z = monitor.once("term", starts, functools.partial(_best_of, trial, starts, setting))
+        cost += _FOR_A_PRODUCT * sum(len(each) == 2 for each in terms)
+        cost += _FOR_A_WRONG_SIGN * _drains(trial.task.layout, z, points, positive)
+        found.append((cost, z, terms))
+        monitor.report("simple terms", len(found), len(choices), np.nan)
+    found.sort(key=lambda each: each[0])
+    silent = np.zeros(whole.layers.stop - whole.layers.start)
+    kept = [
+        SimpleTerm(
+            with_terms(whole, terms),
+            np.insert(z, whole.layers.start, silent),
+            _text(whole, terms, inputs, points[2]),
+        )
+        for cost, z, terms in found
+        if cost < found[0][0] + PLAUSIBLE
+    ]
+    if not kept:
         return []
-    each = map(_monomials, networks(layout.system), timed)
-    most = budget.starts_with_simple_terms(work * layout.head)
-    choices = list(itertools.islice(itertools.product(*each), most // 2))
-    shares, found = horizons(lean), []
+    failed, left = misfit(problem.with_task(layout=kept[0].layout).run(kept[0].z))
+    # The Bayesian information criterion, for the coefficients that it adds.
+    charge = problem.data.points ** ((layout.shared - layout.physical) / problem.data.points)
+    helps = (0, left * charge) < misfit(physics.problem.run(physics.z))
+    return kept if helps and not failed and left < FAIR else []
 
-    def descend(objective: Objective, z: np.ndarray, shares: list[float]) -> Descent[LocalMinimum]:
+
+def _best_of(problem: Problem, starts: np.ndarray, setting: Setting) -> tuple[float, np.ndarray]:
+    """Minus its log-likelihood, with the noise at its best, and its coordinates."""
+    objective = Objective(problem.task, problem.monitor)
+
+    def descend(z: np.ndarray, shares: list[float]) -> Descent[LocalMinimum]:
         for share in shares:
             early = setting._replace(horizon=share)
             z = (yield from local_search(objective, z, early, 8, 1e-2)).point.z
         return LocalMinimum.of((yield from local_search(objective, z, setting, 60, 1e-4)))
 
-    def best_of(trial: Problem, starts: np.ndarray) -> tuple[Any, ...]:
-        objective = Objective(trial.task, monitor)
-        searches = [descend(objective, z, shares * (k % 2)) for k, z in enumerate(starts)]
-        ends = race(searches, functools.partial(evaluate, objective), objective.width)
-        best = min(ends, key=lambda end: end.rank)
-        # In units of log-likelihood, with the noise at its best.
-        floor = objective.points * float(trial.task.solver.rtol) ** 2 * 1e6
-        cost = objective.points / 2 * np.log(best.cost + floor)
-        return best._replace(
-            rank=(
-                best.rank[0],
-                cost + _FOR_A_WRONG_SIGN * _drains(trial.task.layout, best.z, points, positive),
-            )
-        )
+    searches = [descend(z, horizons(problem) * (k % 2)) for k, z in enumerate(starts)]
+    ends = race(searches, functools.partial(evaluate, objective), objective.width)
+    best = min(ends, key=lambda end: end.rank)
+    return np.inf if best.rank[0] else _deviance(objective, 2 * best.cost) / 2, best.z
 
-    for terms in choices:
-        count = int(np.clip(most // len(choices), 2, 2 * WIDTH))
-        starts = scatter(lean, rng, count, 0.7)
-        starts[:, layout.weights] = rng.normal(0, 0.5, starts[:, layout.weights].shape)
-        starts[:2] = np.delete(physics, whole.layers), informed_guess(lean)
-        if found and count > 2:
-            starts[2] = min(found, key=lambda pair: pair[1].rank)[1].z
-        trial = lean.with_task(layout=with_terms(layout, terms))
-        end = LocalMinimum._make(
-            monitor.once("term", starts, functools.partial(best_of, trial, starts))
+
+def _deviance(objective: Objective, squares: float) -> float:
+    """A fit that is within the solver's own error is no better for being closer."""
+    floor = objective.points * (1e3 * float(objective.task.solver.rtol)) ** 2
+    return objective.points * float(np.log(squares + floor))
+
+
+def _text(layout: Layout, terms: Sequence[Monomial], inputs: Any, states: np.ndarray) -> str:
+    parts, names = [], layout.system.plan.states
+    for network, term, values in zip(networks(layout.system), terms, inputs, strict=True):
+        same = [np.flatnonzero((states == values[:, :1, i]).all(axis=0)) for i in term]
+        each = (
+            names[s[0]] if len(s) else f"its input {i + 1}" for s, i in zip(same, term, strict=True)
         )
-        products = sum(len(each) == 2 for each in terms)
-        found.append(
-            (terms, end._replace(rank=(end.rank[0], end.cost + _FOR_A_PRODUCT * products)))
+        form = f"a multiple of {' times '.join(each)}" if term else "a constant"
+        bounded = network.min is not None or network.max is not None
+        parts.append(
+            f"{network.name or 'the network'} as {form}" + ", bent to its bounds" * bounded
         )
-        monitor.report("simple terms", len(found), len(choices), np.nan)
-    zeros = np.zeros(whole.layers.stop - whole.layers.start)
-    found = [(t, end._replace(z=np.insert(end.z, whole.layers.start, zeros))) for t, end in found]
-    return sorted(found, key=lambda pair: pair[1].rank)
+    return "; ".join(parts)
 
 
 def _drains(layout: Layout, z: np.ndarray, points: Any, positive: np.ndarray) -> bool:
-    """Whether the term would take a `positive` state below zero, where the physics would not."""
+    """Whether the term goes on taking from a `positive` state when none of that is left."""
     if len(positive) > 32 or not positive.any():
         return False
     alone, both = (
-        np.asarray(_rates_at_zero(each, z[: layout.shared], points)).min(axis=0) < 0
+        np.asarray(_rates_at_zero(each, z[: layout.shared], points))
         for each in (layout.switched(False), layout)
     )
-    return bool((positive & both & ~alone).any())
+    return bool((positive & (both < alone - 1e-9 * np.abs(both).max())).any())
+
+
+def if_as_good(trainer: Trainer, term: SimpleTerm, trained: Start) -> Optimum | None:
+    """The simple terms with silent layers, unless the trained layers lower Akaike's criterion."""
+    problem, layout = trainer.problem, trainer.problem.task.layout
+    if problem.options.weight_decay is not None:
+        return None
+    alone = Objective(problem.task, problem.monitor)
+    alone.free[layout.layers] = False
+    layers = ~alone.free & (np.arange(alone.size) < layout.shared)
+    z = np.where(layers, silenced(layout, trained.origin), term.z)
+    setting = trainer.setting._replace(centre=z, precision=1.0 * layers)
+    z = minimise(alone, z, setting, None, 30, 1e-8).point.z
+
+    def criterion(objective: Objective, z: np.ndarray, setting: Setting) -> float:
+        # The anchors were fitted to the same data, so they spare no degree of freedom.
+        setting = setting._replace(precision=setting.precision * layers)
+        point, n = objective(z, setting), objective.points
+        used = freedom(objective, point, setting)
+        return _deviance(objective, point.squares.sum()) + 2 * used * n / max(n - used - 1, 1)
+
+    ours = criterion(trainer.objective, trained.z, trainer.penalised(trained))
+    better = ours < criterion(alone, z, setting) - _CLEARLY
+    return None if better else Optimum(problem, alone, z, setting)
 
 
 @compiled
-def _timed(layout: Layout, shared: Any, points: Any) -> list[Any]:
-    """Marks the inputs of each network that depend on the time itself."""
+def _inputs(layout: Layout, shared: Any, points: Any) -> tuple[list[Any], list[Any]]:
+    """For each network, which inputs depend on the time itself; and their values."""
     own = [None] * len(networks(layout.system))
 
     def one(values: Any, t: Any, *rest: Any) -> Any:
-        return jax.jacfwd(lambda t: tap(layout, shared, (values, t, *rest), own)[1])(t)
+        return jax.jvp(
+            lambda t: tap(layout, shared, (values, t, *rest), own)[1], (t,), (t * 0 + 1,)
+        )
 
-    return [(abs(slopes) > 0).any(axis=(0, 1)) for slopes in jax.vmap(one)(*points)]
+    inputs, slopes = jax.vmap(one)(*points)
+    return [(abs(each) > 0).any(axis=(0, 1)) for each in slopes], inputs
 
 
 @compiled
@@ -162,7 +216,7 @@ def _rates_at_zero(layout: Layout, shared: Any, points: Any) -> Any:
     own, n = [None] * len(networks(layout.system)), points[2].shape[1]
 
     def one(point: Any, i: Any) -> Any:
-        emptied = (*point[:2], point[2].at[i].set(0.0).clip(0), *point[3:])
+        emptied = (*point[:2], point[2].at[i].set(0.0), *point[3:])
         return tap(layout, shared, emptied, own)[0][i]
 
     return jax.vmap(jax.vmap(one, (None, 0)), (0, None))(points, np.arange(n))

@@ -8,10 +8,19 @@ from jaxtyping import PyTree
 
 from ude.data.dataset import Dataset
 from ude.fitting.problem.inverse import Optimum, Problem
+from ude.fitting.problem.parameter_layout import Layout
 from ude.fitting.problem.shares import Shares
 from ude.fitting.results.record import Fit, Score
 from ude.fitting.stages.model_selection import Holdout
 from ude.fitting.stages.trainer import Start, Trainer
+
+
+class SimpleTerm(NamedTuple):
+    """An optimum with simple terms in place of the networks' layers."""
+
+    layout: Layout
+    z: np.ndarray
+    text: str
 
 
 class Training(NamedTuple):
@@ -26,8 +35,8 @@ class Training(NamedTuple):
     """Further rounds of starts."""
     strongest: float
     """The weight decay at the top of the regularisation path."""
-    simple: np.ndarray | None = None
-    """The optimum with the simple terms alone, if the networks start from that."""
+    simple: list[SimpleTerm]
+    """If the networks start from the first of these."""
 
 
 class Learned(NamedTuple):
@@ -40,6 +49,8 @@ class Learned(NamedTuple):
     """Solver steps times weights, for one trajectory."""
     finished: bool = True
     """Whether a second-order stage earned its place."""
+    simple: str = ""
+    """The simple terms, if they alone are the answer."""
 
 
 class Rival(NamedTuple):
@@ -48,6 +59,8 @@ class Rival(NamedTuple):
     z: np.ndarray
     loss: float = 0.0
     """By how much its log-likelihood is below the estimate's, once that is known."""
+    term: SimpleTerm | None = None
+    """If it has other simple terms than the estimate."""
 
 
 class Marginal(NamedTuple):

@@ -22,7 +22,8 @@ from ude.fitting.problem.task import noisy_starts
 from ude.fitting.results.bands import start_noise
 from ude.fitting.results.covariance import Z95, Covariance, freedom, laplace
 from ude.fitting.results.record import Fit
-from ude.fitting.stages.noise import reweighted, variances
+from ude.fitting.stages.noise import reweighted, variances, with_weight
+from ude.fitting.stages.optima import objective_with
 from ude.fitting.stages.state import FitState, Learned
 from ude.optim.levenberg_marquardt import solve_damped
 
@@ -92,7 +93,9 @@ def _quantify(
     if (found := _weigh(fit, state, objective, point, setting, noisy_start)) is None:
         fit.notes.append("There are too few observations to estimate the noise, or any interval.")
         return
-    setting, quantile = found
+    (setting, quantile), objective = found, objective.like(task)
+    # Layers that were kept silent might still have had something to say.
+    objective.free[layout.weights] = objective.free[layout.weights].any()
     if (repeats := _correlation(problem, z[: task.size], fit)) > 1 and not setting.link:
         quantile *= repeats**0.5
         fit.notes.append(
@@ -100,7 +103,7 @@ def _quantify(
             f"{repeats**0.5:.1f} times wider to allow for it, and are only a guide."
         )
 
-    def posterior(z: np.ndarray, point: Linearisation) -> Covariance:
+    def posterior(objective: Objective, z: np.ndarray, point: Linearisation) -> Covariance:
         scatter = objective(z, setting._replace(weight=setting.weight**2 / fit.weight)).curvature
         head, gain, own = laplace(objective, point, scatter)
         if noisy_start:
@@ -111,13 +114,15 @@ def _quantify(
         wider = (quantile / Z95) ** 2
         return Covariance(head * setting.share * wider, gain, own * wider)
 
-    covariance = posterior(z, point := objective(z, setting))
+    covariance = posterior(objective, z, point := objective(z, setting))
     if marginal is not None and not state.has_networks:
         covariance = covariance._replace(head=marginal.covariance * (quantile / Z95) ** 2)
     if not np.isfinite(covariance.head).all():
         return
-    rivals = [np.r_[rival.z, z[task.size :]] for rival in state.rivals]
-    others = [posterior(each, objective(each, setting)) for each in rivals]
+    others = []
+    for rival in state.rivals:
+        its, there = objective_with(objective, rival.term), np.r_[rival.z, z[task.size :]]
+        others.append(posterior(its, there, its(there, setting)))
     fit.posterior = covariance
     fit.optima_posteriors = [c if np.isfinite(c.head).all() else covariance for c in others]
     inflation = (
@@ -130,7 +135,7 @@ def _quantify(
     absorbed, limits = _absorbed(objective, point, setting), list(map(_limits, fit.modes()))
     fit.limits = np.array([np.min(limits, axis=0)[0], np.max(limits, axis=0)[1]])
     fit.limits[:, unidentifiable | absorbed] = np.nan
-    fit.notes += _rivals(fit, limits[0]) + _warnings(fit, unidentifiable, absorbed)
+    fit.notes += _rivals(fit, state, limits[0]) + _warnings(fit, unidentifiable, absorbed)
 
 
 def _weigh(
@@ -157,12 +162,13 @@ def _weigh(
         variance /= variance if known else np.average(variance, weights=objective.counts)
         variance, spare = np.nan_to_num(variance, nan=1.0), min(spare, task.count - 1)
     elif loss.is_tempered:
+        variance /= setting.weight**2
         variance = _dispersion(fit, objective, variance, spare, state.noise_unknowns)
         spare = np.inf if (variance == 1).all() else spare
     # The fit's own weights, at the common level of noise; the sandwich allows for each column's.
     if loss.is_tempered:
         fit.weight = variance**-0.5
-        setting = setting._replace(weight=np.full_like(variance, variance.mean() ** -0.5))
+        setting = with_weight(setting, np.full_like(variance, variance.mean() ** -0.5))
     else:
         fit.weight = reweighted(objective, setting, variance).weight
         setting = reweighted(objective, setting, np.full_like(variance, variance.mean()))
@@ -261,10 +267,10 @@ def _absorbed(objective: Objective, point: Linearisation, setting: Setting) -> n
     return (after > _ABSORBED * before) & (before > 0)
 
 
-def _rivals(fit: Fit, limits: np.ndarray) -> list[str]:
+def _rivals(fit: Fit, state: FitState, limits: np.ndarray) -> list[str]:
     """`limits` are those around the estimate alone."""
     notes = []
-    for values in fit.optima:
+    for values, rival in zip(fit.optima, state.rivals, strict=True):
         differing, outside = [], (values < limits[0]) | (values > limits[1])
         for name, slot, index in fit.named():
             places = fit.own_places(index) if slot.per_trajectory and not slot.pool else index
@@ -272,7 +278,11 @@ def _rivals(fit: Fit, limits: np.ndarray) -> list[str]:
                 differing.append(
                     name if places.size > 1 else f"{name} = {values[places].item():.4g}"
                 )
-        if differing:
+        if rival.term:
+            notes.append(
+                f"The data fit {rival.term.text} about as well. Intervals and bands span both."
+            )
+        elif differing:
             notes.append(
                 f"Another optimum fits about as well, and differs in {', '.join(differing[:12])}. "
                 "The intervals and bands span both. To rule it out, give bounds."
