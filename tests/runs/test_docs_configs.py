@@ -12,7 +12,7 @@ from ude.runs.setup import prepare
 ROOT = Path(__file__).resolve().parents[2]
 EXAMPLES = [
     pytest.param(match[1], match[2], id=f"{page}-{number}")
-    for page in ("config", "data", "dosing", "delays")
+    for page in ("config", "data", "dosing", "delays", "observations")
     for number, match in enumerate(
         re.finditer(
             r"(?:```csv\n([^`]*)```\s*)?```yaml\n([^`]*)```",

@@ -311,3 +311,32 @@ def test_warfarin_fits_as_it_is(config, shared_data, file, observe):
     published |= {"kout": (0.053, 0.0014), "e0": (96.7, 1.1)}
     for name, (value, error) in published.items():
         assert summary["population"][name]["typical"] == pytest.approx(value, abs=2 * error)
+
+
+@pytest.mark.slow
+def test_warfarin_under_the_published_error_model(config, shared_data):
+    changes = [f"data.path={shared_data / 'warfarin' / 'warfarin.csv'}"]
+    changes += ["data.observe={cp: {value: C, sd: sqrt(a^2 + (b*C)^2)}, pca: effect}"]
+    changes += [f"model.parameters.{name}={{guess: 0.3, min: 0}}" for name in "ab"]
+    changes += ["model.parameters.emax={guess: 2, pool: true}"]
+    text = WARFARIN.replace("emax*C", "sigmoid(emax)*C")
+    found = ude.train(config(text).document.file, changes).to_frame()
+    found = found[found["kind"] != "own"].set_index(["name", "kind"])["estimate"]
+    # Monolix's typical values and sds, each with its standard error.
+    published = {
+        "ktr": (1.24, 0.22, 0.73, 0.14),
+        "ka": (1.01, 0.12, 0.46, 0.09),
+        "cl": (0.1345, 0.007, 0.279, 0.038),
+        "v": (7.73, 0.34, 0.223, 0.034),
+        "ec50": (1.08, 0.1, 0.454, 0.064),
+        "kout": (0.053, 0.0014, 0.079, 0.029),
+        "e0": (96.7, 1.1, 0.051, 0.01),
+    }
+    for name, (typical, error, sd, its_error) in published.items():
+        # The two rates of absorption are exchangeable, so the data hardly divides them.
+        room = 2 if name in ("ktr", "ka") else 1
+        assert found[name, "typical"] == pytest.approx(typical, abs=room * error)
+        assert found[name, "sd"] == pytest.approx(sd, abs=room * its_error)
+    assert 1 / (1 + np.exp(-found["emax", "typical"])) == pytest.approx(0.989, abs=2 * 0.006)
+    errors = found["a", "shared"], found["b", "shared"], found["pca.sd", "noise"]
+    assert np.all(np.abs(np.subtract(errors, (0.533, 0.0986, 3.79))) < (0.063, 0.0115, 0.25))

@@ -24,7 +24,7 @@ def describe(config: Config) -> Iterator[str]:
     spec, solver, given = config.keys.model, config.keys.solver, config.keys.data
     unknowns = {**spec.parameters, **{f"{k}(0)": v for k, v in spec.states.items()}}
     estimated = [
-        name + (" for each id" if value.per or value.pool else "")
+        name + (" for each id" if value.per or value.pool or value.correlated else "")
         for name, value in unknowns.items()
         if isinstance(value, schema.Estimated)
     ]

@@ -69,7 +69,13 @@ def write_run(outcome: Outcome, path: Path) -> None:
 
 def _observations(outcome: Outcome) -> pd.DataFrame:
     data = outcome.data
-    columns = [*frames.named(data.columns, data.ys), *frames.covariate_columns(data)]
+    columns = frames.named(data.columns, data.ys)
+    for c, codes in enumerate(np.concatenate(data.censored).T if data.censored else ()):
+        if codes.any():
+            signs, (name, ys) = np.array(["<=", "<", "", ">", ">="])[codes + 2], columns[c]
+            columns[c] = name, np.where(np.isnan(ys), "", np.strings.add(signs, ys.astype(str)))
+    columns += [(name, np.concatenate(each)) for name, each in data.regressors.items()]
+    columns += frames.covariate_columns(data)
     return frames.long_frame(data, columns, **outcome.axes)
 
 

@@ -53,6 +53,7 @@ def tabulate(
     _check_keys(table, columns, inputs, doses, rates, durations)
     for name in () if optional else columns:
         table.index(name)
+    regressors = [name for name in regressors if not optional or table.find(name) is not None]
     timing = [v for v in (*rates.values(), *durations.values()) if isinstance(v, str)]
     roles = [time, *filter(None, [id]), *inputs, *doses, *timing, *covariates, *regressors]
     records = Records(table, find_items(table, [*roles, *columns], bool(doses)), list(doses))

@@ -156,7 +156,7 @@ def _batch(
         when, amounts, seen_from = zip(*parts, strict=True)
         doses = Doses(_pad(when) - origin, _pad(amounts, 0.0), _pad(seen_from))
     seen, sides, weights = np.isfinite(ys), None, None
-    if plan.noise:
+    if plan.noise or data.censored:
         codes = data.censored and _pad(
             [data.censored[i][a:b] for i, a, b in pieces], 0, ts.shape[1]
         )

@@ -72,10 +72,8 @@ def place(
             f"The model was fitted with the inputs {list(fit.inputs)}, but this data has "
             f"{list(data.inputs)}."
         )
-    if lacking := [
-        name for name, _ in layout.system.plan.regressors if name not in data.regressors
-    ]:
-        raise InputError(f'The observations depend on "{lacking[0]}", which this data lacks.')
+    empty = tuple(np.full(len(t), np.nan) for t in data.ts)
+    data.regressors = {name: empty for name, _ in layout.system.plan.regressors} | data.regressors
     known = {name: row for row, name in enumerate(fit.ids)}
     rows = np.array([known.get(name, -1) for name in data.ids])
     reuse = args is None and fit.args is not None
@@ -139,7 +137,7 @@ def predict(
 def beyond_limits(problem: Problem, columns: list[np.ndarray]) -> list[np.ndarray]:
     """A prediction on the right side of a censored cell's limit has no error."""
     data, noise, found = problem.data, problem.task.loss.noise, []
-    for i, predicted in enumerate(columns if noise else ()):
+    for i, predicted in enumerate(columns if noise or data.censored else ()):
         limits, sides = censored(noise, data.ys[i], data.censored and data.censored[i])
         found.append(np.where(sides * (predicted - limits) > 0, data.ys[i], predicted))
     return found or columns
