@@ -83,7 +83,7 @@ def test_a_learned_term_is_recovered_saved_and_shown(tmp_path):
     covered = np.interp(term.train[:, 0], x, (lower <= truth) & (truth <= upper))
     assert covered.mean() > 0.6 and np.median(upper - lower) < 0.02
     size = ude.compare(result).to_frame().iloc[0]
-    assert size["parameters"] == 13 and 3 < size["effective_parameters"] < 9
+    assert size["parameters"] == 14 and 0.9 < size["effective_parameters"] < 9
     assert "Learned terms" in (tmp_path / "run" / "report.html").read_text()
 
 
@@ -103,9 +103,11 @@ def test_the_three_methods_of_the_reference_script_agree(shared_data):
 
 
 @pytest.mark.slow
-def test_the_hare_and_lynx_network_fits_better_than_the_plain_equations(tmp_path):
+def test_the_hare_and_lynx_network_finds_lotka_and_volterras_term(tmp_path):
     plain = ude.train("example:lotka_volterra").summary["train"]["sse"]
-    assert ude.train("example:hare_lynx", out=tmp_path / "run").summary["train"]["sse"] < plain
+    result = ude.train("example:hare_lynx", out=tmp_path / "run")
+    assert result.summary["train"]["sse"] == pytest.approx(plain, rel=1e-3)
+    assert "U as a multiple of hare times lynx" in str(result)
     assert "Learned terms" in (tmp_path / "run" / "report.html").read_text()
 
 

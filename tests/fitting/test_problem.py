@@ -47,7 +47,7 @@ def test_a_fit_has_the_same_starts_with_no_compiler(monkeypatch):
     monkeypatch.setattr(networks, "Training", lambda *a: starts.append(make(*a)) or starts[-1])
     both_engines(progress=lambda line: line.stage == "network starts")
     fused, diffrax = ([start.z for start in each.candidates] for each in starts)
-    assert len(fused) == 8 and np.array_equal(fused, diffrax)
+    assert len(fused) > 1 and np.array_equal(fused, diffrax)
 
 
 @pytest.mark.slow

@@ -52,7 +52,7 @@ def find_sites(layout: Layout) -> tuple[Site, ...]:
     """The module around each weight: a known network, or else the nearest of the user's own."""
     system, found = layout.system, {}
     paths = [p for p, _ in jax.tree.leaves_with_path(system, is_leaf=_as_slots_see(system))]
-    weights = [slot for slot in layout.slots if slot.role == "weight"]
+    weights = sorted((s for s in layout.slots if s.role == "weight"), key=lambda slot: slot.leaf)
     for slot in weights:
         path = paths[slot.leaf]
         around = [(path[:n], node_at(system, path[:n])) for n in range(2, len(path))]

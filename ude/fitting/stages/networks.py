@@ -101,7 +101,7 @@ def train_on_all_data(state: FitState) -> FitState:
     elif unseen:
         (final,) = whole.descend([chosen], again=True)
     scores, simple = {}, _training(state).simple
-    plain = simple_terms.if_as_good(whole, simple[0], final) if simple else None
+    plain = simple_terms.if_as_good(whole, simple[0], final, chosen.origin) if simple else None
     if holdout is not None:
         if plain is not None:
             part = plain.objective.like(inner.problem.task)

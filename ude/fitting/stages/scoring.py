@@ -14,6 +14,7 @@ from ude.fitting.distributions import censored
 from ude.fitting.likelihoods import BY_COLUMN, check_domain
 from ude.fitting.options import Options
 from ude.fitting.problem.inverse import Optimum, Problem
+from ude.fitting.problem.preparing import guess_of
 from ude.fitting.problem.regularisation import Setting, first_setting
 from ude.fitting.results.predict import Prediction, aligned, naive, predict, score
 from ude.fitting.results.record import MOST_COLUMNS, Fit, Score
@@ -160,10 +161,11 @@ def _add_scores(fit: Fit, state: FitState, problem: Problem) -> None:
 
 
 def _has_physics(alone: Optimum | None) -> bool:
-    """Whether any state moves with the networks switched off."""
+    """Whether any state moves with the networks switched off, at its estimates or its guesses."""
     if alone is None:
         return True
-    runs = alone.problem.run(alone.unknowns)
+    points = alone.unknowns, guess_of(alone.problem.task)
+    runs = (run for z in points for run in alone.problem.run(z))
     return any(np.any(np.nan_to_num(run.solution.ys - run.start[:, None], nan=1)) for run in runs)
 
 

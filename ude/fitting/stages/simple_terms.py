@@ -38,6 +38,7 @@ Monomial = tuple[int, ...]
 _FOR_A_PRODUCT = 2.0
 _FOR_A_WRONG_SIGN = 2.0
 """What a term must gain in log-likelihood to be chosen in spite of these: odds of 7 to 1."""
+_WHISPER = 1e-2  # Of a first last layer. At zero, the hidden layers would have no slopes.
 _CLEARLY = 4.0  # The fall in Akaike's criterion that gives those odds.
 
 
@@ -172,15 +173,21 @@ def _drains(layout: Layout, z: np.ndarray, points: Any, positive: np.ndarray) ->
     return bool((positive & (both < alone - 1e-9 * np.abs(both).max())).any())
 
 
-def if_as_good(trainer: Trainer, term: SimpleTerm, trained: Start) -> Optimum | None:
-    """The simple terms with silent layers, unless the trained layers lower Akaike's criterion."""
+def if_as_good(
+    trainer: Trainer, term: SimpleTerm, trained: Start, drawn: np.ndarray
+) -> Optimum | None:
+    """The simple terms with silent layers, unless the trained layers lower Akaike's criterion.
+
+    The layers are as they were `drawn`, so that intervals can allow for what they might add.
+    """
     problem, layout = trainer.problem, trainer.problem.task.layout
     if problem.options.weight_decay is not None:
         return None
     alone = Objective(problem.task, problem.monitor)
     alone.free[layout.layers] = False
     layers = ~alone.free & (np.arange(alone.size) < layout.shared)
-    z = np.where(layers, silenced(layout, trained.origin), term.z)
+    hidden = silenced(layout, drawn)
+    z = np.where(layers, hidden + _WHISPER * (drawn - hidden), term.z)
     setting = trainer.setting._replace(centre=z, precision=1.0 * layers)
     z = minimise(alone, z, setting, None, 30, 1e-8).point.z
 

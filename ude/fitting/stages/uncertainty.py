@@ -17,7 +17,7 @@ from ude.fitting.problem.inverse import Optimum, Problem
 from ude.fitting.problem.objective import Linearisation, Objective
 from ude.fitting.problem.parameter_layout import knee
 from ude.fitting.problem.programs import autocorrelation
-from ude.fitting.problem.regularisation import Setting
+from ude.fitting.problem.regularisation import Setting, silenced
 from ude.fitting.problem.task import noisy_starts
 from ude.fitting.results.bands import start_noise
 from ude.fitting.results.covariance import Z95, Covariance, freedom, laplace
@@ -176,6 +176,11 @@ def _weigh(
     precision, weights = np.zeros(task.size), task.layout.weights
     idle = point.curvature.diagonal()[weights] == 0
     precision[weights] = np.where(idle, 1.0, np.minimum(setting.precision[weights], 1.0))
+    if state.learned and state.learned.simple:
+        # A hidden weight acts through the last layer, which is all but silent, and need not be.
+        layers, hidden = task.layout.layers, silenced(task.layout, point.z[: task.size])
+        last = (point.z[: task.size] - hidden)[layers]
+        precision[layers] = np.where(hidden[layers] != 0, last @ last, 1.0)
     # The noise is estimated, so intervals and bands alike follow Student's law.
     return setting._replace(precision=precision), float(scipy.special.stdtrit(spare, 0.975))
 
