@@ -73,7 +73,7 @@ def trajectories_for_intervals(work_of_one: float, unknowns: int) -> int:
 
 def starts_with_simple_terms(work: float) -> int:
     """Over all the terms that are tried."""
-    return _between(0, 2e6 / (work + 1), 128)
+    return _between(0, 5e5 / (work + 1), 128)
 
 
 def importance_draws(steps: float, effects: int) -> int:

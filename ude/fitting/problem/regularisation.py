@@ -131,7 +131,7 @@ def draw_weights(
     values = layout.map_networks(draw).guess()
     drawn = np.isnan(_marked(layout, np.nan, np.nan))
     for slot in layout.slots:
-        if slot.role == "weight" and not first and not drawn[slot.span].any():
+        if slot.role == "weight" and not (first or slot.simple or drawn[slot.span].any()):
             values[slot.span] = rng.permutation(values[slot.span])
     z = z.copy()
     kept = first and any(network.is_fitted for network in networks(layout.system))

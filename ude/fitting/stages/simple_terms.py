@@ -119,9 +119,8 @@ def search_terms(trainer: Trainer, physics: Optimum) -> list[SimpleTerm]:
     if not kept:
         return []
     failed, left = misfit(problem.with_task(layout=kept[0].layout).run(kept[0].z))
-    # The Bayesian information criterion, for the coefficients that it adds.
-    charge = problem.data.points ** ((layout.shared - layout.physical) / problem.data.points)
-    helps = (0, left * charge) < misfit(physics.problem.run(physics.z))
+    # Unless the term is essential, the physics alone is the safer start.
+    helps = (0, 2 * left) < misfit(physics.problem.run(physics.z))
     return kept if helps and not failed and left < FAIR else []
 
 
