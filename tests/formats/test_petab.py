@@ -461,3 +461,19 @@ def test_a_fault_is_named(conversion, petab, tmp_path, version, file, old, new, 
 def test_a_key_that_does_not_apply_is_refused(noisy):
     with pytest.raises(ude.InputError, match=r"fit\.loss does not apply to a PEtab problem"):
         ude.train(noisy[0], ["fit.loss=log"])
+
+
+@pytest.mark.slow
+def test_an_interval_spans_an_optimum_that_fits_as_well(conversion, petab):
+    conversion()
+    rows = [f"y | {t} | {flow(1, 0, 0.8, 0.6, t)[0]}" for t in (0.5, 1.0, 2.0, 4.0)]
+    path = petab(
+        2,
+        observable="observableId | observableFormula | noiseFormula\ny | A*(p - 3)^2 | 0.01",
+        measurement="\n".join(["observableId | time | measurement", *rows]),
+        parameter="parameterId | lowerBound | upperBound | nominalValue | estimate\n"
+        "p | 1 | 5 | 2.2 | true",
+    )
+    result = ude.train(path, ["fit.starts=8"])
+    assert result.summary["intervals"]["p"] == pytest.approx([2, 4], abs=0.02)
+    assert "Another optimum" in str(result)

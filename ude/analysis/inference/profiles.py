@@ -88,6 +88,7 @@ def run_profiles(
     modes = [mode for mode in modes if mode.cost < modes[0].cost + THRESHOLD]
     walks = [(n, k, side) for n in names for k in range(len(modes)) for side in (-1, 1)]
     ended: list[Any] = []
+    monitor.report("profiles", 0, len(walks), np.nan)
 
     def counted(name: str, k: int, side: int) -> Generator[Any, Quadratic, list[Quadratic]]:
         ended.append((yield from _walk(target, modes[k], target.profiled[name], side, monitor)))

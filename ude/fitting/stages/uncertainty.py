@@ -152,8 +152,8 @@ def _weigh(
     variance = variances(objective, point, used, True)
     if noisy_start and not loss.exact:
         variance, used = _without_start_error(objective, point, variance, used)
-    if loss.exact and marginal is None:
-        fit.log_likelihood = -float(point.piece_costs.sum()) / setting.share
+    if loss.exact and marginal is None and setting.share == 1:
+        fit.log_likelihood = -float(point.piece_costs.sum())
     if (spare := objective.points - used) < 0.5:
         return None
     if marginal is not None:

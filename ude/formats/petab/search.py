@@ -14,8 +14,10 @@ from jaxtyping import Array
 from ude.core.errors import UdeError
 from ude.fitting.likelihoods import Normal
 from ude.fitting.results.covariance import Z95
+from ude.fitting.stages.optima import PLAUSIBLE
 from ude.formats.petab.posterior import Posterior
 from ude.formats.petab.simulator import SolverOptions
+from ude.models.source import listing
 from ude.optim.gradient_methods import Slope, lbfgs, projected_step
 from ude.optim.levenberg_marquardt import Damping, LevenbergMarquardt, Quadratic, State
 from ude.optim.monitor import Monitor, finite
@@ -238,7 +240,12 @@ def search(posterior: Posterior, plan: SearchOptions, monitor: Monitor) -> Estim
             descent.best = np.inf
             (refined,) = descent.marquardt(best.z[None], rough=False)
             best = refined if refined.cost < np.inf else best
-        intervals = _intervals(descent, best.z)
+        intervals, differing = _spanning(descent, best, ends)
+        if differing:
+            notes.append(
+                f"Another optimum fits about as well, and differs in {listing(differing)}. The "
+                "intervals span both."
+            )
     if not best.converged and not monitor.stopped:
         notes.append("The search was still improving when it reached its limit of iterations.")
     return Estimate(space.vector(best.z, np), starts, intervals, notes)
@@ -288,6 +295,29 @@ def _explore(descent: Descent, points: np.ndarray, plan: SearchOptions, finish: 
         if descent.monitor.stopped or enough(ends):
             break
     return ends
+
+
+def _spanning(
+    descent: Descent, best: LocalMinimum, ends: Ends
+) -> tuple[dict[str, list[float | None]], list[str]]:
+    """The intervals of all plausible optima, joined; and the parameters that this has widened."""
+    found, differing, scalars = _intervals(descent, best.z), {}, descent.posterior.table.scalars
+    for end in sorted(ends, key=lambda end: end.cost):
+        if not found or not end.cost < best.cost + PLAUSIBLE:
+            break
+        values = dict(zip(scalars, descent.space.vector(end.z, np), strict=False))
+        outside = [
+            name
+            for name, (low, high) in found.items()
+            if (low is not None and values[name] < low)
+            or (high is not None and values[name] > high)
+        ]
+        if outside and end.converged:
+            own, differing = _intervals(descent, end.z), differing | dict.fromkeys(outside)
+            for name in outside:
+                sides = zip((min, max), found[name], own.get(name, (None, None)), strict=True)
+                found[name] = [None if a is None or b is None else f(a, b) for f, a, b in sides]
+    return found, list(differing)
 
 
 def _intervals(descent: Descent, z: np.ndarray) -> dict[str, list[float | None]]:
