@@ -104,7 +104,8 @@ def _found(search: Search, trial: Trial, criterion: Criterion) -> Finding:
     nodes = point.z[task.size :].reshape(-1, len(task.spread)) * task.spread
     nodes = nodes[[piece.start == 0 for piece in search.pieces]] if search.pieces else nodes
     score = criterion(formula, trial.squares(search.setting))
-    evidence = score - 2 * form_length(formula.terms, search.libraries)
+    evidence = criterion.misfit(trial.squares(search.setting)) + criterion.penalty(formula)
+    evidence -= 2 * form_length(formula.terms, search.libraries)
     score += _CLEAR * bool(formula.terms)  # that anything is missing has to be shown clearly
     rmse = np.sqrt((point.squares / trial.setting.weight**2).sum() / points)
     digits = digits_needed(formula, search.libraries, search.inputs)

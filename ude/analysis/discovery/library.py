@@ -13,6 +13,7 @@ import numpy as np
 from ude.analysis.discovery.formulas import Factor, Form, Formula, factors_of, powers_length
 from ude.analysis.discovery.shapes import OWN, Shape, quoted, renamed
 from ude.analysis.discovery.survey import Role
+from ude.fitting.problem.network_scaling import FOR_A_WRONG_SIGN
 from ude.models.graph import GraphBuilder
 from ude.models.source import Place, listing
 from ude.models.syntax import Expression, parse
@@ -265,4 +266,10 @@ class Criterion(NamedTuple):
         return constants * self.charge + 2 * form_length(formula.terms, self.libraries)
 
     def __call__(self, formula: Formula, squares: float) -> float:
-        return self.misfit(squares) + self.penalty(formula)
+        """Of a formula that was refitted, whose constants have their signs."""
+        drains = any(
+            test.drains(values_of(formula, library, test.inputs.T).T)
+            for library in self.libraries
+            if (test := library.role.emptied)
+        )
+        return self.misfit(squares) + self.penalty(formula) + 2 * FOR_A_WRONG_SIGN * drains

@@ -15,8 +15,8 @@ from ude.core.compiled import compiled
 from ude.core.errors import InputError
 from ude.data.dataset import Dataset
 from ude.fitting.problem.inverse import Problem
-from ude.fitting.problem.network_scaling import tap
-from ude.fitting.problem.parameter_layout import Layout, flatten, name_of
+from ude.fitting.problem.network_scaling import Emptied, emptied, tap
+from ude.fitting.problem.parameter_layout import Layout, flatten, name_of, networks
 from ude.fitting.problem.system import System, ravel
 from ude.fitting.results.predict import place
 from ude.fitting.results.record import Fit
@@ -181,6 +181,7 @@ class Role(NamedTuple):
     """How often one evaluation of the model calls it."""
     bounds: tuple[float, float]
     zero_at_zero: bool
+    emptied: Emptied | None = None
 
     @property
     def outputs(self) -> int:
@@ -239,7 +240,7 @@ def survey(fit: Fit, data: Dataset, monitor: Monitor) -> Survey:
             }
     known |= {float(value): name for name, value in point[3].items()}
     calls, signatures = _calls(layout, z[: layout.head], sites, point)
-    roles = []
+    roles, tests = [], dict(zip(map(id, networks(layout.system)), emptied(problem, z), strict=True))
     for k, site in enumerate(sites):
         inputs = np.asarray(calls[k]).T
         names = [{known.get(v) for v in row.tolist() if not math.isnan(v)} for row in inputs]
@@ -248,7 +249,15 @@ def survey(fit: Fit, data: Dataset, monitor: Monitor) -> Survey:
         bounds = -np.inf if ours.min is None else ours.min, np.inf if ours.max is None else ours.max
         names = tuple(each.pop() if len(each) == 1 else None for each in names)
         roles.append(
-            Role(site.name, names, signatures[k], len(calls[k]), bounds, ours.zero_at_zero)
+            Role(
+                site.name,
+                names,
+                signatures[k],
+                len(calls[k]),
+                bounds,
+                ours.zero_at_zero,
+                tests.get(id(network)),
+            )
         )
     return Survey(fit, problem, z, sites, roles)
 

@@ -6,7 +6,7 @@ name, and the named values are then read from the traced program.
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -253,3 +253,47 @@ def _scales(net: Network, slopes: np.ndarray, calls: np.ndarray, usual: np.ndarr
     output = 1 / np.where(effect > 0, effect, 1.0)
     gain = 1 / np.array([spread_of(x) for x in inputs])
     return Scales(centre, gain, output, net.scales.active, net.scales.factors)
+
+
+FOR_A_WRONG_SIGN = 3.0
+"""What a term that `drains` must gain in log-likelihood, to be chosen even so: odds of 20 to 1."""
+
+
+class Emptied(NamedTuple):
+    """A network's calls at points where a state that is always positive has been set to zero."""
+
+    inputs: Float[np.ndarray, "points inputs"]
+    effects: Float[np.ndarray, "points outputs"]
+    """Of its outputs, on that state's rate."""
+    size: float
+    """Of its usual outputs."""
+
+    def drains(self, outputs: Float[np.ndarray, "points outputs"]) -> bool:
+        """Whether a term with these values goes on taking from a state of which none is left."""
+        with np.errstate(all="ignore"):
+            parts = np.nan_to_num(self.effects * outputs, posinf=1e300, neginf=-1e300)
+        return bool(np.any(parts.sum(axis=1) < -1e-6 * np.abs(self.effects).max() * self.size))
+
+
+def emptied(problem: ForwardProblem, z: np.ndarray) -> list[Emptied | None]:
+    """For each Network that is called once and acts on such a state, among up to 32 states."""
+    layout, states = problem.task.layout, problem.states(z)
+    nets, spread = networks(layout.system), problem.task.spread
+    positive = np.flatnonzero(np.concatenate(states).min(axis=0) >= -0.1 * spread)
+    if not nets or not len(positive) or len(spread) > 32:
+        return [None] * len(nets)
+    own, t, y, *rest = jax.tree.map(
+        lambda a: a[np.tile(np.linspace(0, len(a) - 1, 8).astype(int), len(positive))],
+        points_along(problem, z, states),
+    )
+    rows, zeroed = np.arange(len(t)), np.repeat(positive, 8)
+    points = own, t, np.where(np.arange(len(spread)) == zeroed[:, None], 0.0, y), *rest
+    outputs = [np.zeros(net.sizes[-1]) + net.rest for net in nets]
+    found = []
+    answers = jax.device_get(_influence(layout, z[: layout.shared], points, outputs))
+    for net, slopes, calls in zip(nets, *answers, strict=True):
+        effects = np.nan_to_num(slopes[rows, zeroed], posinf=0, neginf=0)
+        size = float(np.max(net.scales.output))
+        acts = effects.any(axis=1) & (calls.shape[1] == 1)
+        found.append(Emptied(calls[acts, 0], effects[acts], size) if acts.any() else None)
+    return found

@@ -13,13 +13,20 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ude.core.compiled import compiled
 from ude.fitting import budget
 from ude.fitting.problem.inverse import Optimum, Problem
 from ude.fitting.problem.least_squares import Descent, evaluate, local_search, minimise
-from ude.fitting.problem.network_scaling import points_along, tap
+from ude.fitting.problem.network_scaling import (
+    FOR_A_WRONG_SIGN,
+    Emptied,
+    emptied,
+    points_along,
+    tap,
+)
 from ude.fitting.problem.objective import Objective
 from ude.fitting.problem.parameter_layout import Layout, make_layout, networks
 from ude.fitting.problem.programs import FAIR, misfit
@@ -35,9 +42,7 @@ from ude.optim.multistart import WIDTH, LocalMinimum, race
 Monomial = tuple[int, ...]
 """The inputs that are multiplied: none, one or two."""
 
-_FOR_A_PRODUCT = 2.0
-_FOR_A_WRONG_SIGN = 2.0
-"""What a term must gain in log-likelihood to be chosen in spite of these: odds of 7 to 1."""
+_FOR_A_PRODUCT = 2.0  # The gain in log-likelihood that it needs: odds of 7 to 1.
 _WHISPER = 1e-2  # Of a first last layer. At zero, the hidden layers would have no slopes.
 _CLEARLY = 4.0  # The fall in Akaike's criterion that gives those odds.
 
@@ -88,11 +93,11 @@ def search_terms(trainer: Trainer, physics: Optimum) -> list[SimpleTerm]:
     states = problem.states(physics.z)
     points = points_along(problem, physics.z, states)
     points = jax.tree.map(lambda a: a[np.linspace(0, len(a) - 1, 16).astype(int)], points)
-    positive = np.concatenate(states).min(axis=0) >= -0.1 * problem.task.spread
     timed, inputs = jax.device_get(_inputs(layout, physics.z[: layout.shared], points))
     most = budget.starts_with_simple_terms(trainer.work / whole.shared * layout.head)
     each = itertools.product(*map(_monomials, networks(layout.system), timed))
     choices = [] if all(map(np.all, timed)) else list(itertools.islice(each, most // 2))
+    tests = emptied(problem, physics.z) if choices else []
     found: list[tuple[float, np.ndarray, Sequence[Monomial]]] = []
     for terms in choices:
         starts = scatter(lean, rng, min(most // len(choices), 2 * WIDTH), 0.7)
@@ -102,7 +107,7 @@ def search_terms(trainer: Trainer, physics: Optimum) -> list[SimpleTerm]:
         trial = lean.with_task(layout=with_terms(layout, terms))
         cost, z = monitor.once("term", starts, functools.partial(_best_of, trial, starts, setting))
         cost += _FOR_A_PRODUCT * sum(len(each) == 2 for each in terms)
-        cost += _FOR_A_WRONG_SIGN * _drains(trial.task.layout, z, points, positive)
+        cost += FOR_A_WRONG_SIGN * _drains(trial.task.layout, z, tests)
         found.append((cost, z, terms))
         monitor.report("simple terms", len(found), len(choices), np.nan)
     found.sort(key=lambda each: each[0])
@@ -161,15 +166,15 @@ def _text(layout: Layout, terms: Sequence[Monomial], inputs: Any, states: np.nda
     return "; ".join(parts)
 
 
-def _drains(layout: Layout, z: np.ndarray, points: Any, positive: np.ndarray) -> bool:
-    """Whether the term goes on taking from a `positive` state when none of that is left."""
-    if len(positive) > 32 or not positive.any():
-        return False
-    alone, both = (
-        np.asarray(_rates_at_zero(each, z[: layout.shared], points))
-        for each in (layout.switched(False), layout)
-    )
-    return bool((positive & (both < alone - 1e-9 * np.abs(both).max())).any())
+def _drains(layout: Layout, z: np.ndarray, tests: list[Emptied | None]) -> bool:
+    nets = networks(layout.fill(layout.arrays(jnp.asarray(z[: layout.shared]), False, float)))
+    each = zip(nets, tests, strict=True)
+    return any(test.drains(np.asarray(_outputs(net, test.inputs))) for net, test in each if test)
+
+
+@compiled
+def _outputs(network: Network, inputs: Any) -> Any:
+    return jax.vmap(network)(inputs)
 
 
 def if_as_good(
@@ -214,15 +219,3 @@ def _inputs(layout: Layout, shared: Any, points: Any) -> tuple[list[Any], list[A
 
     inputs, slopes = jax.vmap(one)(*points)
     return [(abs(each) > 0).any(axis=(0, 1)) for each in slopes], inputs
-
-
-@compiled
-def _rates_at_zero(layout: Layout, shared: Any, points: Any) -> Any:
-    """The rate of each state where that state is zero."""
-    own, n = [None] * len(networks(layout.system)), points[2].shape[1]
-
-    def one(point: Any, i: Any) -> Any:
-        emptied = (*point[:2], point[2].at[i].set(0.0), *point[3:])
-        return tap(layout, shared, emptied, own)[0][i]
-
-    return jax.vmap(jax.vmap(one, (None, 0)), (0, None))(points, np.arange(n))
