@@ -97,9 +97,7 @@ def network(rng: np.random.Generator) -> Study:
     """A loaded spring whose damping is learned. The network can absorb the linear part, `c`."""
     times, parts = np.linspace(0.25, 12, 48), []
     for id, x0 in enumerate((2.0, -1.0)):
-        x = solved(lambda x, v: [v, 0.5 - 3 * x - 0.1 * v - 0.3 * np.tanh(2 * v)], [x0, 0], times)[
-            0
-        ]
+        x = solved(lambda x, v: [v, 0.5 - 3 * x - 0.1 * v - 0.05 * v**3], [x0, 0], times)[0]
         y = x + 0.05 * rng.normal(size=len(x))
         parts.append(pd.DataFrame({"id": id, "t": times, "x0": x0, "y": y}))
     table = pd.concat(parts)
