@@ -19,6 +19,7 @@ from ude.cli.commands import (
     sample,
     simulate,
 )
+from ude.cli.process import own_the_process
 from ude.cli.progress import Deadline
 from ude.cli.train import train
 from ude.core.errors import InputError, UdeError, UdeWarning
@@ -80,6 +81,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         warnings.showwarning = show_plainly  # pyright: ignore[reportAttributeAccessIssue]
         warnings.simplefilter("always", UdeWarning)
         try:
+            if arguments is None:
+                own_the_process()
             app(None if arguments is None else list(arguments), prog_name="ude")
         except SystemExit as exit:
             if exit.code == 130:  # Typer's answer to Ctrl-C

@@ -10,6 +10,7 @@ import typer
 
 from ude.cli.cluster import join
 from ude.cli.commands import ConfigPath, OutFolder, Overrides, Overwrite
+from ude.cli.process import import_meanwhile
 from ude.cli.progress import Deadline, Watcher
 from ude.core.errors import InputError, UdeError
 
@@ -77,6 +78,7 @@ def _fit(job: Any, checkpoint: Any) -> Any:
 
     path = checkpoint.path
     farewell = f"The fit was interrupted. It goes on with --out {shlex.quote(str(path))} --resume"
+    import_meanwhile("ude.report.pages")
     with Watcher() as watcher, Deadline(farewell, checkpoint.try_to_save) as deadline:
 
         def writing() -> None:

@@ -7,14 +7,17 @@ here has a function of its own, and JAX lets go of it when this module does.
 import collections
 import contextlib
 import functools
+import math
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
 import equinox as eqx
 import jax
+from jax.extend.core import get_opaque_trace_state
 
 from ude.core.errors import note, noting
+from ude.core.jaxprs import all_equations
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -24,6 +27,32 @@ _NEVER_MORE = 2048
 _programs: "collections.OrderedDict[Hashable, _Program]" = collections.OrderedDict()
 """The least recently used comes first."""
 _lock = threading.Lock()
+
+_SMALL = 2**15  # numbers in an array
+_HASTY: dict[str, Any] = {
+    "xla_backend_optimization_level": 0,
+    "xla_cpu_parallel_codegen_split_count": 1,
+    **({"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}),
+}
+"""With these, XLA's CPU compiler takes a fraction of the time, and its loops run slower."""
+with jax.core.eval_context():
+    _EAGER = get_opaque_trace_state()
+
+
+def _is_light(jaxpr: Any) -> bool:
+    """Whether XLA's own share of the work is too small to repay optimising it."""
+    for eqn in all_equations(jaxpr):
+        fused = getattr(eqn.params.get("plan"), "engine", "fused") == "fused"
+        sizes = (math.prod(getattr(v.aval, "shape", ())) for v in (*eqn.invars, *eqn.outvars))
+        if not fused or eqn.primitive.name in ("while", "scan") or max(sizes, default=0) > _SMALL:
+            return False
+    return True
+
+
+def _is_eager_on_cpu() -> bool:
+    device = jax.config.jax_default_device  # pyright: ignore[reportAttributeAccessIssue]
+    platform = getattr(device, "platform", device) or jax.default_backend()
+    return platform == "cpu" and get_opaque_trace_state() == _EAGER
 
 
 class _Program:
@@ -38,10 +67,13 @@ class _Program:
             return found
 
         run.__name__ = function.__name__
-        self._run, self._traced, self.used = jax.jit(run), traced, True
+        self._run, self._hasty = jax.jit(run), jax.jit(run, compiler_options=_HASTY)
+        self._traced, self._light, self.used = traced, None, True
 
     def __call__(self, arrays: list[Any]) -> Any:
-        found, self.used = self._run(arrays), True
+        if (plain := _is_eager_on_cpu()) and self._light is None:
+            self._light = _is_light(self._hasty.trace(arrays).jaxpr)
+        found, self.used = (self._hasty if plain and self._light else self._run)(arrays), True
         for message in self._traced["notes"]:
             note(message)
         return eqx.combine(found, self._traced["rest"])

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from itertools import compress
 
@@ -15,6 +16,7 @@ from ude.core.errors import UdeError
 from ude.core.problem import Operand, Operands, Path, Plan, SolveStats
 from ude.core.tableaus import tableau
 from ude.kernel import geometry, runtime
+from ude.kernel.arrays import WIDE
 from ude.kernel.layout import BufferLayout, is_wide_matrix, join
 from ude.kernel.program import Fold, Role, Variant
 from ude.kernel.source import kernel_source
@@ -23,6 +25,7 @@ from ude.switching.hybrid import hybrid_of
 
 Tiers = tuple[tuple[Variant, str, Target], ...]
 """The kernel of each tier, as a variant, a method and a target. See `Tier` in launch.h."""
+_FEW_TRAJECTORIES, _FEW_NUMBERS = 256, 48
 
 
 @functools.lru_cache(maxsize=1024)
@@ -212,6 +215,11 @@ class FusedEngine:
                 rows=_side_by_side(values.rows, *[rows] * variant.moving[0]),
             )
         shapes, own = [x.value.shape[2:] for x in params], [x.own for x in params]
+        if role != "cotangent" and math.prod(self.lead) <= _FEW_TRAJECTORIES:
+            # Then one kernel serves a single run and a multistart alike.
+            light = [math.prod(shape) < WIDE for shape in shapes]
+            if sum(map(math.prod, compress(shapes, light))) <= _FEW_NUMBERS:
+                own = [a or b for a, b in zip(own, light, strict=True)]
         shares_vectors = self.target.cuda or self.target.spread
         order = "tiles" if self.target.tiled else "columns" if shares_vectors else None
         layout = BufferLayout.of(shapes, own, order)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
-import scipy.spatial
+import scipy
 
 from ude.fitting.results.terms import LearnedTerm
 

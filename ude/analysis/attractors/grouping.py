@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from jaxtyping import Array, Bool, Float, Int
-from scipy.spatial import KDTree
 
 from ude.analysis.attractors.features import Features
 
@@ -101,7 +101,7 @@ def group(marks: Marks) -> tuple[Int[np.ndarray, " n"], list[int]]:
 
     while free.any():
         if len(typical) == 16:  # a search of all trajectories for each of many groups is slow
-            tree = KDTree(means[settled])
+            tree = scipy.spatial.KDTree(means[settled])
         members = near(int(free.argmax()))
         some = members[:: len(members) // 1000 + 1]
         if marks.kind[some[0]] == CYCLE:

@@ -129,24 +129,16 @@ class Layout(eqx.Module):
     system: System
     unit: Float[np.ndarray, " head"]
     slots: tuple[Slot, ...] = eqx.field(static=True)
+    physical: int = eqx.field(static=True, init=False)
+    """How many coordinates are shared values other than weights."""
+    shared: int = eqx.field(static=True, init=False)
+    per_trajectory: int = eqx.field(static=True, init=False)
 
-    def _count(self, *, own: bool, weights: bool = True) -> int:
-        chosen = [
-            s for s in self.slots if s.per_trajectory == own and (weights or s.role != "weight")
-        ]
-        return sum(math.prod(slot.shape) for slot in chosen)
-
-    @property
-    def physical(self) -> int:
-        return self._count(own=False, weights=False)
-
-    @property
-    def shared(self) -> int:
-        return self._count(own=False)
-
-    @property
-    def per_trajectory(self) -> int:
-        return self._count(own=True)
+    def __post_init__(self) -> None:
+        sizes = [(math.prod(slot.shape), slot) for slot in self.slots]
+        self.physical = sum(n for n, s in sizes if not s.per_trajectory and s.role != "weight")
+        self.shared = sum(n for n, s in sizes if not s.per_trajectory)
+        self.per_trajectory = sum(n for n, s in sizes if s.per_trajectory)
 
     @property
     def head(self) -> int:

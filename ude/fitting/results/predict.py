@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -111,7 +112,8 @@ def predict(
     with stoppable(), working_on("auto" if fit.device == "gpu" else "cpu", len(data)):
         problem, z, rows = place(fit, data, args, monitor)
         z = _warmed_up(fit, problem, z, warmup) if warmup else z
-        run = Problem.run if scored and fit.task.loss.likelihood.stepwise else Problem.trace
+        stepwise = scored and fit.task.loss.likelihood.stepwise
+        run = Problem.run if stepwise else functools.partial(Problem.trace, derived=bool(bands))
         runs = run(problem, z)
         if (roomy := with_room(problem, runs, *fit.chosen_solver)) is not None:
             problem = roomy
