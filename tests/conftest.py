@@ -22,7 +22,8 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     # These tests spend their time tracing and compiling. XLA's own rewrites still run.
     if not config.getoption("--slow"):
-        os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+        flags = (f"--{name}={str(value).lower()}" for name, value in compiled._HASTY.items())
+        os.environ.setdefault("XLA_FLAGS", " ".join(flags))
     gc.set_threshold(100_000, 50, 100)
 
 

@@ -62,7 +62,7 @@ def test_without_a_compiler_the_diffrax_engine_runs():
     program = "import ude; s = ude.solve(lambda t, y, _: -y, 1.0, [0, 1]); print(s.engine, s.ys[1])"
     out, err = finish(start(program, CXX="no-such-compiler"))
     assert out.startswith("diffrax 0.3678")
-    assert "no working C++ compiler was found (CXX is no-such-compiler)" in err
+    assert "CXX is no-such-compiler, which is no working C++ compiler" in err
 
 
 def test_a_cache_that_others_can_write_to_is_not_used(tmp_path, monkeypatch):

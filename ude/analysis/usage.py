@@ -1,15 +1,14 @@
 """Sample how busy the processor is, and how much memory is in use, while work goes on."""
 
-import contextlib
 import os
 import threading
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import psutil
 
 from ude.kernel.runtime import thread_limit
 
@@ -48,9 +47,7 @@ class Usage:
     def _bytes(self) -> float:
         if stats := self._device.memory_stats():
             return stats["bytes_in_use"]
-        with contextlib.suppress(OSError):
-            return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-        return np.nan
+        return psutil.Process().memory_info().rss
 
 
 def _cpu_share() -> Callable[[], float]:

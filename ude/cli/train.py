@@ -32,6 +32,9 @@ def train(
 ) -> None:
     """Fit a config's model to its data, or a PEtab problem, and write a run folder."""
     leads = not distributed or join() == 0
+    from ude.kernel.runtime import begin_handler
+
+    begin_handler()
     from ude.api import train as training
     from ude.api.jobs import read_job
     from ude.runs import folder, opening

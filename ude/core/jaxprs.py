@@ -3,6 +3,7 @@
 import itertools
 import linecache
 import math
+import os
 import sysconfig
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -11,10 +12,10 @@ from typing import Any
 import jax
 from jax.extend import core
 
-_JAX = str(Path(jax.__file__).parent) + "/"
+_JAX = str(Path(jax.__file__).parent) + os.sep
 _LIBRARIES = (
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
-    str(Path(__file__).parents[1]) + "/",
+    str(Path(__file__).parents[1]) + os.sep,
 )
 
 

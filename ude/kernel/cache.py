@@ -6,6 +6,7 @@ import functools
 import hashlib
 import os
 import shutil
+import sys
 import tempfile
 import warnings
 from collections.abc import Callable
@@ -26,7 +27,8 @@ def directory() -> Path:
     try:
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
         status = path.stat()
-        if status.st_uid != os.getuid() or status.st_mode & 0o022:
+        # On Windows, a user's folders are private by their access lists.
+        if sys.platform != "win32" and (status.st_uid != os.getuid() or status.st_mode & 0o022):
             raise PermissionError("other users can write to it")
         tempfile.TemporaryFile(dir=path).close()
     except OSError as error:

@@ -1,23 +1,25 @@
-"""The system's C++ compiler: source in, shared library out."""
+"""A C++ compiler, the system's or that of the ziglang wheel: source in, shared library out."""
 
 import functools
 import hashlib
+import importlib.util
 import os
 import shlex
 import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from ude.kernel.cache import cached, spare
+from ude.kernel.cache import cached, directory, spare
 from ude.kernel.graph import Unsupported
 
 # Nothing here lets the compiler reorder arithmetic or assume that NaN does not occur.
 _FLAGS = (
     "-std=c++17 -O2 -shared -fPIC -fvisibility=hidden -fno-exceptions -fno-rtti -fno-math-errno "
-    "-fno-trapping-math -ffp-contract=off -fno-strict-aliasing -w"
+    "-fno-trapping-math -ffp-contract=off -fno-strict-aliasing -fno-threadsafe-statics -pthread -w"
 )
 
 
@@ -34,17 +36,20 @@ class Compiler(NamedTuple):
         def run(source: str) -> bytes:
             with tempfile.TemporaryDirectory(dir=spare()) as folder:
                 output = Path(folder) / "kernel.so"
-                _call([*self.command, "-x", "c++", "-", "-o", str(output), *flags], source, folder)
+                (file := output.with_suffix(".cpp")).write_text(source, "utf-8")
+                _call([*self.command, str(file), "-o", str(output), *flags], folder)
                 return output.read_bytes()
 
         return cached(" ".join([self.identity, *flags]), source, ".so", run)
 
 
-def _call(command: list[str], source: str = "", folder: str | None = None) -> str:
-    env = os.environ | {"TMPDIR": folder} if folder else None
+def _call(command: list[str], folder: str) -> str:
+    """The compiler works in `folder`. Zig keeps the system's libraries, which it builds once."""
+    places = {"TMPDIR": folder, "ZIG_LOCAL_CACHE_DIR": folder}
+    env = os.environ | places | {"ZIG_GLOBAL_CACHE_DIR": str(directory() / "zig")}
     try:
         done = subprocess.run(
-            command, input=source, capture_output=True, text=True, errors="replace", env=env
+            command, input="", capture_output=True, text=True, errors="replace", env=env
         )
     except OSError as error:
         raise CompileError(str(error)) from None
@@ -53,24 +58,37 @@ def _call(command: list[str], source: str = "", folder: str | None = None) -> st
     return done.stdout
 
 
+def zig(*flags: str) -> list[str] | None:
+    """The command of the ziglang wheel, if that is installed."""
+    spec = importlib.util.find_spec("ziglang")
+    program = spec and spec.origin and shutil.which("zig", path=Path(spec.origin).parent)
+    return [program, "cc", *_FLAGS.split(), "-s", *flags] if program else None
+
+
+def _commands(named: list[str]) -> Iterator[list[str]]:
+    # MinGW's g++ misaligns the SIMD registers that it spills.
+    usual = [] if sys.platform == "win32" else [["g++"], ["clang++"], ["c++"]]
+    for command in (each for each in ([named] if named else usual) if shutil.which(each[0])):
+        # Flags in $CXX come last, so that they win. A wrapper, such as ccache, has several words.
+        words = len(command) if command[1:] and not command[1].startswith("-") else 1
+        for processor in (["-march=native"], ["-mcpu=native"], []):
+            yield [*command[:words], *_FLAGS.split(), *processor, *command[words:]]
+    if not named and (command := zig("-mcpu=native")):
+        yield command
+
+
 @functools.cache
 def compiler() -> Compiler:
-    """`$CXX`, or the first of the usual compilers that works."""
-    if sys.platform == "win32":
-        raise Unsupported("fused kernels are not built on Windows (they are under WSL)")
-    named = shlex.split(os.environ.get("CXX", ""))
-    for command in [named] if named else [["g++"], ["clang++"], ["c++"]]:
-        if not shutil.which(command[0]):
+    """`$CXX`, or the first of the usual compilers that works, or Zig's."""
+    named = shlex.split(os.environ.get("CXX", ""), posix=os.name == "posix")
+    for command in _commands(named):
+        try:
+            with tempfile.TemporaryDirectory(dir=spare()) as folder:
+                macros = _call([*command, "-x", "c++", "-dM", "-E", "-"], folder).splitlines()
+        except CompileError:
             continue
-        for processor in (["-march=native"], ["-mcpu=native"], []):
-            # Flags in $CXX come last, so that they win.
-            full = [command[0], *_FLAGS.split(), *processor, *command[1:]]
-            if len(command) > 1 and not command[1].startswith("-"):  # a wrapper, such as ccache
-                full = [*command, *_FLAGS.split(), *processor]
-            try:
-                macros = sorted(_call([*full, "-x", "c++", "-dM", "-E", "-"]).splitlines())
-            except CompileError:
-                continue
-            return Compiler(tuple(full), hashlib.sha256(repr((full, macros)).encode()).hexdigest())
-    where = f" (CXX is {shlex.join(named)})" if named else ""
-    raise Unsupported(f"no working C++ compiler was found{where}; install g++ or clang++")
+        identity = hashlib.sha256(repr((command, sorted(macros))).encode()).hexdigest()
+        return Compiler(tuple(command), identity)
+    if named:
+        raise Unsupported(f"CXX is {shlex.join(named)}, which is no working C++ compiler")
+    raise Unsupported("no C++ compiler was found; get one with: pip install ziglang")

@@ -25,7 +25,7 @@ from ude.switching.hybrid import hybrid_of
 
 Tiers = tuple[tuple[Variant, str, Target], ...]
 """The kernel of each tier, as a variant, a method and a target. See `Tier` in launch.h."""
-_FEW_TRAJECTORIES, _FEW_NUMBERS = 256, 48
+_FEW_SOLVES, _FEW_NUMBERS = 1024, 48
 
 
 @functools.lru_cache(maxsize=1024)
@@ -215,7 +215,7 @@ class FusedEngine:
                 rows=_side_by_side(values.rows, *[rows] * variant.moving[0]),
             )
         shapes, own = [x.value.shape[2:] for x in params], [x.own for x in params]
-        if role != "cotangent" and math.prod(self.lead) <= _FEW_TRAJECTORIES:
+        if role != "cotangent" and not self.target.cuda and math.prod(self.lead) <= _FEW_SOLVES:
             # Then one kernel serves a single run and a multistart alike.
             light = [math.prod(shape) < WIDE for shape in shapes]
             if sum(map(math.prod, compress(shapes, light))) <= _FEW_NUMBERS:

@@ -13,20 +13,20 @@ import operator
 import os
 import re
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import jax
-import jaxlib.version
 
 from ude.kernel import cache
 from ude.kernel.cxx import CompileError, compiler
 from ude.kernel.graph import Unsupported
 from ude.kernel.nvrtc import Nvrtc, nvrtc
-from ude.kernel.source import header
+from ude.kernel.source import handler_source
 from ude.kernel.target import Gpu
 
 TARGET = "ude_fused"
@@ -91,14 +91,19 @@ def _prepare(platform: str | None) -> str | None:
     return None
 
 
+def handler_flags(system: str = sys.platform) -> list[str]:
+    return [f"-I{jax.ffi.include_dir()}", "-O1", *["-ldl"] * (system == "linux")]
+
+
+@functools.cache
+def begin_handler() -> Future[Path]:
+    """It is built in the background. A command asks early, so that this overlaps its imports."""
+    return _compilers.submit(lambda: compiler().build(handler_source(), *handler_flags()))
+
+
 @functools.cache
 def handler() -> ctypes.CDLL:
-    parts = [
-        f"// jaxlib {jaxlib.version.__version__}",
-        *map(header, ("launch.h", "pool.h", "signals.h", "handler.h")),
-    ]
-    flags = (f"-I{jax.ffi.include_dir()}", "-O1", "-pthread", "-ldl")
-    library = ctypes.CDLL(str(compiler().build("\n".join(parts), *flags)))
+    library = ctypes.CDLL(str(begin_handler().result()))
     threads = ctypes.c_int64(thread_limit())
     library.ude_configure(_resolve, _ctrl_c_is_usual, threads)
 
@@ -194,7 +199,7 @@ def _keep_log(error: BaseException) -> str:
         return f"{type(error).__name__}: {error}"
     path = cache.directory() / "last-failure.log"
     try:
-        path.write_text(str(error))
+        path.write_text(str(error), "utf-8")
     except OSError as cause:
         return f"its log could not be written to {path} ({cause.strerror})"
     return f"the compiler's log is in {path}"

@@ -3,6 +3,7 @@
 import functools
 from importlib import resources
 
+import jaxlib.version
 import numpy as np
 
 from ude.core import control, delays, stiffness
@@ -24,6 +25,11 @@ _MOST_UNROLLED = 400  # instructions in one thread's evaluation, for each stage 
 @functools.cache
 def header(name: str) -> str:
     return (resources.files("ude.kernel") / "native" / name).read_text(encoding="utf-8")
+
+
+def handler_source() -> str:
+    parts = ("system.h", "launch.h", "pool.h", "signals.h", "handler.h")
+    return "\n".join([f"// jaxlib {jaxlib.version.__version__}", *map(header, parts)])
 
 
 def kernel_source(variant: Variant, method: str, target: Target) -> str:
@@ -123,6 +129,7 @@ def kernel_source(variant: Variant, method: str, target: Target) -> str:
     stepping += ["roots.h", "stepper.h", "switches.h"] if switched else ["stepper.h"]
     return "\n".join(
         [
+            *[header("system.h")] * (not target.cuda),
             *(f"#define {name} {int(value)}" for name, value in macros.items()),
             *(f"constexpr int {name} = {int(value)};" for name, value in integers.items()),
             *map(

@@ -13,7 +13,6 @@ from typing import Any
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from ude.core.compiled import compiled
@@ -167,14 +166,15 @@ def _text(layout: Layout, terms: Sequence[Monomial], inputs: Any, states: np.nda
 
 
 def _drains(layout: Layout, z: np.ndarray, tests: list[Emptied | None]) -> bool:
-    nets = networks(layout.fill(layout.arrays(jnp.asarray(z[: layout.shared]), False, float)))
-    each = zip(nets, tests, strict=True)
-    return any(test.drains(np.asarray(_outputs(net, test.inputs))) for net, test in each if test)
+    inputs = [test and test.inputs for test in tests]
+    each = zip(jax.device_get(_outputs(layout, z[: layout.shared], inputs)), tests, strict=True)
+    return any(test.drains(outputs) for outputs, test in each if test)
 
 
 @compiled
-def _outputs(network: Network, inputs: Any) -> Any:
-    return jax.vmap(network)(inputs)
+def _outputs(layout: Layout, shared: Any, inputs: list[Any]) -> list[Any]:
+    each = zip(networks(layout.fill(layout.arrays(shared, False, float))), inputs, strict=True)
+    return [None if x is None else jax.vmap(network)(x) for network, x in each]
 
 
 def if_as_good(

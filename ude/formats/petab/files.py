@@ -151,7 +151,7 @@ def read_files(path: Path) -> Files:
 
 def _validate(spec: dict[str, Any], version: int, place: Place) -> None:
     path = folder_of("petab") / "schemas" / f"petab_schema.v{version}.0.0.yaml"
-    schema, jsonschema = yaml.safe_load(path.read_text()), library("jsonschema")
+    schema, jsonschema = yaml.safe_load(path.read_bytes()), library("jsonschema")
     validator = jsonschema.validators.validator_for(schema)(schema)
     try:
         error = jsonschema.exceptions.best_match(validator.iter_errors(spec))

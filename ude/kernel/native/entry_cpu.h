@@ -1,12 +1,5 @@
 // The CPU kernel. Every thread of the pool calls it, and takes work until none is left.
 
-#if FIELD || TABULATED
-#include <pthread.h>
-#endif
-
-extern "C" int posix_memalign(void**, decltype(sizeof 0), decltype(sizeof 0));
-extern "C" void free(void*);
-
 FN i64 take(i64& counter, i64 count) { return __atomic_fetch_add(&counter, count, __ATOMIC_RELAXED); }
 FN i64 least(i64 a, i64 b) { return a < b ? a : b; }
 
@@ -140,9 +133,10 @@ struct FlushDenormals {
 
 static int run(const Launch* given) {
   const Launch launch = *given;
-  void* memory;
   const i64 bytes = sizeof(Workspace) + extra_bytes(launch), past = launch.history * ENTRY_SIZE;
-  if (posix_memalign(&memory, 64, bytes + W * past * sizeof(real))) return 1;
+  char* const given_memory = static_cast<char*>(__builtin_malloc(bytes + W * past * sizeof(real) + 63));
+  if (!given_memory) return 1;
+  void* memory = given_memory + (-reinterpret_cast<i64>(given_memory) & 63);
   Workspace& space = *static_cast<Workspace*>(memory);
   __builtin_memset(&space.w, 0, sizeof space.w);
 #if DELAYED
@@ -150,25 +144,21 @@ static int run(const Launch* given) {
 #endif
   [[maybe_unused]] FlushDenormals scope;
   work(launch, space);
-  free(memory);
+  __builtin_free(given_memory);
   return 0;
 }
 
 // Returns 0, or 1 if there was no memory.
-extern "C" __attribute__((visibility("default"))) int ude_kernel(const Launch* given) {
+EXPORT int ude_kernel(const Launch* given) {
 #if FIELD || TABULATED
   // A large model's arrays outgrow the stack of a thread that is not ours.
   constexpr i64 numbers = 64 * (COPIES * NS + HELD) + 2 * MODEL_STACK + 8 * FACTORS_SIZE;
   constexpr i64 stack = numbers * (FIELD ? sizeof(real) : sizeof(V));
-  if (stack > 1 << 20) {
-    pthread_attr_t attributes;
-    pthread_attr_init(&attributes);
-    pthread_attr_setstacksize(&attributes, (stack / (1 << 20) + 2) << 20);
+  if (stack > SPARE_STACK) {
     const auto start = [](void* launch) { return run(static_cast<Launch*>(launch)) ? launch : nullptr; };
     pthread_t thread;
     void* failed = &thread;
-    if (!pthread_create(&thread, &attributes, start, const_cast<Launch*>(given))) pthread_join(thread, &failed);
-    pthread_attr_destroy(&attributes);
+    if (start_thread(thread, (stack / (1 << 20) + 2) << 20, start, const_cast<Launch*>(given))) pthread_join(thread, &failed);
     return failed != nullptr;
   }
 #endif

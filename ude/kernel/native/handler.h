@@ -1,14 +1,14 @@
 // The XLA handlers that launch every kernel. They know kernels only by name, which is a digest of
 // their content, and ask Python for one that they have not met. The CUDA driver is loaded at run time, so no toolkit is needed.
 
+#ifdef __linux__
 #include <dlfcn.h>
+#endif
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "xla/ffi/api/c_api.h"
-
-#define EXPORT extern "C" __attribute__((visibility("default")))
 
 namespace {
 
@@ -77,8 +77,12 @@ struct Cuda {
   void* stream = nullptr;
 
   static void* symbol(const char* name) {
-    static void* driver = dlopen("libcuda.so.1", RTLD_NOW);
+#ifdef __linux__
+    void* driver = dlopen("libcuda.so.1", RTLD_NOW);
     return driver ? dlsym(driver, name) : nullptr;
+#else
+    return nullptr;  // JAX has CUDA on Linux alone.
+#endif
   }
 
   template <class... Args> static bool call(void* function, Failure& failure, Args... args) {
@@ -89,7 +93,14 @@ struct Cuda {
     ((int (*)(int, const char**))symbol("cuGetErrorString"))(code, &text);
     return failure.say("CUDA refused a fused kernel: ", text ? text : "unknown error");
   }
-#define DRIVER(name, ...) call(({ static void* found = symbol(#name); found; }), failure, __VA_ARGS__)
+
+  // Two threads may both look a function up. A guarded static would need the C++ library.
+  static void* symbol(const char* name, void*& known) {
+    void* found = __atomic_load_n(&known, __ATOMIC_ACQUIRE);
+    if (!found) __atomic_store_n(&known, found = symbol(name), __ATOMIC_RELEASE);
+    return found;
+  }
+#define DRIVER(name, ...) call(({ static void* known; symbol(#name, known); }), failure, __VA_ARGS__)
 
   bool open(XLA_FFI_CallFrame* frame, Failure& failure) {
     XLA_FFI_Stream_Get_Args args = {XLA_FFI_Stream_Get_Args_STRUCT_SIZE, nullptr, frame->ctx, nullptr};

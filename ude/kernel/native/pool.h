@@ -1,6 +1,5 @@
 // A persistent pool of threads that all call one function.
 
-#include <pthread.h>
 #include <signal.h>
 
 typedef int (*CpuKernel)(const Launch*);
@@ -35,21 +34,17 @@ class Pool {
 
  private:
   bool spawn() {
-    pthread_attr_t attributes;
-    pthread_attr_init(&attributes);
-    pthread_attr_setstacksize(&attributes, 16 << 20);
-    pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
     pthread_t thread;
-    const int error = pthread_create(&thread, &attributes, serve, this);
-    pthread_attr_destroy(&attributes);
-    return !error;
+    return start_thread(thread, 16 << 20, serve, this) && !pthread_detach(thread);
   }
 
   static void* serve(void* self) {
     Pool& pool = *static_cast<Pool*>(self);
+#ifndef _WIN32
     sigset_t signals;
     sigfillset(&signals);
     pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+#endif
     pthread_mutex_lock(&pool.lock);
     while (true) {
       while (!pool.seats) pthread_cond_wait(&pool.wake, &pool.lock);

@@ -7,36 +7,42 @@
 // `signals` only grows, so a kernel that saw it move can never pass for one that finished.
 static int signals, signals_handled, blocks;
 static bool (*ctrl_c_is_usual)();
-static struct sigaction chained[NSIG];
+static void (*chained[NSIG])(int);
 static int hooks[NSIG];
 static pthread_mutex_t hooking = PTHREAD_MUTEX_INITIALIZER;
 
+// Puts `ours` in place of a signal's plain handler, if `replaces` says so. All else stays as it is.
+template <class Test> static void exchange(int number, void (*ours)(int), Test replaces) {
+#ifdef _WIN32
+  if (replaces(signal(number, SIG_GET))) signal(number, ours);
+#else
+  struct sigaction now;
+  if (sigaction(number, nullptr, &now) || now.sa_flags & SA_SIGINFO || !replaces(now.sa_handler)) return;
+  now.sa_handler = ours;
+  sigaction(number, &now, nullptr);
+#endif
+}
+
 static void count_signal(int number) {
   __atomic_add_fetch(&signals, 1, __ATOMIC_SEQ_CST);
-  chained[number].sa_handler(number);
+  chained[number](number);
 }
 
 // Counts a signal before its present handler gets it.
 static void hook(int number) {
   pthread_mutex_lock(&hooking);
   ++hooks[number];
-  struct sigaction now;
-  sigaction(number, nullptr, &now);
-  const auto handler = now.sa_handler;
-  if (!(now.sa_flags & SA_SIGINFO) && handler != SIG_DFL && handler != SIG_IGN && handler != count_signal) {
-    chained[number] = now;
-    now.sa_handler = count_signal;
-    sigaction(number, &now, nullptr);
-  }
+  exchange(number, count_signal, [number](void (*handler)(int)) {
+    const bool handled = handler != SIG_DFL && handler != SIG_IGN && handler != count_signal;
+    if (handled) chained[number] = handler;
+    return handled;
+  });
   pthread_mutex_unlock(&hooking);
 }
 
 static void unhook(int number) {
   pthread_mutex_lock(&hooking);
-  struct sigaction now;
-  if (!--hooks[number] && !sigaction(number, nullptr, &now) && now.sa_handler == count_signal) {
-    sigaction(number, &chained[number], nullptr);
-  }
+  if (!--hooks[number]) exchange(number, chained[number], [](void (*handler)(int)) { return handler == count_signal; });
   pthread_mutex_unlock(&hooking);
 }
 
