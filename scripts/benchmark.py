@@ -16,7 +16,9 @@ from benchmarks import (
     beyond_odes,
     cases,
     compare,
+    first_answer,
     models,
+    own_loop,
     neuron,
     plots,
     precision,
@@ -42,6 +44,8 @@ PARTS = {
     "sizes": "A and B over ensemble sizes",
     "stock": "first and later calls of B and the networks, with both libraries' defaults",
     "fit": "ude.fit of a 2x64 network, beside a plain diffrax and optax script",
+    "loop": "ude.fit of the Lorenz ensemble, beside a user's own loop over ude.solve_ensemble",
+    "commands": "ude train of three small models, from an empty cache and again",
     "growth": "time and memory over N and steps",
     "memory": "an ensemble whose work exceeds a GPU's memory",
     "slow": "one slow or failing trajectory among 1,000",
@@ -68,6 +72,10 @@ def run(part: str, options: argparse.Namespace) -> Iterator[compare.Row]:
         yield from beyond_odes.PARTS[part](models.model_case(part, gpu))
     elif part in models.MODELS:
         yield from compare.against_baseline(models.model_case(part, gpu), False, not options.quick)
+    elif part == "commands":
+        yield from first_answer.commands(options.against)
+    elif part == "loop":
+        yield from own_loop.to_equal_error(options.n or 10_000)
     elif part == "fit":
         yield from training.to_equal_error(options.n or 10_000)
     elif part in ("stock", "growth", "memory", "slow"):
@@ -115,11 +123,12 @@ def main() -> None:
         "--peers", action="store_true", help="also time the peers that are installed"
     )
     parser.add_argument("--quick", action="store_true", help="try one diffrax setting only")
-    parser.add_argument("--n", type=int, help="trajectories in the parts F, fit and neuron")
+    parser.add_argument("--n", type=int, help="trajectories in the parts F, fit, loop and neuron")
     parser.add_argument(
         "--widths", type=int, nargs="+", default=[16, 32, 64, 128, 256, 384, 512, 1024]
     )
     parser.add_argument("--reference", type=Path, help="JSON with the test set's end states")
+    parser.add_argument("--against", type=Path, help="another checkout, for the part commands")
     parser.add_argument("--out", type=Path, default=Path("benchmark-results"))
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):

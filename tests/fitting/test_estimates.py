@@ -184,3 +184,17 @@ def test_a_start_lost_in_the_noise_is_pointed_out():
 
     assert "noisy first observations" in notes(-1.0, 0.5)
     assert "noisy first observations" not in notes(0.4, 50.0)
+
+
+@pytest.mark.parametrize("loss", ["scaled", "robust"])
+def test_the_noise_is_that_of_the_residuals_where_no_intervals_follow(loss, monkeypatch):
+    ts = np.linspace(0, 3, 400)
+    ys = 2 * np.exp(-0.7 * ts) + 0.01 * np.random.default_rng(0).standard_t(30, 400)
+    given = (lambda t, y, k: -k * y), ude.Dataset(ts, ys)
+    options = {"y0": [ude.Parameter(1.0)], "args": 0.7, "loss": loss}
+    whole = ude.fit(*given, **options).summary["noise"]["y0"]
+    monkeypatch.setattr("ude.fitting.stages.uncertainty._affordable", lambda *_: None)
+    summary = ude.fit(*given, **options).summary
+    assert any("too large" in note for note in summary["notes"])
+    assert summary["noise"]["y0"] == pytest.approx(whole, rel=0.02)
+    assert 0.007 < whole < 0.012

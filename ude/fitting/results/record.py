@@ -199,6 +199,8 @@ class Fit:
             return {name: each["sd"] for name, each in self.observations.items() if "sd" in each}
         if self.loss == "custom" or self.task.loss.is_tempered:
             return {}
+        if self.train.points - (self.freedom or 0) < 0.5:
+            return dict.fromkeys(self.columns)
         return {name: finite(1 / w) for name, w in zip(self.columns, self.weight, strict=True)}
 
     @property

@@ -2,9 +2,11 @@
 
 import numpy as np
 
+from ude.fitting.problem.forward import ForwardProblem
 from ude.fitting.problem.least_squares import minimise
 from ude.fitting.problem.objective import Linearisation, Objective
 from ude.fitting.problem.regularisation import Setting
+from ude.fitting.problem.task import Task
 from ude.fitting.results.covariance import laplace
 
 
@@ -21,10 +23,27 @@ def variances(
 
 def reweighted(objective: Objective, setting: Setting, variance: np.ndarray) -> Setting:
     """With weights that bring the residuals' variance to one, short of the solver's own error."""
-    task = objective.task
+    weight = _divided(objective.task, setting.weight, variance)
+    return with_weight(setting, np.ones_like(weight) if objective.task.loss.is_tempered else weight)
+
+
+def _divided(task: Task, weight: np.ndarray, variance: np.ndarray) -> np.ndarray:
     most = task.loss.first_weight * 0.1 / max(float(task.solver.rtol), 1e-9)
-    weight = np.minimum(setting.weight / np.sqrt(variance + 1e-300), most)
-    return with_weight(setting, np.ones_like(weight) if task.loss.is_tempered else weight)
+    return np.minimum(weight / np.sqrt(variance + 1e-300), most)
+
+
+def weights_at(problem: ForwardProblem, z: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    """One over each column's noise, from the residuals alone. It needs no Jacobian."""
+    likelihood = problem.task.loss.likelihood
+    for _ in range(20):
+        runs = problem.run(z, weight)
+        counts = np.sum([run.seen[run.ok].sum(axis=(0, 1)) for run in runs], axis=0)
+        squares = sum(likelihood.squares(run.residuals).sum(axis=(0, 1)) for run in runs)
+        variance = np.where(counts, squares / likelihood.mean_square / counts.clip(1), 1.0)
+        weight, before = _divided(problem.task, weight, variance), weight
+        if np.allclose(weight, before, rtol=1e-2, atol=0):
+            break
+    return weight
 
 
 def with_weight(setting: Setting, weight: np.ndarray) -> Setting:

@@ -18,6 +18,7 @@ from ude.fitting.problem.preparing import guess_of
 from ude.fitting.problem.regularisation import Setting, first_setting
 from ude.fitting.results.predict import Prediction, aligned, naive, predict, score
 from ude.fitting.results.record import MOST_COLUMNS, Fit, Score
+from ude.fitting.stages.noise import weights_at
 from ude.fitting.stages.state import FitState
 from ude.models.source import listing
 from ude.optim import collectives
@@ -64,6 +65,8 @@ def scored(state: FitState, problem: Problem, z: np.ndarray, setting: Setting) -
     fit.engine, fit.reason, fit.method = solution.engine, solution.reason, solution.method
     _add_scores(fit, state, shares.given.place(problem) if shares else problem)
     fit.train = _of_all_hosts(fit.train) if shares and shares.apart else fit.train
+    if not (fit.task.loss.noise or fit.task.loss.is_tempered):
+        fit.weight = weights_at(problem, z, fit.weight)
     return fit
 
 
