@@ -14,7 +14,7 @@ import pandas as pd
 from .compare import Row
 
 ROOT = Path(__file__).parents[2]
-EXAMPLES = {"decay": "decay", "lotka_volterra": "hare_lynx", "hare_lynx": "hare_lynx"}
+EXAMPLES = {"lotka_volterra": "hare_lynx", "pendulum": "pendulum", "hare_lynx": "hare_lynx"}
 """Each config, and its table."""
 
 
@@ -29,7 +29,7 @@ def _train(checkout: Path, example: str, table: pd.DataFrame, folder: Path) -> f
 
 
 def _in_turn(checkout: Path, example: str) -> dict[str, float]:
-    table = pd.read_csv(ROOT / "configs" / "data" / f"{EXAMPLES[example]}.csv", comment="#")
+    table = pd.read_csv(ROOT / "configs" / "data" / f"{EXAMPLES[example]}.csv")
     other = table.assign(**{name: 1.1 * table[name] for name in table.columns[1:]})
     tables = {"cold": table, "other values": other, "other length": other[:-2]}
     with tempfile.TemporaryDirectory() as folder:

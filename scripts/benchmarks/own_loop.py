@@ -18,7 +18,7 @@ import ude
 
 from .compare import Row
 
-TS, TEST, BATCH, RATES, MOST_STEPS = np.linspace(0, 1, 11), 1000, 64, (3e-3, 1e-2, 3e-2), 32_000
+TS, TEST, BATCH, RATES, MOST_STEPS = np.linspace(0, 1, 11), 1000, 64, (3e-3, 1e-2, 3e-2), 16_000
 CENTRE, SIZE = np.array([0, 0, 25.0]), 10.0
 
 
@@ -77,18 +77,17 @@ def _afresh(*arguments: Any) -> Row:
 
 
 def to_equal_error(n: int) -> Iterator[Row]:
-    """The loop gets the best of three rates, then twice the steps until its error is as small."""
+    """The loop gets the best of three rates, and twice the steps until its error is as small."""
     rng, case, steps = np.random.default_rng(0), {"case": "loop", "n": n}, 2000
     y0s = rng.uniform([-15, -20, 5], [15, 20, 40], (n + TEST, 3))
     ps = np.float32(rng.uniform(0.8, 1.2, (n + TEST, 3)) * [10, 28, 8 / 3])
     with jax.enable_x64():
         ys = np.asarray(_paths(lambda u: u, y0s, ps, rtol=1e-9), np.float32)
     yield case | {"route": "ude.fit"} | (ours := _afresh(with_fit, ys, ps))
-    rates = RATES
     while steps <= MOST_STEPS:
-        rows = {rate: _afresh(by_hand, ys, ps, steps, rate) for rate in rates}
+        rows = {rate: _afresh(by_hand, ys, ps, steps, rate) for rate in RATES}
         rate = min(rows, key=lambda rate: np.nan_to_num(rows[rate]["error"], nan=np.inf))
         yield case | {"route": f"own loop, {steps} steps at {rate}"} | rows[rate]
         if rows[rate]["error"] <= ours["error"]:
             return
-        steps, rates = 2 * steps, (rate,)
+        steps *= 2
