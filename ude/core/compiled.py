@@ -14,6 +14,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import equinox as eqx
 import jax
+import jax.core
 from jax.extend.core import get_opaque_trace_state
 
 from ude.core.errors import note, noting
