@@ -1,4 +1,4 @@
-"""docs/api.md pins the public interface. Programs rely on it, so it may only grow."""
+"""interface.txt pins the public interface. Programs rely on it, so it may only grow."""
 
 import ast
 import graphlib
@@ -20,6 +20,7 @@ from ude.formats.torch.network import ImportedNetwork
 from ude.pinn.fields import Fields
 
 PAGE = Path(__file__).parents[1] / "docs" / "api.md"
+PINNED = Path(__file__).with_name("interface.txt").read_text().splitlines()
 
 
 def call(name, function):
@@ -38,30 +39,30 @@ def returned():
     return {kind.__name__: kind for kind in kinds}
 
 
-def test_the_names():
-    assert set(re.findall(r"\bude\.(\w+)", PAGE.read_text())) == set(ude.__all__) == set(dir(ude))
+def test_the_reference_has_every_name_and_member():
+    entries = re.findall(r"^::: (\S+)\n(?:.*members: \[(.*)\])?", PAGE.read_text(), re.M)
+    exported = {path[4:] for path, _ in entries if path.count(".") == 1}
+    assert exported == set(ude.__all__) == set(dir(ude))
+    shown = {f"{path.split('.')[-1]}.{m}" for path, ms in entries if ms for m in ms.split(", ")}
+    assert shown == {name for line in PINNED if "." in (name := line.partition("(")[0])}
 
 
 def test_the_arguments_and_their_defaults():
-    calls = re.findall(r"^ude\.((\w+)\(.*)", PAGE.read_text().replace("\n    ", " "), re.M)
-    for text, name in calls:
+    calls = {name: line for line in PINNED if "." not in (name := line.partition("(")[0])}
+    for name, text in calls.items():
         assert call(name, getattr(ude, name)) == text
     others = {"InputError", "Result", "Solution", "Status", "UdeError", "UdeWarning"}
-    assert {name for _, name in calls} == set(ude.__all__) - others
+    assert set(calls) == set(ude.__all__) - others
 
 
 def test_the_members():
-    rows = re.findall(r"^\| `(?:ude\.)?(\w+)` \|.*\| (`.*`) \|$", PAGE.read_text(), re.M)
-    assert len(rows) == 18
-    for name, members in rows:
-        kind = returned()[name]
-        assigned = re.findall(r"self\.(\w+)", inspect.getsource(kind))
-        for text in re.findall(r"`(.*?)`", members):
-            member = text.partition("(")[0]
-            if member != text:
-                assert call(member, getattr(kind, member)) == text
-            else:
-                assert member in {*dir(kind), *inspect.get_annotations(kind), *assigned}, name
+    for name, text in (line.split(".", 1) for line in PINNED if "." in line.partition("(")[0]):
+        kind, member = returned()[name], text.partition("(")[0]
+        if member != text:
+            assert call(member, getattr(kind, member)) == text
+        else:
+            assigned = re.findall(r"self\.(\w+)", inspect.getsource(kind))
+            assert member in {*dir(kind), *inspect.get_annotations(kind), *assigned}, name
 
 
 def test_no_modules_import_each_other_in_a_circle():

@@ -56,7 +56,6 @@ def kernel(tmp_path_factory):
 @pytest.mark.parametrize("name", sorted(path.stem for path in FOLDER.glob("*.ipynb")))
 def test_it_runs(kernel, name, size):
     notebook, (small, check) = nbformat.read(FOLDER / f"{name}.ipynb", 4), CASES[name]
-    assert not any(cell.get("outputs") or cell.get("execution_count") for cell in notebook.cells)
     if size == "small":
         (cell,) = (c for c in notebook.cells if "parameters" in c.metadata.get("tags", ()))
         cell.source = small
@@ -71,3 +70,15 @@ def test_it_runs(kernel, name, size):
     assert any("image/png" in output.get("data", {}) for output in outputs)
     # An object that cannot show itself leaves an error without stopping the run.
     assert not [output for output in outputs if output.output_type == "error"]
+
+
+@pytest.mark.parametrize("path", sorted(FOLDER.glob("*.ipynb")), ids=lambda path: path.stem)
+def test_it_is_stored_as_one_whole_run(path):
+    """After an edit: jupyter execute --inplace NOTEBOOK"""
+    cells = [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
+    assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
+    outputs = [output for cell in cells for output in cell.outputs]
+    assert any("image/png" in output.get("data", {}) for output in outputs)
+    assert not [
+        each for each in outputs if each.output_type == "error" or each.get("name") == "stderr"
+    ]

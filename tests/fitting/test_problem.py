@@ -47,7 +47,9 @@ def test_a_fit_has_the_same_starts_with_no_compiler(monkeypatch):
     monkeypatch.setattr(networks, "Training", lambda *a: starts.append(make(*a)) or starts[-1])
     both_engines(progress=lambda line: line.stage == "network starts")
     fused, diffrax = ([start.z for start in each.candidates] for each in starts)
-    assert len(fused) > 1 and np.array_equal(fused, diffrax)
+    assert len(fused) > 1
+    # They begin at the best simple term, which each engine finds to the solver's tolerance.
+    np.testing.assert_allclose(fused, diffrax, rtol=0, atol=1e-4)
 
 
 @pytest.mark.slow

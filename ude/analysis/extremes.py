@@ -60,6 +60,8 @@ def extremes(
     Args:
         function: Makes one number from one `u`, in JAX: an inverse CDF, or a whole `ude.solve`.
         shape: The shape of `u`, for a draw that takes several independent uniform numbers.
+            It must cover every index that the function takes.
+        repeats: Independent sets of `n` draws.
         quantiles: Levels in [0, 1]. The level q gives the `ceil(q n)`-th smallest draw.
         chunk: Draws that a device holds at once. By default it follows the function's memory.
         devices: Those that share the work. By default all of the default device's kind.

@@ -78,6 +78,8 @@ def diffusion_map(
 ) -> DiffusionMap:
     """`k` coordinates in which distance is the diffusion distance of a random walk on the points.
 
+    The constant eigenvector is left out. The distance is exact with all `n - 1` coordinates.
+
     Args:
         points, bandwidth, neighbors, tolerance: As in `kernel_spectrum`.
         alpha: 1 removes the effect of the sampling density, and 0 leaves all of it.

@@ -56,7 +56,21 @@ class Comparison:
         return table.by_column(self._standings)
 
     def to_frame(self) -> pd.DataFrame:
-        """One row for each fit: errors, criteria, time, and estimates with their intervals."""
+        """One row for each fit: errors, criteria, time, and estimates with their intervals.
+
+        | Column | Holds |
+        | --- | --- |
+        | `rank`, `loss`, `compile_seconds`, `fit_seconds` | |
+        | `train_rmse`, `train_scaled_rmse`, `train_points`, `train_failed` | Likewise `test_`. |
+        | `train_set`, `test_set` | A number that is equal for equal data. |
+        | `held_out_rmse`, `cross_validation_rmse` | Never ranked. The first is optimistic. |
+        | `parameters` | Every estimate, weight, and start that is copied from an observation. |
+        | `effective_parameters` | Each counts 1 - penalty's precision * posterior variance. |
+        | `log_likelihood`, `aic`, `aicc`, `bic` | Of the training data. |
+        | `NAME`, `NAME_lower`, `NAME_upper` | Over ids, the typical or the median value. |
+
+        An error is empty if a trajectory failed. It leaves out measurements of steady states.
+        """
         return table.frame(self._standings)
 
     def save(self, path: "str | os.PathLike[str]", *, overwrite: bool = False) -> Path:

@@ -64,7 +64,7 @@ def fit(
     Args:
         y0: The initial state; by default each trajectory's first observations. Its entries may be
             numbers, `Parameter`s, the word "data", or functions of `(model, args)`. A list of
-            them makes a vector.
+            them makes a vector, and an `(N, ...)` array gives each trajectory a row.
         args: Fixed values for the model, with one leading row for each trajectory if the data has
             several. By default the data's covariates, by name.
         observe: `observe(t, y, args)` gives the data's columns; by default they are the states.
@@ -81,24 +81,29 @@ def fit(
             `(predicted, observed)` whose sum is to be minimised.
         seed: Decides all that is random.
         starts: How many starting points to try.
-        optimizer, steps: The first-order stage, in place of Adam, and its length.
+        optimizer, steps: The first-order stage, in place of Adam, and its length. Without a network
+            it takes the place of the search.
         finish: The last stage: "auto", "lm" (Levenberg-Marquardt), "lbfgs", "none" or an optax
             optimiser.
-        weight_decay: The networks' penalty, in place of one chosen by held-out error.
+        weight_decay: The networks' penalty, in place of one chosen by held-out error. It multiplies
+            the squared distance of the weights from their start, and is added to the mean squared
+            error in units of the data's spread. A `Network`'s last layer decays to zero, and in
+            the last Levenberg-Marquardt stage all its layers do.
         holdout: The share of the training data by which starts and weight decay are chosen. The
-            final model is fitted to all of it.
+            final model is fitted to all of it. With 0, the training error chooses.
         horizon: Whether to fit the early rows first.
         collocation: Whether to begin with a stage that needs no solver. By default it runs if the
-            first starts disagree or fit poorly.
+            first starts disagree or fit poorly. With `steps=0, finish="none"` it is the whole fit,
+            good to about 1 % on dense samples. It cannot follow events.
         shooting: Segments for each trajectory in multiple shooting; 1 switches it off.
-        batch: Trajectories in each first-order step.
+        batch: Trajectories in each first-order step: by default 64, or 1,024 for each GPU.
         seconds: A budget, which counts compilation. At its end the best fit so far is scored and
             returned, as it is after Ctrl-C.
         progress: Called with `(stage, step, total, loss, held_out, seconds)`, as a named tuple.
             Returning True ends the fit as a spent budget does.
         method, rtol, atol, dt, max_steps, max_events, engine: As in `solve`.
         precision: "float64" or "float32", for the solves.
-        device: "cpu", "gpu", or "auto" for a GPU only where the ensemble is large.
+        device: "cpu", "gpu", or "auto" for a GPU from 1,024 trajectories on.
     """
     options = Options.among(locals())
     if isinstance(data, Dataset) and isinstance(test, Dataset) and not warmup:

@@ -80,7 +80,10 @@ class Result:
         return table.scores(self.summary)
 
     def to_frame(self) -> pd.DataFrame:
-        """One row for each estimate, with its 95 % interval."""
+        """One row for each estimate, with its 95 % interval.
+
+        Its `kind` is `shared`, `own` (with an `id`), or a population's `typical` or `sd`.
+        """
         return table.estimates(self.summary)
 
     def residuals(self) -> pd.DataFrame:

@@ -1,4 +1,29 @@
-"""Writes a run folder of format 1."""
+"""Writes a run folder of format 1.
+
+state.json
+    `versions` of ude and its libraries. `data_sha256`, `weights_sha256`, `config_sha256` and
+    `model_sha256`, of the Python file. `train` and `test`: the names of ids, columns, inputs, doses
+    and covariates. `fit`: the `seed`, solver, scores and history, and the `unknowns`, each as name,
+    role, shape and whether each id has its own.
+weights.safetensors
+    Float64. `values` has the estimates end to end: those that are shared, then the typical value of
+    the others, then each id's. `network.K.*` are the scales of network K. `posterior.*` and
+    `limits` give bands and intervals, as `optima` and `optima.K.*` do for other optima. `pool` is
+    the population's precision: a matrix, or its diagonal. A PEtab run has `values/NAME`.
+data.safetensors
+    Under `train.` and `test.`: `samples.ts` and `samples.ys` for all trajectories end to end, with
+    their `samples.lengths`; likewise `inputs.K.*` and `doses.K.*`; and `t0`, `first` and
+    `covariates.K`. If they apply: `resets.*`, `epochs`, `samples.censored`, `samples.regressors.K`,
+    and `since`, the time of the row before the first.
+report.safetensors
+    `facts` is JSON text, which names the other arrays. It is only a cache.
+checkpoint/progress.safetensors
+    The latest estimates, as in weights.safetensors; `facts`, as JSON text; a `sha256` of it all;
+    and the `journal` of finished steps, which only the code that wrote it reads.
+discovered.json
+    `verdict`, `equations`, `notes`, `seconds`, how many formulas were `refitted`, and the
+    `candidates`, each with the fields of a `Candidate` from `form` to `rmse`.
+"""
 
 import dataclasses
 import json

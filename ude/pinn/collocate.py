@@ -1,4 +1,10 @@
-"""`collocate`: from equations, constraints and data to trained fields."""
+"""`collocate`: from equations, constraints and data to trained fields.
+
+Each residual is weighted by how much it responds to the weights, so units do not matter. A
+`Parameter` moves in units of its guess, unless the residuals would feel that far less, or far more,
+than they feel the weights. Points move to where new ones show a far larger residual. If the fields
+end over 100 times larger or 1,000 times smaller than their scale, training starts again.
+"""
 
 import dataclasses
 import itertools
@@ -53,15 +59,20 @@ def collocate(
         periodic: The coordinates that wrap around, or True for all.
         constraints: `(where, function)` pairs. `where` is "boundary", "inside", "mean", or values
             of coordinates, such as `{"t": 0}`.
-        parameters: By name, a `Parameter`, a floating array or a network to train, or a number.
+        parameters: By name, a `Parameter`, a floating array or a network to train, or a number. A
+            network is an unknown term, called as `v.growth(v.u)`, and is not rescaled.
         data: A DataFrame or a dict with a column for each coordinate and each observed field.
+            NaN is a missing value.
         data_weight: How much the data counts against the equations. By default it falls from 1
-            to 0.001, so that the equations hold and the noise stays in the data's residual.
+            to 0.001, so that the equations hold and the noise stays in the data's residual. Give 1
+            or more if the equations are only roughly right.
         hidden, activation: The networks' widths, for all fields or by name, and their activation.
-        points: Collocation points. By default at least twice the weights of one network.
+            By default two layers of 12, 20 or 32, for one, two or more coordinates.
+        points: Sobol points inside the domain; a face has a quarter as many. By default at least
+            twice the weights of one network.
         steps: At most this many: 200 by default, or 10,000 with an `optimizer`.
         tolerance: Training ends when the root of the loss is below it.
-        optimizer: An optax optimiser, in place of Levenberg-Marquardt.
+        optimizer: An optax optimiser, in place of Levenberg-Marquardt, for large networks.
         seed: Decides the first weights and the points.
         progress: Called with `(step, loss)`. Returning True ends the training.
     """

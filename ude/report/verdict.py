@@ -1,4 +1,9 @@
-"""What a comparison shows, and what it cannot, as sentences."""
+"""What a comparison shows, and what it cannot, as sentences.
+
+A lead in test error is judged by a paired t-test at 5 %, on the relative difference of squared
+errors. It takes a trajectory as the unit if there are eight or more, and otherwise allows for
+correlation in time.
+"""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace

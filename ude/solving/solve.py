@@ -81,7 +81,7 @@ def solve(
         rtol: By default 1e-6 in float64 and 1e-4 in float32.
         atol: A number, or one for each state. By default 1e-8 in float64 and 1e-6 in float32,
             times the largest size that the state has had, if that is below 1.
-        dt: A fixed step size, in place of error control.
+        dt: A fixed step size, counted afresh from each time that a step must land on.
         verify: Whether to solve again, each time ten times tighter, until the saved values agree
             to `rtol` and `atol`. Without it, those bound only the error of each step.
         max_steps: The limit on attempted steps. By default a million.

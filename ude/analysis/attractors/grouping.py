@@ -1,4 +1,9 @@
-"""Decide from two windows whether each trajectory has settled, and group those that have."""
+"""Decide from two windows whether each trajectory has settled, and group those that have.
+
+Groups compare the least, greatest and mean values, and the period. Two values are the same if they
+differ by less than the tolerance times the sum of their size and a tenth of the grid's. A grid that
+is spread over decades, or that is narrow and far from zero, makes this finer.
+"""
 
 from typing import Any, NamedTuple
 

@@ -1,4 +1,10 @@
-"""Run many starts through the transient and two windows, and find their attractors."""
+"""Run many starts through the transient and two windows, and find their attractors.
+
+The sweep is cut into about ten solves, each of which chooses its method afresh, so a stiff
+transient does not slow the rest. Only summaries are stored, so memory does not grow with the
+window. Stability is tested by nudging one member of each group: half way through the transient, if
+the model reads the time.
+"""
 
 import contextlib
 from collections.abc import Callable, Sequence

@@ -241,7 +241,13 @@ class Criterion(NamedTuple):
     BIC charges log(n) for a constant, as if its prior were as wide as the error that one
     observation leaves. Precise data makes that absurdly narrow. So the charge is log(g), where g is
     the chi-square that the formulas explain, if that is more than n: Zellner's prior, as wide as
-    the effect that is to be explained.
+    the effect that is to be explained. Errors below 100 times `rtol` count for nothing.
+
+    The prior on a form is that of tossing a coin for each further term, power and factor, and a die
+    for each choice of input, family and shape. One more coin favours a term that repeats in another
+    output, and the user's terms together weigh as much as all built-in factors. "No term" gets
+    further odds of 20 to 1, and a formula that drains a positive state at zero has those
+    against it.
     """
 
     libraries: Sequence[Library]

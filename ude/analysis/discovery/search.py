@@ -1,4 +1,10 @@
-"""Symbolic regression through the ODE: screens and refits in turn, about the best formula."""
+"""Symbolic regression through the ODE: screens and refits in turn, about the best formula.
+
+The model is linearised about the network's path, with the effects of the other unknowns projected
+out. A beam search of that adds terms from a table of up to 8,000, and a shortlist is refitted
+through the ODE. This repeats about the best formula until it stays the best. If the network's path
+strays from the data, it begins in linked segments; a chaotic record stays in them.
+"""
 
 import dataclasses
 import functools

@@ -2,6 +2,9 @@
 
 `vmap` over an adjoint makes a weight gradient for each trajectory, and sums them at the end. Here
 the loops are outside the `vmap`, so a layer's gradient is one matrix product.
+
+A trajectory with no step to undo borrows another's values, because zero times NaN would spoil a
+shared gradient.
 """
 
 import functools

@@ -1,4 +1,9 @@
-"""Find the first root of any guard's margin within a step. Nothing here is differentiated."""
+"""Find the first root of any guard's margin within a step. Nothing here is differentiated.
+
+A step samples all margins at five points of its interpolant, and ends at the first root, found by
+the Illinois method. It is taken again, shorter, if a margin swings or may dip below zero between
+two samples. A method with a rough interpolant takes the step again, up to the root.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
