@@ -1,7 +1,7 @@
 site_name: ude
 site_description: Universal differential equations in JAX
 strict: true
-use_directory_urls: false # so that the site also opens from a folder
+use_directory_urls: false
 hooks: [scripts/manual.py]
 
 theme:

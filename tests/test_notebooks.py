@@ -79,6 +79,4 @@ def test_it_is_stored_as_one_whole_run(path):
     assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
     outputs = [output for cell in cells for output in cell.outputs]
     assert any("image/png" in output.get("data", {}) for output in outputs)
-    assert not [
-        each for each in outputs if each.output_type == "error" or each.get("name") == "stderr"
-    ]
+    assert not {"error", "stderr"} & {each.get("name", each.output_type) for each in outputs}

@@ -54,5 +54,6 @@ def test_two_processes_agree_with_one(alone):
         np.testing.assert_allclose(first[case][:2], expected[case][:2], rtol=1e-6)
         # The interval's width comes from the common sample.
         assert first[case][2] == pytest.approx(expected[case][2], rel=0.2)
-    assert first["network"][0] == pytest.approx(expected["network"][0], rel=0.1)
+    # They draw other minibatches, so they share only the level of the noise, which is 0.02.
+    assert [first["network"][0], expected["network"][0]] == pytest.approx([0.02, 0.02], rel=0.12)
     assert "all hosts" in first["stages"]

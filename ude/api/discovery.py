@@ -156,7 +156,7 @@ class Discovery:
             path.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise InputError(f"{path}: cannot write here: {error.strerror}.") from None
-        folder.write_files(path, files)
+        folder.write_files(path, files, stale=(CONFIG,) * (CONFIG not in files))
         return path
 
     def _data_files(self) -> dict[str, bytes]:

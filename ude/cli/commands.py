@@ -170,7 +170,7 @@ def discover(
 ) -> None:
     """Replace a run's networks by short formulas, and write discovered.yaml and discovered.json."""
     from ude.api.discover import discover
-    from ude.api.discovery import FACTS, check_folder
+    from ude.api.discovery import CONFIG, FACTS, check_folder
     from ude.api.load import load
 
     check_folder(out or run, overwrite)
@@ -180,7 +180,9 @@ def discover(
     with Watcher() as watcher, Deadline(farewell, seconds=_TO_CONCLUDE):
         found = discover(result, terms=terms or (), max_terms=max_terms, progress=watcher, **chosen)
     print(found)
-    print(f"\nWrote {found.save(out or run, overwrite=overwrite) / FACTS}")
+    path = found.save(out or run, overwrite=overwrite)
+    written = (path / name for name in (CONFIG, FACTS) if (path / name).exists())
+    print(f"\nWrote {' and '.join(map(str, written))}")
     if watcher.interrupted:
         raise UdeError("The search was interrupted; the files hold the best formula so far.")
 

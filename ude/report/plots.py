@@ -233,6 +233,9 @@ def loss(ax: Axes, history: Sequence[Progress]) -> None:
     if values and 0 < 10 * min(values) < max(values):
         ax.set_yscale("log")
     ax.set(title="loss", xlim=(-0.5, max(len(stages), 1) - 0.5))
+    low, high = ax.get_ylim()
+    if high - low < (room := 0.01 * max(abs(low), abs(high))):  # Rounding is no progress to show.
+        ax.set_ylim(low - room, high + room)
     tilt = {"rotation": 30, "ha": "right", "rotation_mode": "anchor"} if len(stages) > 3 else {}
     ax.set_xticks(range(len(stages)), [figures.literal(s[0].stage, 16) for s in stages], **tilt)
     ax.tick_params(axis="x", length=0)
