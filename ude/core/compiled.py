@@ -29,7 +29,7 @@ _programs: "collections.OrderedDict[Hashable, _Program]" = collections.OrderedDi
 """The least recently used comes first."""
 _lock = threading.Lock()
 
-_SMALL = 2**15  # numbers in an array
+_SMALL, _SMALL_IF_SELDOM = 2**15, 2**20  # numbers in an array
 _HASTY: dict[str, Any] = {
     "xla_backend_optimization_level": 0,
     "xla_cpu_parallel_codegen_split_count": 1,
@@ -40,12 +40,12 @@ with jax.core.eval_context():
     _EAGER = get_opaque_trace_state()
 
 
-def _is_light(jaxpr: Any) -> bool:
+def _is_light(jaxpr: Any, small: int) -> bool:
     """Whether XLA's own share of the work is too small to repay optimising it."""
     for eqn in all_equations(jaxpr):
         fused = getattr(eqn.params.get("plan"), "engine", "fused") == "fused"
         sizes = (math.prod(getattr(v.aval, "shape", ())) for v in (*eqn.invars, *eqn.outvars))
-        if not fused or eqn.primitive.name in ("while", "scan") or max(sizes, default=0) > _SMALL:
+        if not fused or eqn.primitive.name in ("while", "scan") or max(sizes, default=0) > small:
             return False
     return True
 
@@ -57,7 +57,9 @@ def _is_eager_on_cpu() -> bool:
 
 
 class _Program:
-    def __init__(self, function: Callable[..., Any], structure: Any, fixed: tuple) -> None:
+    def __init__(
+        self, function: Callable[..., Any], structure: Any, fixed: tuple, small: int
+    ) -> None:
         traced: dict[str, Any] = {}
 
         def run(arrays: list[Any]) -> Any:
@@ -69,18 +71,18 @@ class _Program:
 
         run.__name__ = function.__name__
         self._run, self._hasty = jax.jit(run), jax.jit(run, compiler_options=_HASTY)
-        self._traced, self._light, self.used = traced, None, True
+        self._traced, self._small, self._light, self.used = traced, small, None, True
 
     def __call__(self, arrays: list[Any]) -> Any:
         if (plain := _is_eager_on_cpu()) and self._light is None:
-            self._light = _is_light(self._hasty.trace(arrays).jaxpr)
+            self._light = _is_light(self._hasty.trace(arrays).jaxpr, self._small)
         found, self.used = (self._hasty if plain and self._light else self._run)(arrays), True
         for message in self._traced["notes"]:
             note(message)
         return eqx.combine(found, self._traced["rest"])
 
 
-def compiled(function: Callable[P, T]) -> Callable[P, T]:
+def compiled(function: Callable[P, T], small: int = _SMALL) -> Callable[P, T]:
     """As `eqx.filter_jit`. What its tracing warned of is noted at every call."""
 
     @functools.wraps(function)
@@ -92,13 +94,17 @@ def compiled(function: Callable[P, T]) -> Callable[P, T]:
         key = function, structure, fixed, shapes
         with _lock:
             if (program := _programs.get(key)) is None:
-                program = _programs[key] = _Program(function, structure, fixed)
+                program = _programs[key] = _Program(function, structure, fixed, small)
                 if len(_programs) > _NEVER_MORE:
                     _programs.popitem(last=False)
             _programs.move_to_end(key)
         return program(arrays)
 
     return call
+
+
+def compiled_to_run_seldom(function: Callable[P, T]) -> Callable[P, T]:
+    return compiled(function, _SMALL_IF_SELDOM)
 
 
 def release(keep: int) -> int:

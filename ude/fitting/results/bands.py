@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.special
 
-from ude.core.compiled import compiled
+from ude.core.compiled import compiled_to_run_seldom
 from ude.fitting.distributions import Cells
 from ude.fitting.problem.batches import Batch
 from ude.fitting.problem.inverse import Problem
@@ -45,7 +45,7 @@ def _quantities(task: Task, paths: Any, xp: Any) -> Any:
     return xp.concatenate([paths.columns, paths.solution.ys[..., hidden], *derived], axis=-1)
 
 
-@compiled
+@compiled_to_run_seldom
 def _slopes(task: Task, batch: Batch, shared: Any, local: Any, basis: Any) -> Any:
     """Of the quantities, and then of the logs of the columns' spreads."""
 

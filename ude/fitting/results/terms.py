@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
-from ude.core.compiled import compiled
+from ude.core.compiled import compiled_to_run_seldom
 from ude.core.errors import InputError
 from ude.data.dataset import Dataset
 from ude.fitting.devices import working_on
@@ -50,7 +50,7 @@ def networks_of(system: Any, kinds: Any = _KINDS) -> dict[str, Any]:
     return found
 
 
-@compiled
+@compiled_to_run_seldom
 def _inputs(layout: Layout, shared: Any, points: Any, kinds: Any) -> list[Any]:
     own = [None] * len(networks_of(layout.system, kinds))
     return jax.vmap(lambda point: tap(layout, shared, point, own, kinds)[1])(points)
@@ -80,7 +80,8 @@ def calls_along(fit: Fit, data: Dataset, *, args: PyTree = None) -> dict[str, Ca
         problem, z, _ = place(fit, data, args)
         rows, rng = problem.sample(200), problem.rng(0)
         problem, z = problem.subset(rows), layout.select(z, rows)
-        states = problem.unpad([np.asarray(run.solution.ys, float) for run in problem.trace(z)])
+        runs = problem.trace(z, derived=True)  # The program that the bands have compiled.
+        states = problem.unpad([np.asarray(run.solution.ys, float) for run in runs])
         points = points_along(problem, z, states)
 
         def some(usable: np.ndarray) -> np.ndarray:
@@ -102,7 +103,7 @@ def calls_along(fit: Fit, data: Dataset, *, args: PyTree = None) -> dict[str, Ca
     return {name: each for name, x in found.items() if len((each := calls(x)).inputs)}
 
 
-@compiled
+@compiled_to_run_seldom
 def _outputs(layout: Layout, name: str, shared: Any, inputs: Any, covariance: Any) -> Any:
     def output(shared: Any, x: Any) -> Any:
         network = networks_of(layout.fill(layout.arrays(shared, False, float)))[name]
