@@ -1,4 +1,4 @@
-"""Reproduces the figures of docs/discovery.md.
+"""Reproduces the figures on discovery in docs/results.md.
 
 python scripts/discovery/reproduce.py [STUDY ...] [--odebench FILE] [--runs N] [--keep FOLDER]
 """

@@ -2,6 +2,10 @@
 
 Each start follows a regularisation path of falling decays. Errors within one standard error of the
 least count as equal (Breiman, Friedman, Olshen and Stone, 1984).
+
+Switching a rule off raised the forecast error on the tuning half of the quality suite by 21 % for
+the floor on the decay. The consensus of starts gained nothing there, but the untouched half was
+worse without it, as it was without further rounds of starts and without anchors that fade.
 """
 
 from collections.abc import Iterator
