@@ -16,27 +16,20 @@ import optax
 
 import ude
 
+from .cases import LorenzUde
 from .compare import Row
 
 TS, TEST, BATCH, RATES, MOST_STEPS = np.linspace(0, 1, 11), 1000, 64, (3e-3, 1e-2, 3e-2), 16_000
 CENTRE, SIZE = np.array([0, 0, 25.0]), 10.0
 
 
-class Lorenz(eqx.Module):
-    term: Any
-
-    def __call__(self, t: Any, u: Any, p: Any) -> Any:
-        x, y, z = u
-        return jnp.stack([p[0] * (y - self.term(u)[0]), x * (p[1] - z) - y, x * y - p[2] * z])
-
-
 def _paths(term: Any, y0s: Any, ps: Any, **options: Any) -> Any:
-    return ude.solve_ensemble(Lorenz(term), y0s, TS, ps, method="tsit5", **options).ys
+    return ude.solve_ensemble(LorenzUde(term), y0s, TS, ps, method="tsit5", **options).ys
 
 
 def with_fit(ys: np.ndarray, ps: np.ndarray) -> Any:
-    model, data = Lorenz(ude.Network(3, hidden=[32])), ude.Dataset(TS, ys)
-    return ude.fit(model, data, args=ps, method="tsit5", precision="float32").model.term
+    model, data = LorenzUde(ude.Network(3, hidden=[32])), ude.Dataset(TS, ys)
+    return ude.fit(model, data, args=ps, method="tsit5", precision="float32").model.net
 
 
 def by_hand(ys: np.ndarray, ps: np.ndarray, steps: int, rate: float) -> Any:

@@ -19,6 +19,7 @@ from jax.extend.core import get_opaque_trace_state
 
 from ude.core.errors import note, noting
 from ude.core.jaxprs import all_equations
+from ude.core.platform import default_platform
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -51,9 +52,7 @@ def _is_light(jaxpr: Any, small: int) -> bool:
 
 
 def _is_eager_on_cpu() -> bool:
-    device = jax.config.jax_default_device  # pyright: ignore[reportAttributeAccessIssue]
-    platform = getattr(device, "platform", device) or jax.default_backend()
-    return platform == "cpu" and get_opaque_trace_state() == _EAGER
+    return default_platform() == "cpu" and get_opaque_trace_state() == _EAGER
 
 
 class _Program:

@@ -9,6 +9,7 @@ from jaxtyping import PyTree
 
 from ude.core import tableaus
 from ude.core.errors import InputError, UdeWarning
+from ude.core.platform import default_platform
 from ude.core.problem import Field, Plan, Trigger
 from ude.kernel import runtime, target
 from ude.kernel.arrays import Arrays
@@ -156,6 +157,4 @@ def platform_of(y0: PyTree) -> str:
     for leaf in jax.tree.leaves(y0):
         if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer) and leaf.committed:
             return next(iter(leaf.devices())).platform
-    device = jax.config.jax_default_device  # pyright: ignore[reportAttributeAccessIssue]
-    platform = getattr(device, "platform", device) or jax.default_backend()
-    return "gpu" if platform == "cuda" else platform
+    return default_platform()
