@@ -11,6 +11,7 @@
 #define __CUDACC__
 #define __CUDA_ARCH__ 800
 #define __device__
+#define __constant__
 #define __global__
 #define __forceinline__ inline
 #define __noinline__

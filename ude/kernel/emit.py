@@ -26,7 +26,7 @@ _FEW_RUNS = 4  # More of them go into a table.
 _MOST_UNROLLED = 600  # Instructions in all turns of a GPU thread's loop over a grid.
 _MOST_HELD_WEIGHTS = 64  # Scalars that such a loop may keep in registers.
 _LONGEST_MEMO = 2**15  # Numbers. A field's tape would otherwise outgrow the caches.
-_SUMS_SHARE = 0.35  # Of a GPU thread's registers, for a block's sums of outer products.
+_BUSY_REGISTERS = 166  # Of a GPU thread. A block's sums of outer products may take the others.
 _SIGNATURES = {
     "": "(const Weights& w, V t, const V* y, {array} out, V* memo)",
     "_vjp": "(const Weights& w, V t, const V* y, const V* memo, const {array} ct, M live, V* out, "
@@ -132,21 +132,21 @@ class Emitter:
         ]
 
     def _sums(self) -> list[str]:
-        members, resets, flush = [], [], {"shared": [], "own": []}
+        members, resets, flush = [], {"shared": [], "own": []}, {"shared": [], "own": []}
         for slot, place in self._outer_sums().items():
             name = self.slots[slot]
             members.append(f"  OuterSum<{slot.rows}, {slot.columns}, {place}> {name};")
-            resets.append(f"    {name}.clear(w.scratch);")
+            resets["shared"].append(f"    {name}.clear(w.scratch);")
             flush["shared"].append(f"    {name}.flush(w.scratch, to + {slot.offset});")
         for slot, name in (item for item in self.slots.items() if not self.is_tiled(item[0])):
-            resets.append(f"    zero<sizeof {name} / sizeof *{name}>({name});")
+            resets[slot.buffer].append(f"    zero<sizeof {name} / sizeof *{name}>({name});")
             kind = "Register" if slot.buffer == "shared" else "V"
             members.append(f"  {kind} {name}[PER({slot.rows}) * {slot.columns}];")
             shape = f"{slot.rows}, {slot.down}, {slot.columns}, {slot.across}"
             lane = ", l" if slot.buffer == "own" else ""
             if self.defers(slot):
                 members.append(f"  Pending<{slot.rows}, {slot.columns}> {name}_pending;")
-                resets.append(f"    {name}_pending.count = 0;")
+                resets[slot.buffer].append(f"    {name}_pending.count = 0;")
                 flush[slot.buffer].append(f"    {name}_pending.drain({name});")
             if slot.by_lanes:
                 line = f"flush_parts({name}{lane}, to + {slot.offset});"
@@ -156,11 +156,15 @@ class Emitter:
         return [
             "struct Sums : Totals {",
             *members,
-            "  FN void clear(const Weights& w) {",
+            "  FN void clear() {",
             "    zero<ROW + 1>(row);",
-            *resets,
+            *resets["own"],
             "  }",
-            "  FN void flush_shared(const Weights& w, real* to) {",
+            "  FN void clear_shared(const Weights& w) {",
+            *resets["shared"],
+            "  }",
+            "  FN void flush_shared(const Weights& w) {",
+            "    real* const to = shared_gradient;",
             *flush["shared"],
             "  }",
             "  FN void flush_own(int l, real* to) {",
@@ -173,7 +177,7 @@ class Emitter:
         """Each one's place in the scratch, or -1. The smallest go into registers."""
         target, itemsize = self.target, self.program.hybrid.field.dtype.itemsize
         registers = min(2**16 // (target.team * target.resident), 255)
-        room = _SUMS_SHARE * registers * 4 / itemsize
+        room = (registers - _BUSY_REGISTERS) * 4 / itemsize
         end, places = exchange_scratch(target, itemsize), {}
         for slot in sorted(filter(self.is_tiled, self.slots), key=lambda s: s.rows * s.columns):
             size = padded(slot.rows) * padded(slot.columns)

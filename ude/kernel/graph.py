@@ -76,6 +76,8 @@ class Graph:
 
     def __init__(self, limit: int | None = None, fuses: bool = True) -> None:
         self.nodes: list[Node] = []
+        self.operands: set[Node] = set()
+        """The nodes that another one reads."""
         self._known: dict[Hashable, Node] = {}
         self._limit, self._fuses = limit, fuses
 
@@ -86,6 +88,7 @@ class Graph:
                 raise Unsupported(f"the model unrolls to more than {self._limit:,} operations")
             self._known[key] = Node(len(self.nodes), op, args, width, data)
             self.nodes.append(self._known[key])
+            self.operands.update(args)
         return self._known[key]
 
     def const(self, value: float) -> Node:
@@ -116,6 +119,8 @@ class Graph:
             if op == "neg" and a.op == "neg":
                 return a.args[0]
             return a if op == "keep" and a.op in ("const", "load") else None
+        if short := self._through_tanh(op, a, b, c):
+            return short
         if c is not None:
             if op == "select" and a.op == "const":
                 return b if a.value else c
@@ -131,6 +136,18 @@ class Graph:
             return self.const(0)
         if op in ("add", "sub"):
             return self._sum(op, a, b)
+        return None
+
+    def _through_tanh(self, op: str, a: Node, b: Node, c: Node | None) -> Node | None:
+        """JAX multiplies by 1 + tanh and by 1 - tanh, in either order. One factor does for both."""
+        if op == "mul" and a.op == "fma" and a.args[0] is a.args[2]:
+            x, tanh, less = *a.args[:2], b
+        elif op == "fma" and a is c and a.op == "mul":
+            x, less, tanh = *a.args, b
+        else:
+            return None
+        if tanh.op == "tanh" and less.op == "sub" and less.args == (self.const(1), tanh):
+            return self.op("mul", x, self.op("fma", self.op("neg", tanh), tanh, 1))
         return None
 
     def _sum(self, op: str, a: Node, b: Node) -> Node | None:

@@ -265,7 +265,8 @@ class Program:
             ]
         nodes = []
         for slot, value in (part for part in parts if not part[1].equals(0)):
-            factors, width = value.args if value.op == "mul" else [value], slot.rows
+            fuses = value.op == "mul" and value not in graph.operands
+            factors, width = value.args if fuses else [value], slot.rows
             if value.op == "sum" and place.buffer != "row" and isinstance(a, FieldArrays):
                 factors, width, slot = value.args, value.args[0].width, slot._replace(by_lanes=True)
             nodes.append(graph.node("add_to", *map(keep, factors), width=width, data=slot))

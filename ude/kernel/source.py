@@ -166,4 +166,4 @@ def _pattern(pattern: LuPattern | None) -> list[str]:
 
 def _table(name: str, values: np.ndarray) -> str:
     sizes = "".join(f"[{n}]" for n in values.shape)
-    return f"TABLE real {name}{sizes} = {{{', '.join(literal(float(v)) for v in values.flat)}}};"
+    return f"TABLEAU real {name}{sizes} = {{{', '.join(literal(float(v)) for v in values.flat)}}};"

@@ -203,7 +203,10 @@ def _tiles(model: ModelSurvey, gpu: Gpu, groups: int, members: int, itemsize: in
     lanes = min(lanes, 32)
     seats = 16 if min(each, members) > 12 and lanes < 32 else 8
     threads = 384 if itemsize == 4 else 256  # Any more would have too few registers each.
-    resident = min(math.ceil(each / seats), threads // (lanes * seats))
+    resident = math.ceil(each / seats)
+    # Light threads can do with fewer, if that lets all tiles run at once.
+    if not (itemsize == 4 and model.widest <= 8 * lanes and resident * lanes * seats <= 640):
+        resident = min(resident, threads // (lanes * seats))
     return Target(gpu, lanes, tiled=True, team=lanes * seats, resident=resident)
 
 

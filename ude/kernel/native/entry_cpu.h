@@ -55,7 +55,7 @@ static void work(const Launch& launch, Workspace& space) {
     space.sums.shared_gradient = cell(launch, D_SHARED, group, slice);
     for (i64 first = slice * size, keys[WINDOW]; first < last && !cancelled(launch); first += WINDOW) {
       const int count = sort_by_attempts(launch, group, first, least(last, first + WINDOW), keys);
-      if (count) space.sums.clear(space.w);
+      if (count) space.sums.clear(), space.sums.clear_shared(space.w);
       for (int i = 0; i < count; i += W) {
         M used = {};
         const int n = least(W, count - i);
@@ -63,7 +63,7 @@ static void work(const Launch& launch, Workspace& space) {
         const i64 attempts = keys[i + n - 1] / WINDOW;
         differentiate(launch, lanes, space.w, space.sums, used, attempts, {tape}, capacity, stack);
       }
-      if (count) space.sums.flush_shared(space.w, cell(launch, D_SHARED, group, slice));
+      if (count) space.sums.flush_shared(space.w);
     }
   }
 }

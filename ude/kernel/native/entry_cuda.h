@@ -11,14 +11,14 @@ extern "C" __global__ void BOUNDS ude_kernel(const Launch launch) {
   const unsigned team = EXCHANGES ? blockIdx.x : blockIdx.x * (blockDim.x / 32) + threadIdx.x / 32;
   if (team >= launch.workers) return;
   Weights w = {};
-  Stepper lanes = {};
+  Stepper fresh = {};
   real* scratch = w.scratch = static_cast<real*>(launch.table[SCRATCH].data) + team * launch.scratch;
   scratch += MODEL_SCRATCH;
 #if DELAYED
   w.history[0] = scratch + seat() * launch.history * ENTRY_SIZE;
   scratch += SEATS * launch.history * ENTRY_SIZE;
 #endif
-  lanes.scratch = {scratch + thread()};
+  fresh.scratch = {scratch + thread()};
 
 #if BACKWARD
   static_assert(sizeof(Checkpoint) <= CHECKPOINT_SIZE * sizeof(real), "geometry.py sizes the scratch");
@@ -30,14 +30,14 @@ extern "C" __global__ void BOUNDS ude_kernel(const Launch launch) {
   const Record tape = {scratch + (differ ? TEAM : SEATS) * launch.checkpoints * CHECKPOINT_SIZE + (FIELD ? thread() : seat())};
   // A slice's members are fixed by their indices, so the sums repeat bit for bit.
   for (i64 task = team; task < launch.groups * launch.slices; task += launch.workers) {
-    const i64 group = lanes.group = task / launch.slices, slice = task % launch.slices;
+    const i64 group = fresh.group = task / launch.slices, slice = task % launch.slices;
     real* shared = cell(launch, D_SHARED, group, slice);
     if (!launch.tier) for (int i = thread(); i < SHARED_GRADIENT; i += TEAM) shared[i] = 0;
     w.load_shared(cell(launch, SHARED, group, 0));
     Sums sums;
-    bool begun = false;
-    sums.clear(w), sums.shared_gradient = shared;
+    sums.clear(), sums.shared_gradient = shared;
     for (i64 first = slice * SEATS; first < launch.members; first += launch.slices * SEATS) {
+      Stepper lanes = fresh;
       const i64 member = lanes.member[0] = first + seat();
       if (member < launch.members && !launch.tier) clear_gradients(launch, group, member);
       const bool used = member < launch.members && is_due(launch, group, member);
@@ -45,17 +45,12 @@ extern "C" __global__ void BOUNDS ude_kernel(const Launch launch) {
       if (!any(used)) continue;
       const int attempts = most_in_team(used ? *cell<int>(launch, ATTEMPTS, group, member) : 0);
       differentiate(launch, lanes, w, sums, used, attempts, tape, launch.tape, stack);
-      begun = true;
-    }
-    // The warps take turns, so that the order of the additions is fixed.
-    if (begun) NO_UNROLL for (int turn = 0; turn < WARPS; ++turn) {
-      if (turn == warp()) sums.flush_shared(w, shared);
-      settle();
     }
   }
 #else
   const i64 slices = (launch.members + SEATS - 1) / SEATS;
   for (i64 task = team; task < launch.groups * slices; task += launch.workers) {
+    Stepper lanes = fresh;
     const i64 group = lanes.group = launch.groups == 1 ? 0 : unsigned(task) / unsigned(slices);
     const i64 member = lanes.member[0] = (task - group * slices) * SEATS + seat();
     const bool used = member < launch.members && is_due(launch, group, member);

@@ -12,7 +12,7 @@ FN real* row(real* scratch) { return exchange(scratch) + seat() * EXCHANGE; }
 // Zeros fill it up to the depth of a tensor-core product.
 template <int N> FN void post(real* to, const V* x, M live) {
   constexpr int length = TILED ? (N + 7) / 8 * 8 : N;
-  OVER(r, length) if (inside<length>(r)) to[r * G + part()] = r < PER(N) ? keep(live & inside<N>(r), x[r]) : 0;
+  OVER(r, length) if (inside<length>(r)) (to + part())[r * G] = r < PER(N) ? keep(live & inside<N>(r), x[r]) : 0;
 }
 
 // The parts of a `gather`; see fields.py. A source is an array in memory, or a scalar.

@@ -6,6 +6,14 @@ constexpr int FACTORS_SIZE = 0;
 // The exponents of this step's error and of the last one's, in Gustafsson's PI controller.
 constexpr real PRESENT = 0.7 / ERROR_ORDER, PAST = 0.4 / ERROR_ORDER;
 
+// A loop over the stages before `end` that have a weight. In registers, a product with a weight of
+// zero costs less than the test.
+#if STAGES_IN_REGISTERS
+#define EARLIER_STAGES(j, first, end, weights) SOME_STAGES(j, first, (end) == S ? S : S - 1)
+#else
+#define EARLIER_STAGES(j, first, end, weights) SOME_STAGES(j, first, end) if (EXCHANGES || weights[j] != 0)
+#endif
+
 struct Step {
   Rows<S, D> k;
   V y1[D], error[D];
@@ -14,13 +22,14 @@ struct Step {
   template <class Out> FN void combine(Out out, const real* weights, int count, V h, const V* start) const {
     STATES(d, D) {
       V sum = weights[0] * k[0][d];
-      SOME_STAGES(j, 1, count) if (weights[j] != 0) gather(sum, all(weights[j]), k[j][d]);
+      EARLIER_STAGES(j, 1, count, weights) gather(sum, all(weights[j]), k[j][d]);
       out[d] = start ? m_fma(h, sum, start[d]) : h * sum;
     }
   }
 
   FN void take(const Weights& w, Span span, const V* y, const V* slope, Record record, Matrix scratch) {
     k.place(scratch);
+    if (STAGES_IN_REGISTERS) UNROLL for (int j = 0; j < S; ++j) STATES(d, D) k[j][d] = all(real(0));
     const bool restart = (HAS_STOPS || BACKWARD || SWITCHED) && any(span.restart);
     STAGES (int i = 0; i < S; ++i) {
       if (i > 0 || restart) {
@@ -93,7 +102,7 @@ FN void undo_step(const Weights& w, Span span, M live, Record record, Adjoint& p
       if (i == S - 1) g[d] += pull.end[d];
       start[d] += i > 0 ? g[d] : keep(used, g[d]);
       const V scaled = span.h * g[d];
-      SOME_STAGES(j, 0, i) if (A[i][j] != 0) gather(k[j][d], all(A[i][j]), scaled);
+      EARLIER_STAGES(j, 0, i, A[i]) gather(k[j][d], all(A[i][j]), scaled);
     }
   }
   STATES(d, DC) {

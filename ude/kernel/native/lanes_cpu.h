@@ -30,6 +30,7 @@ typedef V Register;  // holds the sums of a shared gradient
 
 #define FN inline __attribute__((always_inline))
 #define CALLED static __attribute__((noinline))
+#define TABLEAU TABLE
 #define TABLE static constexpr
 #define UNROLL _Pragma("GCC unroll 16")
 #define NO_UNROLL _Pragma("GCC unroll 1")

@@ -17,6 +17,7 @@ typedef V Register;
 #define FN __device__ __forceinline__
 #define CALLED static __device__ __noinline__
 #define TABLE static __device__ constexpr
+#define TABLEAU static __constant__ constexpr  // All threads read the same entry.
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")
 #define INFINITE real(__int_as_float(0x7f800000))
@@ -47,7 +48,9 @@ FN bool any_thread(M m) {
 #define LANE(x, l) (x)
 #define LANE_OF LANE
 
+// These are signed, so that a constant added to an index moves into the instruction.
 FN int thread() { return threadIdx.x % TEAM; }
+FN int lane() { return threadIdx.x % 32; }
 FN int warp() { return threadIdx.x % TEAM / 32; }
 FN int seat() { return threadIdx.x % TEAM / G; }
 FN int part() { return threadIdx.x % G; }

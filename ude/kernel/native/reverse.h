@@ -193,6 +193,9 @@ FN void clear_gradients(const Launch& launch, i64 group, i64 member) {
 
 // Adds the gradients of the lanes in `used`. `attempts` is the most that any took in the forward
 // kernel, which is a guess at the length of this solve.
+//
+// On a GPU, solving and undoing take turns with the registers. The shared sums last only while a
+// chunk is undone, and nothing of the solve's progress outlasts that.
 FN void differentiate(const Launch& launch, Stepper& lanes, Weights& w, Sums& sums, M used,
                       i64 attempts, Record tape, i64 capacity, Checkpoint* stack) {
   Reverse reverse;
@@ -230,13 +233,22 @@ FN void differentiate(const Launch& launch, Stepper& lanes, Weights& w, Sums& su
     if (ROW) EACH(l, used) lanes.load_row(launch, w, l, LANE(reverse.stops, l));
     EACH(l, used) sums.own_gradient[l] = lanes.mine(launch, D_OWN, l);
     settle();
+#ifdef __CUDACC__
+    sums.clear_shared(w);
+#endif
     while (length--) reverse.undo(launch, lanes, w, sums, tape + length * RECORD);
     settle();
+#ifdef __CUDACC__
+    NO_UNROLL for (int turn = 0; turn < WARPS; ++turn) {  // in a fixed order
+      if (turn == warp()) sums.flush_shared(w);
+      settle();
+    }
+#endif
     if (--wanted < 0) break;
     while (top && stack[top - 1].chunk > wanted) --top;
     chunk = next_kept = top ? stack[top - 1].chunk : 0;
+    static_cast<Progress&>(lanes) = top ? stack[top - 1].progress : Progress{};
     if (!top) continue;
-    static_cast<Progress&>(lanes) = stack[top - 1].progress;
     for (int j = 0; j < HELD; ++j) w.held[j] = stack[top - 1].held[j];
     if (ROW) EACH(l, used) lanes.load_row(launch, w, l, LANE(lanes.stop, l));
   }

@@ -9,7 +9,7 @@ struct __align__(2 * sizeof(real)) Pair {
   real first, second;
 };
 FN Pair& pair_at(real* place) { return *reinterpret_cast<Pair*>(place); }
-FN int quad() { return threadIdx.x % 32 / 4; }
+FN int quad() { return lane() / 4; }
 FN int in_quad() { return threadIdx.x % 4; }
 
 // Float32 is split into two TensorFloat-32 numbers of 11 bits each, and three of their four products
@@ -55,7 +55,7 @@ template <int CHAINS> struct Tile {
   }
 };
 
-// The most tiles in a row that one warp should take, which share the reading of A.
+// The most tiles in a row that one warp should take, which share the reading and splitting of A.
 constexpr FN int widest_job(int rows, int columns, int most) {
   int width = most;
   while (width > 1 && (columns % width || rows * columns / width < WARPS)) --width;
@@ -67,8 +67,8 @@ template <int N, int COLUMNS> struct Packed {
   static constexpr int ROWS = N, DEPTH = COLUMNS;
   const real* first;
   FN Pair get(int tile, int k, int column) const {
-    const int index = ((tile * ((COLUMNS + 15) / 16 * 2) + k) * 2 + column) * 32 + threadIdx.x % 32;
-    return reinterpret_cast<const Pair*>(first)[index];
+    const Pair* mine = reinterpret_cast<const Pair*>(first) + (tile * ((COLUMNS + 15) / 16 * 128) + lane());
+    return (mine + 64 * k)[32 * column];
   }
 };
 
@@ -89,25 +89,29 @@ struct Places {
 // The trajectory of a column. In this order neither B's reads nor C's writes meet in a bank.
 FN int seat_of(int column) { return column ^ column >> 2; }
 
-// Multiplies COUNT vectors in each row of the exchange by a matrix.
+// Multiplies one or two vectors in each row of the exchange by a matrix. A warp's job is a block of
+// the result's tiles, whose columns of tiles take the vectors in turn.
 template <int COUNT, class Layer> FN void multiply(real* scratch, Layer matrix, const Places (&places)[COUNT]) {
-  constexpr int rows = (Layer::ROWS + 15) / 16, depth = (Layer::DEPTH + 7) / 8;
-  constexpr int width = widest_job(rows, SEATS / 8, 4 / COUNT), jobs = rows * SEATS / 8 / width;
+  constexpr int rows = (Layer::ROWS + 15) / 16, columns = COUNT * SEATS / 8, depth = (Layer::DEPTH + 7) / 8;
+  constexpr int width = widest_job(rows, columns, 4), height = widest_job(columns / width, rows, width > 2 ? 1 : 2);
+  constexpr int down = rows / height, jobs = down * columns / width;
   NO_UNROLL for (int job = warp(); job < jobs; job += WARPS) {
-    real* const seats = exchange(scratch) + job / rows * width * 8 * EXCHANGE;
-    Tile<(COUNT * width > 1 ? 2 : 3)> c[COUNT][width];
+    const int top = job % down * height, left = width == columns ? 0 : job / down * width;
+    const auto place = [&](int n) { return (left + n) % COUNT ? places[COUNT - 1] : places[0]; };
+    const auto row_of = [&](int n, int column) { return exchange(scratch) + ((left + n) / COUNT * 8 + seat_of(column)) * EXCHANGE; };
+    Tile<(height * width > 1 ? 2 : 3)> c[height][width];
     PRAGMA(unroll 8) for (int k = 0; k < depth; ++k) {
-      Fragment<4> a;
-      a.set(0, matrix.get(job % rows, k, 0)), a.set(2, matrix.get(job % rows, k, 1));
-      UNROLL for (int v = 0; v < COUNT; ++v) UNROLL for (int n = 0; n < width; ++n) {
+      Fragment<4> a[height];
+      UNROLL for (int m = 0; m < height; ++m) a[m].set(0, matrix.get(top + m, k, 0)), a[m].set(2, matrix.get(top + m, k, 1));
+      UNROLL for (int n = 0; n < width; ++n) {
         Fragment<2> b;
-        b.set(0, pair_at(seats + (8 * n + seat_of(quad())) * EXCHANGE + places[v].source + 8 * k + 2 * in_quad()));
-        c[v][n].add(a, b);
+        b.set(0, pair_at(row_of(n, quad()) + place(n).source + 2 * in_quad() + 8 * k));
+        UNROLL for (int m = 0; m < height; ++m) c[m][n].add(a[m], b);
       }
     }
-    UNROLL for (int v = 0; v < COUNT; ++v) UNROLL for (int n = 0; n < width; ++n) UNROLL for (int i = 0; i < 2; ++i) {
-      real* to = seats + (8 * n + seat_of(2 * in_quad() + i)) * EXCHANGE + places[v].result;
-      pair_at(to + job % rows * 16 + 2 * quad()) = {c[v][n][i], c[v][n][2 + i]};
+    UNROLL for (int m = 0; m < height; ++m) UNROLL for (int n = 0; n < width; ++n) UNROLL for (int i = 0; i < 2; ++i) {
+      real* to = row_of(n, 2 * in_quad() + i) + place(n).result;
+      pair_at(to + (top + m) * 16 + 2 * quad()) = {c[m][n][i], c[m][n][2 + i]};
     }
   }
 }
@@ -127,7 +131,7 @@ template <int N, int COLUMNS, i64 PLACE> struct OuterSum {
       if (jobs % WARPS && job >= jobs) break;
       use(job % rows * 16, job / rows * width * 16, [&](int i) -> real& {
         if constexpr (PLACE < 0) return held[turn][i];
-        else return scratch[PLACE + (job * 8 * width + i) * 32 + threadIdx.x % 32];
+        else return (scratch + PLACE + (job * 256 * width + lane()))[32 * i];
       });
     }
   }
@@ -161,9 +165,11 @@ template <int N, int COLUMNS, i64 PLACE> struct OuterSum {
 
   FN void flush(real* scratch, real* to) {
     for_jobs(scratch, [&](int first_row, int first_column, auto sums) {
+      const int top = first_row + 2 * quad(), left = first_column + 4 * in_quad();
+      real* const corner = to + (top * COLUMNS + left);
       UNROLL for (int k = 0; k < 8 * width; ++k) {
-        const int i = first_row + 2 * quad() + k % 8 / 4, j = first_column + k / 8 * 16 + 4 * in_quad() + k % 4;
-        if (i < N && j < COLUMNS) atomicAdd(to + i * COLUMNS + j, sums(k));
+        const int i = k % 8 / 4, j = k / 8 * 16 + k % 4;
+        if (top + i < N && left + j < COLUMNS) atomicAdd(corner + (i * COLUMNS + j), sums(k));
       }
     });
     __syncwarp();

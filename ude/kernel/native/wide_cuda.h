@@ -53,7 +53,7 @@ template <int N> FN void zero(V* x) {
 }
 
 template <int N, int STRIDE> FN V entry(const real* from, int r) {
-  return N == 1 ? *from : inside<N>(r) ? from[(r * G + part()) * STRIDE] : real(0);
+  return N == 1 ? *from : inside<N>(r) ? (from + part() * STRIDE)[r * G * STRIDE] : real(0);
 }
 template <int N, int STRIDE> FN void fetch(V* to, const real* from) { OVER(r, N) to[r] = entry<N, STRIDE>(from, r); }
 template <int N, int STRIDE> FN void fetch(V* to, int, const real* from) { fetch<N, STRIDE>(to, from); }
