@@ -8,18 +8,33 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .cases import Case, wide_case
+from .cases import NETWORKS, Case, LorenzUde, wide_case
 from .measure import Route, errors, matching_factor, reference, timed
 from .peers import PEERS
 from .routes import diffrax_routes, ude_route, ude_solution, without_a_solve
 
 Row = dict[str, Any]
 
-# Floating-point operations in one accepted Tsit5 step of the Lorenz UDE. A hidden unit takes four
-# multiply-adds and a tanh of 19 operations; its transpose takes 19 in all. A gradient solves twice.
-# The probe, and the further steps that it asks for, are not counted.
-_FORWARD = 6 * (32 * 27 + 9) + 200
-_OPERATIONS = {"A": _FORWARD, "B": 2 * _FORWARD + 6 * (32 * 19 + 20) + 300}
+_TANH = {"float32": 19, "float64": 32}  # floating-point operations
+
+
+def operations(case: Case) -> int:
+    """Those that one accepted Tsit5 step needs, in the networks and in combining the stages.
+
+    A gradient solves, solves again with the probe, and goes back through the transposes and the
+    outer products. Rejected steps, further ones that the probe asks for, and whatever is computed
+    again rather than stored, are not counted.
+    """
+    layers = case.weights().net.layers
+    states = case.data()[0].shape[1]
+    points = states // layers[0].in_features
+    unused = layers[-1].weight[1:].size if isinstance(case.model, LorenzUde) else 0
+    products = 2 * points * (sum(layer.weight.size for layer in layers) - unused)
+    units = points * sum(layer.out_features for layer in layers[:-1])
+    linear, activations = 6 * products + 70 * states, 6 * units * (1 + _TANH[case.dtype])
+    if case.task == "solve":
+        return linear + activations
+    return 5 * linear + 2 * activations + 6 * 8 * units
 
 
 def measured(case: Case, route: Route, factor: float) -> Row:
@@ -45,11 +60,12 @@ def against_baseline(case: Case, peers: bool, every_setting: bool) -> Iterator[R
         return row | achieved | {"ratio": best["seconds"] / row["seconds"]}
 
     ours = matched(ude_route(case))
-    if case.name in _OPERATIONS and case.n >= 10_000:
+    if case.name in ("A", "B", *NETWORKS):
         given = (case.weights(), *case.data(), case.ts, ours["rtol"] / case.rtol)
         steps = float(ude_solution(case, *given, method="tsit5").steps.astype("float32").sum())
-        rate = steps * _OPERATIONS[case.name] / ours["seconds"]
-        ours |= {"steps": steps / case.n, "flops": rate, "share_of_peak": rate / peak_flops()}
+        rate = steps * operations(case) / ours["seconds"]
+        peak = peak_flops(case.dtype)
+        ours |= {"steps": steps / case.n, "flops": rate, "share_of_peak": rate / peak}
     yield ours
     if case.task == "step":
         row = measured(case, without_a_solve(case), 1.0)
@@ -96,9 +112,9 @@ def over_widths(n: int, widths: list[int]) -> Iterator[Row]:
             yield row | {"ratio": min(r["seconds"] for r in rows) / row["seconds"]}
 
 
-def peak_flops() -> float:
-    """The rate of a large float32 matrix product, without tensor cores."""
+def peak_flops(dtype: str) -> float:
+    """The rate of a large matrix product, without TensorFloat-32."""
     size = 2048 if jax.default_backend() == "cpu" else 8192
-    x = jax.random.normal(jax.random.key(0), (size, size), jnp.float32)
+    x = jax.random.normal(jax.random.key(0), (size, size), dtype)
     product = jax.jit(lambda x: jnp.matmul(x, x, precision="highest"))
     return 2 * size**3 / timed(lambda: product(x))["seconds"]

@@ -45,7 +45,9 @@ struct Sums : Totals {{
   V shared[SHARED_GRADIENT + 1], own[OWN_GRADIENT + 1];
   FN void clear() {{ zero<ROW + 1>(row), zero<OWN_GRADIENT + 1>(own); }}
   FN void clear_shared(const Weights&) {{ zero<SHARED_GRADIENT + 1>(shared); }}
-  FN void flush_shared(const Weights&) {{ flush<SHARED_GRADIENT, 1, 1, 0>(shared, shared_gradient); }}
+  FN void flush_shared(const Weights&) {{
+    flush<SHARED_GRADIENT, 1, 1, 0>(shared, shared_gradient);
+  }}
   FN void flush_own(int l, real* to) {{ flush<OWN_GRADIENT, 1, 1, 0>(own, l, to); }}
 }};"""
 
