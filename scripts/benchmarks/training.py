@@ -16,7 +16,7 @@ import ude
 from .compare import Row
 
 STATES, NOISE, TS = 8, 0.05, np.linspace(0, 2, 11)
-BATCH, RATE, MOST_STEPS = 1024, 1e-2, 16_000
+BATCH, RATE, MOST_STEPS = 1024, 3e-2, 16_000
 
 
 class Ring(eqx.Module):
