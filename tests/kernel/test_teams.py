@@ -110,3 +110,18 @@ def test_split_products_have_the_precision_of_float32(x64, assert_close):
     with on_a_gpu():
         found = results("tiles", n, np.float32, engine="fused", method="tsit5", dt=dt)
     assert_close(found, exact("tiles", n, dt=dt), 3e-6)
+
+
+@pytest.mark.promise
+def test_a_sparse_stiff_kernel_gets_past_the_noise_on_nodal_lines(x64, targets):
+    """Unlike the CPU's, its sums are not exact."""
+    x = np.arange(8) * np.pi / 4
+    wave, rate = np.sin(3 * x)[:, None] * np.cos(2 * x), 2 * np.cos([3 * x[1], 2 * x[1]]).sum() - 4
+
+    def heat(t, u, _):
+        return sum(jnp.roll(u, k, axis) for k in (1, -1) for axis in (0, 1)) - 4 * u
+
+    with on_a_gpu():
+        sol = ude.solve(heat, wave, [0, 1], engine="fused", method="rodas5p", max_steps=500)
+    assert [target.sparse for target in targets] == [True]
+    np.testing.assert_allclose(sol.ys[1], wave * np.exp(rate), atol=1e-7)

@@ -12,6 +12,7 @@ from scipy.integrate import solve_ivp
 from scipy.special import ive
 
 import ude
+from ude.solving import primitives
 
 pytestmark = [pytest.mark.usefixtures("x64"), pytest.mark.slow("diffrax")]
 
@@ -443,9 +444,15 @@ def test_the_gradient_through_kinks_converges_as_a_smooth_one_does(activation, e
         return ude.solve(model, y0, ts, bias, **options).ys.sum()
 
     bias, way = net.layers[0].bias, np.random.default_rng(0).normal(size=16)
-    rate = jax.jit(model)
+    inner, outer = jax.device_get(net.layers)
+
+    def rate(t, y, h):
+        hidden = inner.weight @ (y - 1.5) + inner.bias + h * way
+        hidden = np.maximum(hidden, 0 if activation is jax.nn.relu else 0.01 * hidden)
+        return y * [1.3 - y[1], y[0] - 1.8] + 0.3 * (outer.weight @ hidden + outer.bias)
+
     ends = [
-        solve_ivp(rate, (0, 12), y0, "DOP853", ts, args=(bias + h * way,), rtol=1e-13, atol=1e-13)
+        solve_ivp(rate, (0, 12), y0, "DOP853", ts, args=(h,), rtol=1e-13, atol=1e-13)
         for h in (1e-4, -1e-4, 2e-4, -2e-4)
     ]
     exact = np.array([8, -8, -1, 1]) @ [end.y.sum() for end in ends] / 12e-4
@@ -666,6 +673,23 @@ def test_a_large_state_has_the_gradient_of_its_modes():
 
         ks = np.linspace(1, 5, 70)
         np.testing.assert_allclose(jax.grad(first)(ks), rate / 2 * np.exp(ks * rate / 2), rtol=1e-3)
+
+
+@pytest.mark.promise("diffrax")
+def test_the_rounding_errors_at_a_tangents_nodes_do_not_stall_a_derivative(engine, monkeypatch):
+    monkeypatch.setattr(primitives, "DERIVATIVE_STEPS", 1500)
+    wave, rate = np.cos(np.arange(16) * np.pi / 8), 2 * np.cos(np.pi / 8) - 2
+
+    def ring(t, y, k):
+        return k * (jnp.roll(y, 1) + jnp.roll(y, -1) - 2 * y)
+
+    def first(ks):
+        options = {"engine": engine, "method": "tsit5", "max_steps": 1500}
+        return ude.solve_ensemble(ring, np.tile(wave, (8, 1)), [0, 1], ks, **options).ys[:, 1, 0]
+
+    ks = np.linspace(1, 5, 8)
+    slopes = jax.jvp(first, (ks,), (np.ones(8),))[1]
+    np.testing.assert_allclose(slopes, rate * np.exp(ks * rate), rtol=1e-5)
 
 
 def test_the_far_tail_of_a_field_takes_few_steps(engine):

@@ -12,8 +12,8 @@ add up to.
 
 A field has many such entries, on its nodal lines. If their noise comes in bursts, each fails a step
 with an error that is large for the entry, but within the rounding of the largest state. If it is
-steady, it shows in a step so short that a true error would vanish. After either sign, no state is
-resolved more finely than that rounding.
+steady, it shows in a step so short that a true error would vanish. After either sign, in the states
+or in their tangent, no state is resolved more finely than that rounding.
 
 **Guards.** Each step samples the margins of its guards at `SAMPLES` + 1 points, and ends at the
 first root. It is taken again, shorter, if a margin swings, or may dip below zero between samples.

@@ -64,9 +64,12 @@ struct Sizes {
 
     const V ahead = at_most(all(AHEAD), real(0.01) * (D > DC ? t.tangent_rtol : t.rtol)) * rough_ratio(horizon, size);
     M rough = {}, blurs = {}, hums = {};
-    V rounding = all(real(0));
-    if (FOLLOWS) STATES(d, DC) rounding = at_least(rounding, m_abs(y[d]));
-    rounding = ROUNDINGS * EPS * highest(rounding);
+    V roundings[COPIES] = {};  // of the largest state, and of the largest tangent
+    if (FOLLOWS) UNROLL for (int c = 0; c < COPIES; ++c) {
+      STATES(d, DC) roundings[c] = at_least(roundings[c], m_abs(y[c * DC + d]));
+      roundings[c] = ROUNDINGS * EPS * highest(roundings[c]);
+    }
+    const V shorter = select(tests, all(real(SHORTER)), all(real(1)));
     STATES(i, SIZED) {
       const int d = FIRST_SIZED + i;
       const V change = m_abs(step.y1[d] - y[d]), miss = m_abs(step.error[d]);
@@ -82,12 +85,15 @@ struct Sizes {
       }
       extra = select(size <= brief, most, at_most(extra, most));
       scale[d] += keep(hard & (extra == extra), extra);
-      if (d < DC) {
-        const V least = keep((hard | listens) & (blurred >= NOISY), rounding);
+      if (FOLLOWS) {
+        const V rounding = d < DC ? roundings[0] : roundings[COPIES - 1];
         blurs |= (miss > scale[d]) & (miss < rounding) & (miss > real(0.01) * peak[i]);
-        scale[d] = at_least(scale[d], at_most(least, all(UNIT_ATOL))), peak[i] = at_least(peak[i], least * (1 / UNIT_ATOL));
-        hums |= (scale[d] < rounding) & (miss > at_most(100 * t.rtol, all(real(0.01))) * change) & (size > brief) &
-                (miss > select(tests, all(real(0.05 / SHORTER)), all(real(0.05))) * scale[d]);
+        if (d < DC) {
+          const V least = keep((hard | listens) & (blurred >= NOISY), rounding);
+          scale[d] = at_least(scale[d], at_most(least, all(UNIT_ATOL))), peak[i] = at_least(peak[i], least * (1 / UNIT_ATOL));
+        }
+        hums |= (scale[d] < rounding) & (size > brief) & (shorter * miss > real(0.05) * scale[d]) &
+                (shorter * miss > at_most(100 * t.rtol, all(real(0.01))) * change);
       }
       const M noise = crawls & (miss > real(0.01) * change);
       const M binds = noise & (miss <= scale[d]) & ((miss > real(0.01) * scale[d]) | (size <= brief));

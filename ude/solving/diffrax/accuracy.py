@@ -105,21 +105,28 @@ def judge(
 
 
 def _blur(
-    sizes: Sizes, trial: TrialStep, scales: Array, rtol: Array, hard: Array, long: Array
+    sizes: Sizes, trial: TrialStep, scale: Array, rtol: Array, hard: Array, long: Array
 ) -> tuple[Array, Sizes]:
-    """Looks for the noise of a field, and raises the states' tolerances above it."""
-    scale, peak, miss, age = scales[0], sizes.peak[0], jnp.abs(trial.error[0]), sizes.age + 1
+    """Looks for the noise of a field, and raises the states' tolerances above it.
+
+    Those of their tangents follow from the next step on.
+    """
+    peak, miss, age = sizes.peak, jnp.abs(trial.error), sizes.age + 1
     listens, tests = age >= control.PATIENCE, age > control.PATIENCE
-    rounding = control.ROUNDINGS * jnp.finfo(peak.dtype).eps * jnp.max(jnp.abs(trial.start[0]))
+    largest = jnp.max(jnp.abs(trial.start), axis=1, keepdims=True)
+    rounding = control.ROUNDINGS * jnp.finfo(peak.dtype).eps * largest
     bursts = hard & jnp.any((miss > scale) & (miss < rounding) & (miss > 0.01 * peak))
-    least = jnp.where((hard | listens) & (sizes.blurred >= control.NOISY), rounding, 0)
+    least = jnp.where((hard | listens) & (sizes.blurred >= control.NOISY), rounding[0], 0)
     unit = control.default_tolerances(peak.dtype)[1]
-    scale, peak = jnp.maximum(scale, jnp.minimum(least, unit)), jnp.maximum(peak, least / unit)
-    binds = (scale < rounding) & (jnp.where(tests, control.SHORTER * miss, miss) > 0.05 * scale)
-    change = jnp.abs(trial.end - trial.start)[0]
+    scale, miss = (
+        scale.at[0].max(jnp.minimum(least, unit)),
+        jnp.where(tests, control.SHORTER, 1) * miss,
+    )
+    binds = (scale < rounding) & (miss > 0.05 * scale)
+    change = jnp.abs(trial.end - trial.start)
     hums = long & jnp.any(binds & (miss > jnp.minimum(100 * rtol, 0.01) * change))
-    return scales.at[0].set(scale), sizes._replace(
-        peak=sizes.peak.at[0].set(peak),
+    return scale, sizes._replace(
+        peak=peak.at[0].max(least / unit),
         blurred=jnp.where(tests & hums, control.NOISY, sizes.blurred + bursts),
         age=jnp.where(tests | (listens & ~hums), 0, age),
     )
