@@ -102,7 +102,7 @@ FN void undo_step(const Weights& w, Span span, M live, Record record, Adjoint& p
       if (i == S - 1) g[d] += pull.end[d];
       start[d] += i > 0 ? g[d] : keep(used, g[d]);
       const V scaled = span.h * g[d];
-      EARLIER_STAGES(j, 0, i, A[i]) gather(k[j][d], all(A[i][j]), scaled);
+      if (i > 0) EARLIER_STAGES(j, 0, i, A[i]) gather(k[j][d], all(A[i][j]), scaled);
     }
   }
   STATES(d, DC) {

@@ -1,5 +1,6 @@
 // Dense layers on tensor cores. The rows of the exchange are one operand, so that a layer is a matrix
-// product over a block's trajectories, and so is its gradient. The warps share out the result.
+// product over a block's trajectories, and so is its gradient. The warps share out the result. A warp
+// that kept its own layers in registers would need no barrier, but would split every weight itself.
 //
 // The instruction adds A (16 x 8) times B (8 x 8) to C. Lane `4 g + t` holds A at rows g and g + 8 and
 // depths t and t + 4; B at those depths and column g; and C at those rows and columns 2t and 2t + 1.
