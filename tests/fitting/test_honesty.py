@@ -101,6 +101,35 @@ def test_a_simple_term_is_found_and_what_the_network_can_absorb_has_no_interval(
     assert result.model.missing(np.array([0.0, 20.0]))[0] == pytest.approx(-8, rel=0.05)
 
 
+class Epidemic(eqx.Module):
+    recovery: ude.Parameter
+    force: ude.Network
+
+    def __call__(self, t, y, args):
+        new = self.force(y[2:]).sum() * y[0]
+        return jnp.stack([-new, new - 0.4 * y[1], 0.4 * y[1] - self.recovery * y[2]])
+
+
+@pytest.mark.promise
+def test_weight_decay_does_not_move_an_interval_off_the_truth():
+    """Each draw of noise comes with its negative, so that only the bias is left in the mean."""
+    ts, starts = np.arange(0.0, 31, 2), [[0.98, 0.01, 0.01], [0.6, 0.02, 0.05], [0.9, 0, 0.1]]
+
+    def rates(t, y):
+        new = 0.9 * y[2] / (1 + 6 * y[2]) * y[0]
+        return [-new, new - 0.4 * y[1], 0.4 * y[1] - 0.2 * y[2]]
+
+    ys = np.array([solve_ivp(rates, (0, 30), y0, t_eval=ts, rtol=1e-9).y[2] for y0 in starts])
+    draws, misses = np.random.default_rng(0).normal(0, 0.002, (3, *ys.shape)), []
+    for noise in (*draws, *-draws):
+        model = Epidemic(ude.Parameter(0.1, min=0), ude.Network(1))
+        data = ude.Dataset(ts, (ys + noise)[..., None])
+        result = ude.fit(model, data, y0=np.array(starts), observe=lambda t, y, _: y[2:])
+        low, high = result.summary["intervals"]["recovery"]
+        misses.append((low + high - 0.4) / (high - low))
+    assert abs(np.mean(misses)) < 0.12
+
+
 def test_a_band_of_measurements_is_the_prediction_interval_of_a_line():
     class Line(eqx.Module):
         slope: ude.Parameter

@@ -34,6 +34,10 @@ def blocks(matrix: Any, start: int, count: int, size: int) -> np.ndarray:
     return np.asarray(values).reshape(count, size, size)
 
 
+def solve_curvature(matrix: Any, right: np.ndarray) -> np.ndarray:
+    return solve_damped(matrix, _RIDGE * (1 + matrix.diagonal()), right)
+
+
 def laplace(
     objective: Objective, point: Linearisation, gradient_covariance: Any = None
 ) -> Covariance:
@@ -46,7 +50,7 @@ def laplace(
     free = np.flatnonzero(objective.free)
     matrix, chosen = curvature[free][:, free], free[free < head]
     unit = np.eye(len(free), len(chosen))
-    columns = solve_damped(matrix, _RIDGE * (1 + matrix.diagonal()), unit) if unit.size else unit
+    columns = solve_curvature(matrix, unit) if unit.size else unit
     covariance = np.zeros((head, head))
     if gradient_covariance is None:
         covariance[np.ix_(chosen, chosen)] = columns[: len(chosen)]

@@ -20,7 +20,7 @@ from ude.fitting.problem.programs import autocorrelation
 from ude.fitting.problem.regularisation import Setting, silenced
 from ude.fitting.problem.task import noisy_starts
 from ude.fitting.results.bands import start_noise
-from ude.fitting.results.covariance import Z95, Covariance, freedom, laplace
+from ude.fitting.results.covariance import Z95, Covariance, freedom, laplace, solve_curvature
 from ude.fitting.results.record import Fit
 from ude.fitting.stages.noise import reweighted, variances, with_weight
 from ude.fitting.stages.optima import objective_with
@@ -93,7 +93,7 @@ def _quantify(
     if (found := _weigh(fit, state, objective, point, setting, noisy_start)) is None:
         fit.notes.append("There are too few observations to estimate the noise, or any interval.")
         return
-    (setting, quantile), objective = found, objective.like(task)
+    fitted, (setting, quantile), objective = setting, found, objective.like(task)
     # Layers that were kept silent might still have had something to say.
     objective.free[layout.weights] = objective.free[layout.weights].any()
     if (repeats := _correlation(problem, z[: task.size], fit)) > 1 and not setting.link:
@@ -132,7 +132,9 @@ def _quantify(
     unidentifiable = objective.free[: task.size] & ~(
         (inflation > 1e-3) & (inflation < _UNDETERMINED)
     )
-    absorbed, limits = _absorbed(objective, point, setting), list(map(_limits, fit.modes()))
+    absorbed = _absorbed(objective, point, setting)
+    limits = [_limits(fit, _shrinkage(objective, point, fitted, setting))]
+    limits += [_limits(mode, 0.0) for mode in fit.modes()[1:]]
     fit.limits = np.array([np.min(limits, axis=0)[0], np.max(limits, axis=0)[1]])
     fit.limits[:, unidentifiable | absorbed] = np.nan
     fit.notes += _rivals(fit, state, limits[0]) + _warnings(fit, unidentifiable, absorbed)
@@ -172,10 +174,13 @@ def _weigh(
     else:
         fit.weight = reweighted(objective, setting, variance).weight
         setting = reweighted(objective, setting, np.full_like(variance, variance.mean()))
-    # The truth need not be as smooth as the chosen decay, so a weight's prior is no firmer than 1.
+    # The truth need not be as smooth as the chosen decay. So a weight's prior is no firmer than 1,
+    # nor than the evidence for the weights' own size gives (MacKay, 1992).
     precision, weights = np.zeros(task.size), task.layout.weights
     idle = point.curvature.diagonal()[weights] == 0
-    precision[weights] = np.where(idle, 1.0, np.minimum(setting.precision[weights], 1.0))
+    moved = (point.z[: task.size] - setting.centre)[weights]
+    firmest = 1 / max(1.0, moved @ moved / max(used - task.layout.physical, 1.0))
+    precision[weights] = np.where(idle, 1.0, np.minimum(setting.precision[weights], firmest))
     if state.learned and state.learned.simple:
         # A hidden weight acts through the last layer, which is all but silent, and need not be.
         layers, hidden = task.layout.layers, silenced(task.layout, point.z[: task.size])
@@ -244,8 +249,27 @@ def _correlation(problem: Problem, z: np.ndarray, fit: Fit) -> float:
     return (1 + rho) / (1 - rho)
 
 
-def _limits(fit: Fit) -> np.ndarray:
-    """Symmetric in the log for a positive value that is well known, and otherwise in the value."""
+def _shrinkage(
+    objective: Objective, point: Linearisation, fitted: Setting, loose: Setting
+) -> np.ndarray:
+    """Newton's step from the optimum under the fit's own penalty to that under the intervals'.
+
+    Weight decay and anchors bias the estimate, and an interval around it would cover too seldom.
+    """
+    size = objective.task.size
+    eased = with_weight(fitted, loose.weight).precision - loose.precision
+    pull, free = loose.share * eased * (point.z[:size] - loose.centre), objective.free[:size]
+    step = np.zeros(size)
+    if pull.any():
+        step[free] = solve_curvature(point.curvature[:size, :size][free][:, free], pull[free])
+    return np.nan_to_num(step)
+
+
+def _limits(fit: Fit, shift: Any) -> np.ndarray:
+    """Symmetric in the log for a positive value that is well known, and otherwise in the value.
+
+    They are centred at `shift` from the estimate, which they always hold.
+    """
     assert fit.posterior is not None
     layout, z, sides = fit.task.layout, fit.z, np.array([[-1.0], [1.0]])
     reach = Z95 * np.sqrt(np.maximum(fit.posterior.variances(), 0))
@@ -253,9 +277,10 @@ def _limits(fit: Fit) -> np.ndarray:
     def each(field: Any) -> np.ndarray:
         return layout.expand(layout.each(field), len(fit.ids))
 
-    curved = [layout.to_values(z + side * np.minimum(reach, 1.0)) for side in (-1, 1)]
-    straight = layout.to_values(z) + sides * reach * layout.slopes(z)
-    limits = np.where(each(lambda slot: slot.signed) & (reach <= 1), curved, straight)
+    steps = sides * np.maximum(reach + sides * shift, 0)
+    curved = [layout.to_values(z + step.clip(-1, 1)) for step in steps]
+    straight = layout.to_values(z) + steps * layout.slopes(z)
+    limits = np.where(each(lambda slot: slot.signed) & (reach + abs(shift) <= 1), curved, straight)
     return np.clip(limits, each(lambda slot: slot.bounds[0]), each(lambda slot: slot.bounds[1]))
 
 
