@@ -684,7 +684,7 @@ def test_the_rounding_errors_at_a_tangents_nodes_do_not_stall_a_derivative(engin
         return k * (jnp.roll(y, 1) + jnp.roll(y, -1) - 2 * y)
 
     def first(ks):
-        options = {"engine": engine, "method": "tsit5", "max_steps": 1500}
+        options = {"engine": engine, "method": "rodas5p", "max_steps": 1500}
         return ude.solve_ensemble(ring, np.tile(wave, (8, 1)), [0, 1], ks, **options).ys[:, 1, 0]
 
     ks = np.linspace(1, 5, 8)
