@@ -202,12 +202,12 @@ def _tiles(model: ModelSurvey, gpu: Gpu, groups: int, members: int, itemsize: in
     lanes = _power_of_two(max(4, 0.7 * model.widest**0.5, min(model.widest / 4, 200 / each)))
     lanes = min(lanes, 32)
     seats = 16 if min(each, members) > 12 and lanes < 32 else 8
+    wanted, team = math.ceil(each / seats), lanes * seats
     threads = 384 if itemsize == 4 else 256  # Any more would have too few registers each.
-    resident = math.ceil(each / seats)
     # Light threads can do with fewer, if that lets all tiles run at once.
-    if not (itemsize == 4 and model.widest <= 8 * lanes and resident * lanes * seats <= 640):
-        resident = min(resident, threads // (lanes * seats))
-    return Target(gpu, lanes, tiled=True, team=lanes * seats, resident=resident)
+    light = itemsize == 4 and model.widest <= 8 * lanes
+    resident = wanted if light and wanted * team <= 640 else min(wanted, threads // team)
+    return Target(gpu, lanes, tiled=True, team=team, resident=resident)
 
 
 def _grid(model: ModelSurvey, states: int, gpu: Gpu, count: int) -> Target:

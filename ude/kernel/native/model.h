@@ -56,7 +56,7 @@ FN void add_at_shared(Totals& a, M live, int offset, int count, V index, V value
   UNROLL for (int other = 0; other < 32; other += G) {
     const bool same = __shfl_sync(WARP, places, other) == places;
     sum += keep(same, __shfl_sync(WARP, keep(live, value), other));
-    first &= !same || other >= threadIdx.x % 32;
+    first &= !same || other >= lane();
   }
   NO_UNROLL for (int turn = 0; turn < WARPS; ++turn) {
     if (turn == warp() && first && leader() && sum != 0) atomicAdd(a.shared_gradient + offset + places, sum);

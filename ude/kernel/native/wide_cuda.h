@@ -107,7 +107,7 @@ template <int N, int DOWN, int COLUMNS, int ACROSS, class Use> FN void for_sums(
 template <int N, int DOWN, int COLUMNS, int ACROSS> FN void flush(V* sums, real* to) {
   for_sums<N, DOWN, COLUMNS, ACROSS>(sums, [&](V sum, int place, bool mine) {
     UNROLL for (int apart = 16; apart >= G; apart /= 2) sum += __shfl_xor_sync(WARP, sum, apart);
-    if (mine && threadIdx.x % 32 < G) atomicAdd(to + place, sum);
+    if (mine && lane() < G) atomicAdd(to + place, sum);
   });
   __syncwarp();
 }
@@ -115,12 +115,12 @@ template <int N, int DOWN, int COLUMNS, int ACROSS> FN void flush(V* sums, real*
 // The same for a scalar, of which each thread has a part.
 FN void flush_parts(V* sum, real* to) {
   const V all = joined<32>(*sum, [](V a, V b) { return a + b; });
-  if (threadIdx.x % 32 == 0) atomicAdd(to, all);
+  if (lane() == 0) atomicAdd(to, all);
   __syncwarp();
 }
 
 // The lanes of this trajectory, which may be alone in what it does next.
-FN unsigned own_lanes() { return G >= 32 ? WARP : WARP >> (32 - G) % 32 << (threadIdx.x % 32 - part()); }
+FN unsigned own_lanes() { return G >= 32 ? WARP : WARP >> (32 - G) % 32 << (lane() - part()); }
 FN void meet_alone() { G > 32 ? __syncthreads() : __syncwarp(own_lanes()); }
 
 // Moves one trajectory's sum to its own gradient.

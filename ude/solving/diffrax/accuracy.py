@@ -118,10 +118,8 @@ def _blur(
     bursts = hard & jnp.any((miss > scale) & (miss < rounding) & (miss > 0.01 * peak))
     least = jnp.where((hard | listens) & (sizes.blurred >= control.NOISY), rounding[0], 0)
     unit = control.default_tolerances(peak.dtype)[1]
-    scale, miss = (
-        scale.at[0].max(jnp.minimum(least, unit)),
-        jnp.where(tests, control.SHORTER, 1) * miss,
-    )
+    scale = scale.at[0].max(jnp.minimum(least, unit))
+    miss = jnp.where(tests, control.SHORTER * miss, miss)
     binds = (scale < rounding) & (miss > 0.05 * scale)
     change = jnp.abs(trial.end - trial.start)
     hums = long & jnp.any(binds & (miss > jnp.minimum(100 * rtol, 0.01) * change))
