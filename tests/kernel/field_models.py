@@ -33,6 +33,12 @@ def two_species(p, t, y):
     return p["d"][:, None, None] * spread + jnp.stack([-u * v, u * v - p["k"] * v.mean()])
 
 
+def plane(p, t, u):
+    """A closure on a small grid, whose axes it takes in the other order."""
+    closure = jax.vmap(jax.vmap(p))(u.T[..., None])[..., 0].T
+    return jnp.roll(u, 1, 0) - jnp.roll(u, 1, 1) + closure - u.T.mean() * u
+
+
 def heated_rod(p, t, u):
     x = jnp.arange(len(u)) / len(u)
     padded = jnp.concatenate([jnp.sin(t)[None] * p["left"], u, u[-1:]])
@@ -57,6 +63,7 @@ FIELDS = {
         lambda: {"d": jnp.array([1.0, 0.3]), "k": jnp.array(0.5)},
         (2, 13, 11),
     ),
+    "plane": (plane, lambda: mlp(1, 1, 5), (9, 13)),
     "heated rod": (
         heated_rod,
         lambda: {"left": jnp.array(2.0), "log_d": jnp.linspace(0, 1, 302)},

@@ -50,8 +50,10 @@ def _iota(a: Arrays, *, shape: tuple, dimension: int, **_: Any) -> Cells:
 
 def _reduction(op: str, empty: float) -> Rule:
     def rule(a: Arrays, x: Cells, *, axes: tuple, **_: Any) -> Cells:
-        if len(axes) > 1 and math.prod(x.shape[axis] for axis in axes) > _FEW:
-            x = np.moveaxis(x, axes, range(len(axes)))
+        grid = a.grid_axes(x)
+        whole = set(axes) == set(grid)
+        if len(axes) > 1 and (whole or math.prod(x.shape[axis] for axis in axes) > _FEW):
+            x = np.moveaxis(x, grid if whole else axes, range(len(axes)))
             return a.reduce(op, x.reshape(-1, *x.shape[len(axes) :]), 0, empty)
         for axis in sorted(axes, reverse=True):
             x = a.reduce(op, x, axis, empty)

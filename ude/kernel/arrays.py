@@ -43,6 +43,7 @@ class Arrays:
     def __init__(self, graph: Graph, dtype: np.dtype) -> None:
         self.graph, self.dtype = graph, dtype
         self._scattered: list[tuple[Cells, list[Spike]]] = []
+        self._parameter_shapes: set[tuple[int, ...]] = set()
 
     def cells(self, node: Node, length: int | None = None) -> Cells:
         """A scalar node's cell, or `length` cells of any node."""
@@ -67,6 +68,7 @@ class Arrays:
         return self.names(array, length)
 
     def buffer(self, name: str, offset: int, shape: tuple[int, ...]) -> Cells:
+        self._parameter_shapes |= {shape, shape[::-1]}
         first = self.cells(self.graph.node("buffer", width=_ELEMENT, data=name)) + offset
         return (first + np.arange(math.prod(shape))).reshape(shape)
 
@@ -159,6 +161,10 @@ class Arrays:
     def pack(self, row: Cells) -> Node:
         parts = (self.graph.real(self.scalar(cell)) for cell in row)
         return self.graph.node("pack", *parts, width=len(row))
+
+    def grid_axes(self, *arrays: Cells) -> list[int]:
+        """Those that together make up one vector, as they do only in a field."""
+        return []
 
     def wide_axis(self, *arrays: Cells) -> int | None:
         """The axis to keep as a loop: one with a computed vector, else one that needs no `pack`."""
@@ -263,6 +269,9 @@ class Arrays:
         )
 
     def matmul(self, a: Cells, b: Cells) -> Cells:
+        if self._is_weight_gradient(a, b):
+            factors = (x for pair in zip(a.T, b, strict=True) for x in pair)
+            return self._outer(*(self.graph.real(self.vector(x, or_scalar=False)) for x in factors))
         for matrix, other, flip in ((a, b, False), (b.T, a.T, True)):
             if matrix.size and other.size and (factors := self._factors(matrix)):
                 result = self.op("mul", factors[0][:, None], self._product(factors[1][None], other))
@@ -274,6 +283,19 @@ class Arrays:
                     result[i] = self.op("add", result[i], self.op("mul", matrix[i, [k]], other[k]))
                 return result.T if flip else result
         return self._product(a, b)
+
+    def _is_weight_gradient(self, a: Cells, b: Cells) -> bool:
+        """Whether a product looks like that of a layer with several inputs, as under `jacfwd`."""
+        shape = (len(a), b.shape[1])
+        if len(b) < 2 or min(shape) < WIDE or shape not in self._parameter_shapes:
+            return False
+        sides = [[self.owner(x[0]) for x in side] for side in (a.T, b)]
+        if any(node.op in LAZY for side in sides for node in side):
+            return False
+        return any(
+            all(node.width > 1 and self._whole(x) is node for node, x in zip(*pair, strict=True))
+            for pair in zip(sides, (a.T, b), strict=True)
+        )
 
     def _factors(self, matrix: Cells) -> tuple[Cells, Cells] | None:
         """`u` and `v`, if the matrix is a block of the outer product of two packed vectors."""
