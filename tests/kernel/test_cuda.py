@@ -113,6 +113,27 @@ def test_the_gpus_own_float64_functions(x64):
 
 
 @pytest.mark.gpu
+def test_the_gpus_own_float32_quotients():
+    rng, info = np.random.default_rng(0), np.finfo(np.float32)
+    special = [0, 1, -1, 49, np.inf, -np.inf, np.nan, info.max, info.max / 3, 1e-37, 3e-33]
+    sizes = np.exp(rng.uniform(-87, 88, (2**14, 2))) * rng.choice([-1, 1], (2**14, 2))
+    pairs = [[a, b] for a in special for b in special]
+    ps = np.vstack([pairs, sizes, sizes[:, [0, 0]]]).astype(np.float32)
+    with np.errstate(all="ignore"):
+        exact = ps[:, 0] / ps[:, 1]
+
+    def error(t, y, args):
+        found, exact = args[0][0] / args[0][1], args[1]
+        same = (found == exact) | (jnp.isnan(found) & jnp.isnan(exact))
+        return jnp.where(same | (abs(exact) < 1e-30), 0, abs((found - exact) / exact))
+
+    sol = ude.solve_ensemble(error, np.zeros(len(ps)), [0, 1], (ps, exact), dt=1, engine="fused")
+    assert sol.ok.all(), ps[~np.asarray(sol.ok)]
+    assert sol.ys[:, 1].max() < 2.1 * info.eps
+    assert not sol.ys[-(2**14) :, 1].any()
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("width", "depth", "n", "method"),
     [

@@ -1,4 +1,4 @@
-// Elementary functions on the GPU: CUDA's own, but for tanh, and in float64 for exp and division.
+// Elementary functions on the GPU: CUDA's own, but for tanh and division, and in float64 for exp.
 // CUDA's have branches, which keep a thread from overlapping one evaluation with the next.
 
 #if DOUBLE
@@ -43,6 +43,11 @@ FN double m_mask_bits(double x, double mask) {
 
 FN V clamp(V x, real low, real high) { return x < low ? low : x > high ? high : x; }
 
+FN float quick_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 #if DOUBLE
 FN V power_of_two(V rounded) { return __hiloint2double((__double2loint(rounded) + 1023) << 20, 0); }
 FN V m_exp(V x) { return precise_exp(x); }
@@ -63,13 +68,15 @@ FN V m_div(V a, V b) {
 #else
 FN V power_of_two(V rounded) { return __int_as_float((__float_as_int(rounded) + 127) << 23); }
 FN V m_exp(V x) { return expf(x); }
-FN V m_div(V a, V b) { return a / b; }
-#endif
 
-FN float quick_reciprocal(float x) {
-  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
+FN V m_div(V a, V b) {
+  // The scale keeps the reciprocal and the remainder clear of denormal numbers.
+  const V scale = fabsf(b) < 0x1p-100f ? 0x1p48f : fabsf(b) > 0x1p125f ? 0.125f : 1;
+  a *= scale, b *= scale;
+  const V reciprocal = quick_reciprocal(b), first = a * reciprocal, second = fmaf(fmaf(-b, first, a), reciprocal, first);
+  return second == second ? second : first;
 }
+#endif
 
 FN V m_tanh(V x) {
 #if DOUBLE
