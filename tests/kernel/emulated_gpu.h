@@ -19,7 +19,6 @@
 #define __align__(n) alignas(n)
 #define __launch_bounds__(...)
 #define __log2f log2f
-#define __ldg(pointer) (*(pointer))
 
 static struct { unsigned x; } threadIdx, blockIdx, blockDim;
 
@@ -99,6 +98,9 @@ template <class Barrier> bool vote(bool mine, int first, int count, Barrier barr
 inline bool __any_sync(unsigned, bool mine) { return vote(mine, threadIdx.x / 32 * 32, 32, [] { __syncwarp(); }); }
 inline bool __syncthreads_or(bool mine) { return vote(mine, 0, blockDim.x, __syncthreads); }
 
+template <class T> T __ldg(const T* from) { return *from; }
+template <class T> T __ldcs(const T* from) { return *from; }
+template <class T> void __stcs(T* to, T x) { *to = x; }
 template <class T> void atomicAdd(T* to, T x) { *to += x; }
 template <class To, class From> To same_bits(From x) { return __builtin_bit_cast(To, x); }
 #define __int_as_float same_bits<float, int>

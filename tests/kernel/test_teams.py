@@ -12,7 +12,7 @@ from emulated_gpu import emulated_gpu
 from field_models import FIELDS, mlp
 
 import ude
-from ude.kernel import engine
+from ude.kernel import engine, geometry
 
 ON_GPU = jax.default_backend() == "gpu"
 TS = np.array([0.0, 0.13, 0.3])
@@ -33,6 +33,17 @@ def matrices():
     return {"w": rng.normal(0, 0.3, (24, 11)), "v": rng.normal(0, 0.3, (24, 40))}
 
 
+def gated(p, t, u):
+    """Its derivative needs a layer's input as well as its output."""
+    first, second, last = p.layers
+    return last(jnp.tanh(second(jax.nn.silu(first(u))))) - u
+
+
+def flow(p, t, u):
+    """Each layer takes three vectors."""
+    return jnp.append(p(u[:2]), -jnp.trace(jax.jacfwd(p)(u[:2])))
+
+
 def bent(p, t, u):
     return p(u) - u
 
@@ -41,6 +52,8 @@ CASES = {
     "two states": (neural, lambda: mlp(2, 2, 40, depth=2), (2,)),
     "tiles": (neural, lambda: mlp(11, 11, 50, depth=2), (11,)),
     "wide": (neural, lambda: mlp(32, 32, 250, depth=2), (32,)),
+    "gated": (gated, lambda: mlp(9, 9, 40, depth=2), (9,)),
+    "flow": (flow, lambda: mlp(2, 2, 24, depth=2), (3,)),
     "sliced": (sliced, matrices, (9,)),
     "relu": (bent, lambda: eqx.nn.MLP(3, 3, 24, 2, key=jax.random.key(2)), (3,)),
     **FIELDS,
@@ -88,7 +101,7 @@ def exact(name, n, **options):
 
 
 @pytest.mark.slow(*(name for name in CASES if name != "tiles"))
-@pytest.mark.promise("relu", "sliced", "lorenz96", "heated rod")
+@pytest.mark.promise("flow", "relu", "sliced", "lorenz96", "heated rod")
 @pytest.mark.parametrize("name", CASES)
 def test_values_and_both_derivatives(name, x64, targets, assert_close):
     n = 301 if ON_GPU else 2 if name in FIELDS or name == "wide" else 19
@@ -110,6 +123,19 @@ def test_split_products_have_the_precision_of_float32(x64, assert_close):
     with on_a_gpu():
         found = results("tiles", n, np.float32, engine="fused", method="tsit5", dt=dt)
     assert_close(found, exact("tiles", n, dt=dt), 3e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.promise
+def test_steps_past_the_room_for_memos_work_them_out_again(x64, monkeypatch, assert_close):
+    sources, write = [], engine.kernel_source
+    monkeypatch.setattr(engine, "kernel_source", lambda *a: sources.append(write(*a)) or write(*a))
+    monkeypatch.setattr(geometry, "_REMEMBERED_STEPS", 1)
+    engine._kernels.cache_clear()
+    with on_a_gpu():
+        found = results("gated", 5, np.float32, engine="fused", method="tsit5", dt=0.06)
+    assert any("(memo + " in source for source in sources)
+    assert_close(found, exact("gated", 5, dt=0.06), 3e-6)
 
 
 @pytest.mark.promise

@@ -23,10 +23,9 @@ from ude.kernel.target import Target
 
 _FEWEST_DEFERRED = 512  # Sums, which fill a first-level cache of 32 kB.
 _FEW_RUNS = 4  # More of them go into a table.
-_MOST_UNROLLED = 600  # Instructions in all turns of a GPU thread's loop over a grid.
+_MOST_UNROLLED = {False: 600, True: 2400}
+"""Instructions in all turns of a GPU thread's loop over a grid: in a derivative, and in a solve."""
 _MOST_HELD_WEIGHTS = 64  # Scalars that such a loop may keep in registers.
-_LONGEST_MEMO = 2**15  # Numbers. A field's tape would otherwise outgrow the caches.
-_BUSY_REGISTERS = 166  # Of a GPU thread. A block's sums of outer products may take the others.
 _SIGNATURES = {
     "": "(const Weights& w, V t, const V* y, {array} out, V* memo)",
     "_vjp": "(const Weights& w, V t, const V* y, const V* memo, const {array} ct, M live, V* out, "
@@ -85,15 +84,15 @@ class Emitter:
         # Found from the slopes alone, so that all of a model's kernels round them alike.
         slopes = functions["rhs"].outputs[: program.hybrid.field.size]
         self.rough_quotients = set() if target.cuda else rough_quotients(slopes)
-        # On the GPU, arithmetic is cheaper than the memory traffic that would save it.
-        if "rhs_vjp" in functions and "linear" not in functions and not target.cuda:
+        if "rhs_vjp" in functions and "linear" not in functions:
             self._remember(functions["rhs"], functions["rhs_vjp"])
 
     def _remember(self, forward: Function, backward: Function) -> None:
         dear = {node for node in needed(_roots(forward)) if is_costly(node) or node.op == "sum"}
         kept = [x for x in needed(_roots(backward), dear) if x in dear]
         widths: Counter[int] = Counter()
-        if sum(node.width for node in kept) <= _LONGEST_MEMO:
+        room = self.target.longest_memo(self.program.hybrid.field.dtype.itemsize)
+        if sum(self.target.entries(node.width) for node in kept) <= room:
             for node in kept:
                 self.memo[node] = self.memo_size
                 widths[node.width] += 1
@@ -103,6 +102,8 @@ class Emitter:
     def texts(self) -> tuple[str, str]:
         """What comes before model.h, and after it."""
         functions = [self._function(*item) for item in self.program.functions.items()]
+        if self.target.cuda and self.program.variant.role == "cotangent":
+            functions.append(self._function("rhs_memo", Function([], [*self.memo])))
         sizes = array_sizes(self.program, self.stack, self.memo_size)
         tables = [text.replace("@", name) for text, name in self.tables.items()]
         return sizes, "\n".join([*tables, *self._weights(), *self._sums(), *functions])
@@ -174,10 +175,12 @@ class Emitter:
         ]
 
     def _outer_sums(self) -> dict[Accumulator, int]:
-        """Each one's place in the scratch, or -1. The smallest go into registers."""
+        """Each one's place in the scratch, or -1 for the registers.
+
+        The smallest go there, if the team has no neighbour whose work would hide its atomics.
+        """
         target, itemsize = self.target, self.program.hybrid.field.dtype.itemsize
-        registers = min(2**16 // (target.team * target.resident), 255)
-        room = (registers - _BUSY_REGISTERS) * 4 / itemsize
+        room = target.spare_numbers(itemsize) if target.resident == 1 else 0
         end, places = exchange_scratch(target, itemsize), {}
         for slot in sorted(filter(self.is_tiled, self.slots), key=lambda s: s.rows * s.columns):
             size = padded(slot.rows) * padded(slot.columns)
@@ -194,7 +197,7 @@ class Emitter:
         backward = name.endswith("_vjp")
         given = self.memo if name == "rhs_vjp" else {}
         writer = _Writer(self, needed(_roots(function), given), given, backward)
-        lines = writer.lines(self.memo if name == "rhs" else {})
+        lines = writer.lines(self.memo if name in ("rhs", "rhs_memo") else {})
         lines += [f"out[{i}] = {writer.value(node)};" for i, node in enumerate(function.outputs)]
         self.stack += sum(node.width for node in writer.arrays)
         # A copy of the model in each stage is slow to compile, which only a long sweep repays.
@@ -280,6 +283,8 @@ class _Writer:
                     exchange.finish()
                 lines += self._statement(node, memo)
             exchange.finish()
+            kept = (node for node in block.nodes if node.op == "matvec" and node in memo)
+            lines += [f"copy<{x.width}>(memo + {memo[x]}, {self.names[x]});" for x in kept]
         return lines
 
     def value(self, node: Node) -> str:
@@ -340,7 +345,6 @@ class _Writer:
             return [
                 f"V {name}[PER({node.width})];",
                 f"matvec<{shape}>(w.matrices + {offset}, {self._array(args[0])}, {name});",
-                *[f"copy<{node.width}>(memo + {memo.get(node)}, {name});"] * (node in memo),
             ]
         if node.op == "outer_to" and self.emitter.is_tiled(data):
             self.exchange.add_outer(node, self.emitter.slot(data))
@@ -459,9 +463,8 @@ class _Writer:
             if node in self.arrays
         ]
         each, target = sum(map(cost, block.nodes)) / block.width, self.emitter.target
-        long = (
-            target.cuda and target.on_grid and each * target.entries(block.width) > _MOST_UNROLLED
-        )
+        most = _MOST_UNROLLED[self.emitter.program.variant.role == "solve"]
+        long = target.cuda and target.on_grid and each * target.entries(block.width) > most
         lines.append(f"OVER{'_LONG' if long else '_SHORT' * (each <= 12)}(r, {block.width}) {{")
         if long:  # A branch is cheaper than a mask on each term of each sum.
             masks = any(node.op == "keep" and node in self.arrays for node in block.nodes)

@@ -263,7 +263,7 @@ class FusedEngine:
             len(self._methods),
             # A derivative cannot hand over to a method that has no kernel.
             len(plan.methods if variant.role == "solve" else self._methods) > 1,
-            *shape[:3],
+            *shape[:-1],
         ]
         for name, tier in zip(_kernels(self._tiers(variant)), shape.tiers, strict=True):
             settings += [name, *tier]

@@ -8,6 +8,7 @@ from ude.core.delays import DEGREE
 from ude.core.tableaus import tableau
 from ude.kernel.layout import padded
 from ude.kernel.program import Variant, guards_in_thread
+from ude.kernel.survey import survey
 from ude.kernel.target import Target, is_paired
 
 RADIX = 8
@@ -15,10 +16,14 @@ RADIX = 8
 SHORTEST_TAPE = 8
 MOST_STATES_ON_STACK = {"rosenbrock": 12, "explicit": 64}
 """In float64, the matrices then take about 4 kB of a thread's stack, and the stages 11 kB."""
+MOST_STATES_IN_REGISTERS = 2
+"""In a thread of a team, for its stages to stay there."""
 HISTORIES = (2**10, 2**15, 2**31)
 """The steps that a history has room for. A trajectory that needs more is handed to the next."""
 _LONGEST_HISTORY = {False: 2**24, True: 2**21}  # reals, on a CPU and on a GPU
 _MOST_TEAMS = 4096
+_MOST_SHARED_STAGES = 400  # bytes for each thread. More would leave room for too few threads.
+_REMEMBERED_STEPS = 64
 _WARPS_SCRATCH, _BLOCKS_SCRATCH = 2**29, 2**31  # bytes
 
 
@@ -36,6 +41,10 @@ class Needs(NamedTuple):
     """For each team: an exchange that is too large for shared memory, and a block's sums."""
     entry: int
     """For each step of each trajectory, in the history of a model with delays."""
+    memos: int
+    """For each step of a tile. This one is an estimate: the steps that do not fit go without."""
+    stages: int
+    """For each thread, in shared memory and not in the scratch."""
 
 
 Tier = tuple[int, Needs, Target]
@@ -48,6 +57,7 @@ class Geometry(NamedTuple):
     slices: int
     tape: int
     checkpoints: int
+    memos: int
     tiers: list[tuple[int, int, int, int, int]]
 
 
@@ -62,6 +72,14 @@ def needs(variant: Variant, method: str, target: Target) -> Needs:
         matrices = states * (1 + derivative) * (len(tables["A"]) + len(tables["DENSE"]))
     elif target.tabulated:  # Its sparse factors lie on a stack of the kernel's own.
         matrices = 0
+    itemsize, memos, stages = hybrid.field.dtype.itemsize, 0, 0
+    if family == "explicit" and target.tiled:
+        entries = target.entries(survey(hybrid.field, target.arrays).sides)
+        memos = len(tables["A"]) * min(entries, target.longest_memo(itemsize)) * target.team
+    elif family == "explicit" and states > MOST_STATES_IN_REGISTERS:
+        # Reverse mode takes no interpolant.
+        size = 2 * states * len(tables["A"]) if variant.role == "cotangent" else matrices
+        stages = size * _can_share(target, size * itemsize, itemsize)
     checkpoint = 6 * states + 3 * guards + held + 32
     shared = [p for p in variant.gradients.places if p.buffer == "shared" and len(p.shape) == 2]
     return Needs(
@@ -69,12 +87,20 @@ def needs(variant: Variant, method: str, target: Target) -> Needs:
         checkpoint + checkpoint % 2,
         target.team if guards or target.on_grid else target.seats,
         matrices if states > MOST_STATES_ON_STACK[family] else 0,
-        exchange_scratch(target, hybrid.field.dtype.itemsize)
+        exchange_scratch(target, itemsize)
         + sum(math.prod(map(padded, p.shape)) for p in shared if target.tiled),
         3 + (DEGREE + 1) * states * (1 + derivative + (variant.role == "cotangent"))
         if hybrid.field.lags
         else 0,
+        memos,
+        stages,
     )
+
+
+def _can_share(target: Target, each: int, itemsize: int) -> bool:
+    """Whether shared memory has room for so many bytes of each thread's, beside the exchange."""
+    taken, most = target.shared_bytes(itemsize), target.gpu.shared_memory if target.gpu else 0
+    return 0 < taken <= most - each * target.team and each <= _MOST_SHARED_STAGES
 
 
 def states_in_thread(states: int, target: Target) -> int:
@@ -105,12 +131,12 @@ def cpu_geometry(
         return [(groups * slices, 0, 0, 0, _history(*tier, max_steps)) for tier in tiers]
 
     if not backward:
-        return Geometry(_pieces(members, 4), 0, 0, launches(_pieces(members, 4)))
+        return Geometry(_pieces(members, 4), 0, 0, 0, launches(_pieces(members, 4)))
     # Long slices sort better, and many slices keep many threads busy.
     many = 0 if is_paired(members) else _pieces(64, groups)
     slices = min(_pieces(members, 8), max(many, _pieces(members, 256)), 512)
     checkpoints = _checkpoints(max_steps, SHORTEST_TAPE)
-    return Geometry(slices, 8192, checkpoints, launches(slices))
+    return Geometry(slices, 8192, checkpoints, 0, launches(slices))
 
 
 def gpu_geometry(
@@ -122,7 +148,7 @@ def gpu_geometry(
     itemsize: int,
 ) -> Geometry:
     """The scratch is bounded: a kernel that needs much of it gets fewer teams."""
-    target, tape, checkpoints = tiers[0][2], 0, 0
+    target, tape, checkpoints, memos = tiers[0][2], 0, 0, 0
     assert target.gpu
     slices = _pieces(members, target.seats)
     room = (_BLOCKS_SCRATCH if target.exchange else _WARPS_SCRATCH) // itemsize
@@ -133,7 +159,7 @@ def gpu_geometry(
         )
         size += tape * tier.record * (target.team if target.on_grid else target.seats)
         size += target.seats * tier.entry * _history(number, tier, target, max_steps)
-        return _pieces(size, 4) * 4
+        return _pieces(size + memos * (tier.memos > 0), 4) * 4
 
     if backward:
         checkpoints, first = _checkpoints(max_steps, 32), tiers[0]
@@ -144,6 +170,7 @@ def gpu_geometry(
         spare = room // min(groups * slices, most) - scratch(*first, 0)
         step = scratch(*first, 4) // 4 - scratch(*first, 0) // 4
         tape = min(max(spare // step, 32), 256 if target.exchange else 1024)
+        memos = max(0, min(spare - tape * step - 8, _REMEMBERED_STEPS * first[1].memos))
     launches = []
     for number, tier, target in tiers:
         tasks = groups * (slices if backward else _pieces(members, target.seats))
@@ -154,5 +181,6 @@ def gpu_geometry(
         teams = max(1, min(teams, room // size)) if size else teams
         block = target.team if target.exchange else 0
         history = _history(number, tier, target, max_steps)
-        launches.append((teams, size, block, target.shared_bytes(itemsize), history))
-    return Geometry(slices, tape, checkpoints, launches)
+        shared = target.shared_bytes(itemsize) + tier.stages * target.team * itemsize
+        launches.append((teams, size, block, shared, history))
+    return Geometry(slices, tape, checkpoints, memos, launches)

@@ -45,7 +45,7 @@ class MatrixCopy:
             return matrix.swapaxes(2, 3)
         whole = jnp.pad(matrix, [(0, 0), (0, 0), *((0, -n % TILE) for n in matrix.shape[2:])])
         split = whole.reshape(*whole.shape[:2], whole.shape[2] // TILE, 8, 2, -1, 4, 2)
-        return split.transpose(0, 1, 2, 5, 7, 3, 6, 4)
+        return split.transpose(0, 1, 2, 5, 3, 6, 7, 4)
 
 
 @dataclass(frozen=True)

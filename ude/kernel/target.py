@@ -23,6 +23,8 @@ _FEWEST_GRID_STATES = 32
 _MOST_UNROLLED_WORK = 2500
 _MOST_GPU_STATE = 2**17  # bytes. A thread's stack then takes about 8 kB.
 _FEWEST_PAIRED, _FEWEST_PAIRED_IF_LONG = 4096, 128
+_LONGEST_MEMO = 2**15  # A field's tape would otherwise outgrow a CPU's caches.
+_BUSY_REGISTERS = 166
 _FEWEST_TILED = 512  # multiply-adds in wide matrices
 
 
@@ -78,6 +80,18 @@ class Target(NamedTuple):
     def entries(self, length: int) -> int:
         """Of a vector, in one GPU thread."""
         return -(-length // self.lanes)
+
+    def spare_numbers(self, itemsize: int) -> int:
+        """That a thread of a tile can hold in the registers that stepping leaves free."""
+        warps = math.ceil(self.team * self.resident / 128)  # on each of four schedulers
+        return max(0, min(512 // warps, 255) - _BUSY_REGISTERS) * 4 // itemsize
+
+    def longest_memo(self, itemsize: int) -> int:
+        """The most numbers that a thread stores of one evaluation, for reverse mode to use again.
+
+        On a GPU only matrix products cost more than storing them does.
+        """
+        return self.spare_numbers(itemsize) // 2 * self.tiled if self.cuda else _LONGEST_MEMO
 
     def shared_bytes(self, itemsize: int) -> int:
         """The exchange lies in shared memory if it fits, and else in the scratch."""

@@ -13,11 +13,11 @@ struct Workspace {
 #if BACKWARD
 
 constexpr i64 TAPE_BYTES = 1 << (TABULATED ? 27 : FIELD ? 25 : 22);
-constexpr i64 MOST_RECORDS = TAPE_BYTES / (RECORD * sizeof(V)) + SHORTEST_TAPE;
+constexpr i64 STEP_BYTES = (RECORD + S * MEMO) * sizeof(V), MOST_RECORDS = TAPE_BYTES / STEP_BYTES + SHORTEST_TAPE;
 constexpr int WINDOW = 256;
 
 static i64 extra_bytes(const Launch& launch) {
-  return least(launch.tape, MOST_RECORDS) * RECORD * sizeof(V) + launch.checkpoints * sizeof(Checkpoint);
+  return least(launch.tape, MOST_RECORDS) * STEP_BYTES + launch.checkpoints * sizeof(Checkpoint);
 }
 
 // Lanes run in step, so trajectories of similar length go together.
@@ -42,8 +42,9 @@ static int sort_by_attempts(const Launch& launch, i64 group, i64 first, i64 last
 // A slice's members are fixed by their indices, so no sum depends on the number of threads.
 static void work(const Launch& launch, Workspace& space) {
   const i64 capacity = least(launch.tape, MOST_RECORDS);
-  V* tape = reinterpret_cast<V*>(&space + 1);
-  Checkpoint* stack = reinterpret_cast<Checkpoint*>(tape + capacity * RECORD);
+  V* records = reinterpret_cast<V*>(&space + 1);
+  const Tape tape = {records, records + capacity * RECORD, capacity, capacity};
+  Checkpoint* stack = reinterpret_cast<Checkpoint*>(tape.memos + capacity * S * MEMO);
   const i64 size = ((launch.members + launch.slices - 1) / launch.slices + W - 1) / W * W;
   for (i64 task; (task = take(launch.counters[0], 1)) < launch.groups * launch.slices;) {
     const i64 group = task / launch.slices, slice = task % launch.slices;
@@ -61,7 +62,7 @@ static void work(const Launch& launch, Workspace& space) {
         const int n = least(W, count - i);
         for (int l = 0; l < n; ++l) LANE(used, l) = -1, lanes.member[l] = first + keys[i + l] % WINDOW;
         const i64 attempts = keys[i + n - 1] / WINDOW;
-        differentiate(launch, lanes, space.w, space.sums, used, attempts, {tape}, capacity, stack);
+        differentiate(launch, lanes, space.w, space.sums, used, attempts, tape, stack);
       }
       if (count) space.sums.flush_shared(space.w);
     }

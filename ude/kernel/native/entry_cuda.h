@@ -1,5 +1,5 @@
 // The CUDA kernel. Teams never wait for one another. Each has its own part of the scratch memory:
-// what the model keeps there, histories, matrices, checkpoints, then the tape.
+// what the model keeps there, histories, matrices, checkpoints, the tape, then its memos.
 
 #if EXCHANGES
 #define BOUNDS __launch_bounds__(TEAM, RESIDENT)
@@ -18,7 +18,11 @@ extern "C" __global__ void BOUNDS ude_kernel(const Launch launch) {
   w.history[0] = scratch + seat() * launch.history * ENTRY_SIZE;
   scratch += SEATS * launch.history * ENTRY_SIZE;
 #endif
+#if STAGES_SHARED
+  fresh.scratch = {shared_memory + (SEATS * EXCHANGE + thread())};
+#else
   fresh.scratch = {scratch + thread()};
+#endif
 
 #if BACKWARD
   static_assert(sizeof(Checkpoint) <= CHECKPOINT_SIZE * sizeof(real), "geometry.py sizes the scratch");
@@ -27,7 +31,9 @@ extern "C" __global__ void BOUNDS ude_kernel(const Launch launch) {
   // A trajectory's threads differ only in their guards, or in their parts of a field.
   constexpr bool differ = SWITCHED || FIELD;
   Checkpoint* stack = reinterpret_cast<Checkpoint*>(scratch) + (differ ? thread() : seat()) * launch.checkpoints;
-  const Record tape = {scratch + (differ ? TEAM : SEATS) * launch.checkpoints * CHECKPOINT_SIZE + (FIELD ? thread() : seat())};
+  scratch += (differ ? TEAM : SEATS) * launch.checkpoints * CHECKPOINT_SIZE;
+  const Tape tape = {scratch + (FIELD ? thread() : seat()), scratch + launch.tape * RECORD * TAPE_STRIDE + thread(), launch.tape,
+                     MEMO ? launch.memos / (S * MEMO * TEAM) : 0};
   // A slice's members are fixed by their indices, so the sums repeat bit for bit.
   for (i64 task = team; task < launch.groups * launch.slices; task += launch.workers) {
     const i64 group = fresh.group = task / launch.slices, slice = task % launch.slices;
@@ -44,7 +50,7 @@ extern "C" __global__ void BOUNDS ude_kernel(const Launch launch) {
       settle();
       if (!any(used)) continue;
       const int attempts = most_in_team(used ? *cell<int>(launch, ATTEMPTS, group, member) : 0);
-      differentiate(launch, lanes, w, sums, used, attempts, tape, launch.tape, stack);
+      differentiate(launch, lanes, w, sums, used, attempts, tape, stack);
     }
   }
 #else

@@ -1,6 +1,6 @@
 // An explicit Runge-Kutta step whose last stage is the next step's first.
 
-constexpr int STAGE_RECORD = DC + MEMO, RECORD = HEADING + S * STAGE_RECORD;
+constexpr int RECORD = HEADING + S * DC;
 constexpr bool REUSES_SLOPE = true;
 constexpr int FACTORS_SIZE = 0;
 // The exponents of this step's error and of the last one's, in Gustafsson's PI controller.
@@ -35,10 +35,11 @@ struct Step {
       if (i > 0 || restart) {
         if (i > 0) combine(y1, A[i], i, span.h, y);
         else STATES(d, D) y1[d] = y[d];
-        const Record stage = record + i * STAGE_RECORD;
-        if (BACKWARD) STATES(d, DC) stage[d] = y1[d];
+        if (BACKWARD) STATES(d, DC) (record + i * DC)[d] = y1[d];
         V rates[D];
-        rhs(w, m_fma(all(NODES[i]), span.h, span.t), y1, rates, MEMO ? &stage[DC] : nullptr);
+        Memo memo(record, i);
+        rhs(w, m_fma(all(NODES[i]), span.h, span.t), y1, rates, memo.values);
+        memo.store();
         if (STAGES_IN_REGISTERS) UNROLL for (int j = 0; j < S; ++j) STATES(d, D) k[j][d] = j == i ? rates[d] : k[j][d];
         else STATES(d, D) k[i][d] = rates[d];
       }
@@ -91,13 +92,15 @@ FN void undo_step(const Weights& w, Span span, M live, Record record, Adjoint& p
   const bool restart = any(span.restart);
   STAGES (int i = S - 1; i >= 0; --i) {
     if (i == 0 && !restart) continue;
-    const Record stage = record + i * STAGE_RECORD;
     const M used = i > 0 ? live : span.restart;
     V y[DC], ct[DC], g[DC];
-    STATES(d, DC) y[d] = stage[d];
+    STATES(d, DC) y[d] = (record + i * DC)[d];
     if (STAGES_IN_REGISTERS) UNROLL for (int j = 0; j < S; ++j) STATES(d, DC) ct[d] = j == 0 || j == i ? k[j][d] : ct[d];
     else STATES(d, DC) ct[d] = k[i][d];
-    rhs_vjp(w, m_fma(all(NODES[i]), span.h, span.t), y, MEMO ? &stage[DC] : nullptr, ct, used, g, sums);
+    const V t = m_fma(all(NODES[i]), span.h, span.t);
+    Memo memo(record, i);
+    memo.load(w, t, y);
+    rhs_vjp(w, t, y, memo.values, ct, used, g, sums);
     STATES(d, DC) {
       if (i == S - 1) g[d] += pull.end[d];
       start[d] += i > 0 ? g[d] : keep(used, g[d]);

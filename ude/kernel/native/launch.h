@@ -30,6 +30,7 @@ struct Settings {
   i64 watches;            // whether a stiff trajectory is given up, to that kernel or to the caller
   i64 slices;             // partial sums of the shared gradient, for each group
   i64 tape, checkpoints;  // capacities, in steps and in states
+  i64 memos;              // a GPU team's room for them, in reals
 };
 
 // A trajectory starts in tier 0, and is handed up to the stiff method, which is the next tier, or

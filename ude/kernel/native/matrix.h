@@ -1,10 +1,11 @@
 // A method's large arrays: a Rosenbrock method's matrices, or the stages of a large state. They lie
 // in scratch memory, since a thread's stack is reserved for every thread that a GPU could hold. A
-// warp's threads interleave theirs.
+// warp's threads interleave theirs. A smaller field has its stages in shared memory, since each store
+// to a stack goes through to the second-level cache.
 
 struct Matrix {
   V* first;
-  FN V& operator[](int i) const { return first[i * (MATRIX_SCRATCH ? MATRIX_STRIDE : 1)]; }
+  FN V& operator[](int i) const { return first[i * (MATRIX_SCRATCH || STAGES_SHARED ? MATRIX_STRIDE : 1)]; }
   FN Matrix operator+(int i) const { return {&(*this)[i]}; }
 };
 
@@ -16,7 +17,7 @@ struct Matrix {
 
 // COUNT vectors of N entries.
 template <int COUNT, int N> struct Rows {
-#if STAGE_SCRATCH
+#if STAGE_SCRATCH || STAGES_SHARED
   Matrix cells;
   FN void place(Matrix at) { cells = at; }
   FN Matrix operator[](int i) const { return cells + i * N; }

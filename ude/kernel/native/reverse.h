@@ -6,6 +6,14 @@
 // zeroed or lowered. So memory grows with the logarithm of the steps, and each digit costs one more
 // forward pass.
 
+struct Tape {
+  V *records, *memos;
+  i64 capacity, remembered;  // in steps. The first `remembered` have room for their memos.
+  FN Record operator[](int step) const {
+    return {records + step * RECORD * TAPE_STRIDE, step < remembered ? memos + step * S * MEMO * MATRIX_STRIDE : nullptr};
+  }
+};
+
 struct Checkpoint {
   Progress progress;
   V held[HELD + 1];
@@ -197,11 +205,11 @@ FN void clear_gradients(const Launch& launch, i64 group, i64 member) {
 // On a GPU, solving and undoing take turns with the registers. The shared sums last only while a
 // chunk is undone, and nothing of the solve's progress outlasts that.
 FN void differentiate(const Launch& launch, Stepper& lanes, Weights& w, Sums& sums, M used,
-                      i64 attempts, Record tape, i64 capacity, Checkpoint* stack) {
+                      i64 attempts, const Tape& tape, Checkpoint* stack) {
   Reverse reverse;
   bool begun = false;
   int top = 0;
-  i64 wanted = attempts / capacity, chunk = 0, next_kept = 0;
+  i64 wanted = attempts / tape.capacity, chunk = 0, next_kept = 0;
   while (true) {
     if (cancelled(launch)) return;
     if (chunk == 0) lanes.start(launch, w, used);
@@ -216,8 +224,8 @@ FN void differentiate(const Launch& launch, Stepper& lanes, Weights& w, Sums& su
       next_kept += stride;
     }
     int length = 0;
-    for (i64 i = 0; i < capacity && any(lanes.active); ++i) {
-      length += lanes.advance(launch, w, tape + length * RECORD);
+    for (i64 i = 0; i < tape.capacity && any(lanes.active); ++i) {
+      length += lanes.advance(launch, w, tape[length]);
     }
     if (!begun) wanted = !any(lanes.active) ? chunk : wanted > chunk ? wanted : chunk + 1;
     if (chunk < wanted) {
@@ -236,7 +244,7 @@ FN void differentiate(const Launch& launch, Stepper& lanes, Weights& w, Sums& su
 #ifdef __CUDACC__
     sums.clear_shared(w);
 #endif
-    while (length--) reverse.undo(launch, lanes, w, sums, tape + length * RECORD);
+    while (length--) reverse.undo(launch, lanes, w, sums, tape[length]);
     settle();
 #ifdef __CUDACC__
     NO_UNROLL for (int turn = 0; turn < WARPS; ++turn) {  // in a fixed order

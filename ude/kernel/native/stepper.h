@@ -364,7 +364,7 @@ struct Stepper : Progress {
     const V full = to;
     Arc arc;
     arc.s = s, arc.to = to, arc.size = size, arc.sign = sign, arc.y = y;
-    if (STAGE_SCRATCH) arc.terms.place(scratch + S * D);
+    arc.terms.place(scratch + S * D);
 #if SWITCHED
     V share;
     if (any(accepted)) {

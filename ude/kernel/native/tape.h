@@ -2,10 +2,33 @@
 
 // The GPU interleaves the records of a warp's trajectories.
 struct Record {
-  V* first;
+  V *first, *memos;  // A GPU may have no room for the second.
   FN V& operator[](int i) const { return first[i * TAPE_STRIDE]; }
-  FN Record operator+(int i) const { return {first + i * TAPE_STRIDE}; }
+  FN Record operator+(int i) const { return {first + i * TAPE_STRIDE, memos}; }
 };
+
+// The costly values that `rhs` leaves for `rhs_vjp` at one stage.
+#if defined __CUDACC__ && BACKWARD
+struct Memo {
+  V values[MEMO + 1], *kept;
+  FN Memo(Record record, int stage) : kept(record.memos ? record.memos + stage * MEMO * TEAM : nullptr) {}
+  FN void store() const {
+    if (kept) UNROLL for (int i = 0; i < MEMO; ++i) __stcs(kept + i * TEAM, values[i]);
+  }
+  FN void load(const Weights& w, V t, const V* y) {
+    if (!MEMO) return;
+    if (!kept) return rhs_memo(w, t, y, nullptr, values);
+    UNROLL for (int i = 0; i < MEMO; ++i) values[i] = __ldcs(kept + i * TEAM);
+  }
+};
+#else
+struct Memo {
+  V* values;
+  FN Memo(Record record, int stage) : values(record.memos + stage * MEMO) {}
+  FN void store() const {}
+  FN void load(const Weights&, V, const V*) {}
+};
+#endif
 
 // Every record starts with these. The method's own part follows.
 enum {

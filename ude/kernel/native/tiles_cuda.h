@@ -9,6 +9,9 @@
 struct __align__(2 * sizeof(real)) Pair {
   real first, second;
 };
+struct __align__(16) Four {
+  Pair near, far;
+};
 FN Pair& pair_at(real* place) { return *reinterpret_cast<Pair*>(place); }
 FN int quad() { return lane() / 4; }
 FN int in_quad() { return threadIdx.x % 4; }
@@ -20,6 +23,7 @@ template <int N> struct Fragment {
   real high[N], low[N];
   FN void set(int i, real x) { high[i] = x, low[i] = x - __uint_as_float(__float_as_uint(x) & 0xffffe000); }
   FN void set(int i, Pair x) { set(i, x.first), set(i + 1, x.second); }
+  FN void set(Four x) { set(0, x.near), set(2, x.far); }
 };
 
 #if !DOUBLE
@@ -63,13 +67,13 @@ constexpr FN int widest_job(int rows, int columns, int most) {
   return width;
 }
 
-// A matrix that layout.py has padded and put in the order in which lanes read it.
+// A matrix that layout.py has padded and put in the order in which lanes read it. Splitting it there too
+// would double the reads, which costs more than it saves.
 template <int N, int COLUMNS> struct Packed {
   static constexpr int ROWS = N, DEPTH = COLUMNS;
   const real* first;
-  FN Pair get(int tile, int k, int column) const {
-    const Pair* mine = reinterpret_cast<const Pair*>(first) + (tile * ((COLUMNS + 15) / 16 * 128) + lane());
-    return (mine + 64 * k)[32 * column];
+  FN Four get(int tile, int k) const {
+    return (reinterpret_cast<const Four*>(first) + (tile * ((COLUMNS + 15) / 16 * 64) + lane()))[32 * k];
   }
 };
 
@@ -77,9 +81,9 @@ template <int N, int DOWN, int COLUMNS, int ACROSS> struct Strided {
   static constexpr int ROWS = N, DEPTH = COLUMNS;
   const real* first;
   FN real at(int i, int j) const { return i < N && j < COLUMNS ? first[i * DOWN + j * ACROSS] : 0; }
-  FN Pair get(int tile, int k, int column) const {
-    const int i = 16 * tile + 2 * quad(), j = 8 * k + 2 * in_quad() + column;
-    return {at(i, j), at(i + 1, j)};
+  FN Four get(int tile, int k) const {
+    const int i = 16 * tile + 2 * quad(), j = 8 * k + 2 * in_quad();
+    return {{at(i, j), at(i + 1, j)}, {at(i, j + 1), at(i + 1, j + 1)}};
   }
 };
 
@@ -103,7 +107,7 @@ template <int COUNT, class Layer> FN void multiply(real* scratch, Layer matrix, 
     Tile<(height * width > 1 ? 2 : 3)> c[height][width];
     PRAGMA(unroll 8) for (int k = 0; k < depth; ++k) {
       Fragment<4> a[height];
-      UNROLL for (int m = 0; m < height; ++m) a[m].set(0, matrix.get(top + m, k, 0)), a[m].set(2, matrix.get(top + m, k, 1));
+      UNROLL for (int m = 0; m < height; ++m) a[m].set(matrix.get(top + m, k));
       UNROLL for (int n = 0; n < width; ++n) {
         Fragment<2> b;
         b.set(0, pair_at(row_of(n, quad()) + place(n).source + 2 * in_quad() + 8 * k));
@@ -116,6 +120,17 @@ template <int COUNT, class Layer> FN void multiply(real* scratch, Layer matrix, 
     }
   }
 }
+
+// Adds to neighbouring sums in memory. No other thread adds there, but an atomic does not wait.
+#if !DOUBLE && __CUDA_ARCH__ >= 900
+constexpr int ADDED = 4;
+FN void add_to(real* sums, const real* x) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1,%2,%3,%4};" ::"l"(sums), "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3]) : "memory");
+}
+#else
+constexpr int ADDED = 1;
+FN void add_to(real* sums, const real* x) { atomicAdd(sums, *x); }
+#endif
 
 // A block's sum of outer products, in squares of 16. It lies in registers, or at PLACE in the scratch.
 template <int N, int COLUMNS, i64 PLACE> struct OuterSum {
@@ -132,7 +147,7 @@ template <int N, int COLUMNS, i64 PLACE> struct OuterSum {
       if (jobs % WARPS && job >= jobs) break;
       use(job % rows * 16, job / rows * width * 16, [&](int i) -> real& {
         if constexpr (PLACE < 0) return held[turn][i];
-        else return (scratch + PLACE + (job * 256 * width + lane()))[32 * i];
+        else return (scratch + PLACE + (job * 256 * width + ADDED * lane()))[i / ADDED * ADDED * 32 + i % ADDED];
       });
     }
   }
@@ -148,7 +163,7 @@ template <int N, int COLUMNS, i64 PLACE> struct OuterSum {
       UNROLL for (int k = 0; k < SEATS / 8; ++k) {
         real *near = exchange(scratch) + (8 * k + in_quad()) * EXCHANGE + 2 * quad(), *far = near + 4 * EXCHANGE;
         Fragment<4> a;
-        a.set(0, pair_at(near + left + first_row)), a.set(2, pair_at(far + left + first_row));
+        a.set({pair_at(near + left + first_row), pair_at(far + left + first_row)});
         UNROLL for (int n = 0; n < width; ++n) {
           const Pair x = pair_at(near + right + first_column + 16 * n), y = pair_at(far + right + first_column + 16 * n);
           Fragment<2> even, odd;
@@ -156,10 +171,12 @@ template <int N, int COLUMNS, i64 PLACE> struct OuterSum {
           c[n][0].add(a, even), c[n][1].add(a, odd);
         }
       }
+      real terms[8 * width];
+      UNROLL for (int i = 0; i < 8 * width; ++i) terms[i] = c[i / 8][i % 2][i % 8 / 2];
       UNROLL for (int i = 0; i < 8 * width; ++i) {
-        const real term = c[i / 8][i % 2][i % 8 / 2];
-        if (PLACE < 0) sums(i) += term;
-        else atomicAdd(&sums(i), term);  // No other thread adds here, but this does not wait.
+        const bool padding = (N % 16 && first_row + 2 * quad() >= N) || (COLUMNS % 16 && first_column + i / 8 * 16 + 4 * in_quad() >= COLUMNS);
+        if (PLACE < 0) sums(i) += terms[i];
+        else if (i % ADDED == 0 && !padding) add_to(&sums(i), terms + i);
       }
     });
   }

@@ -52,6 +52,8 @@ template <int N> FN void zero(V* x) {
   UNROLL_UP_TO(N, IN_REGISTERS) for (int r = 0; r < N; ++r) x[r] = 0;
 }
 
+template <int N> FN void copy(V* to, const V* from) { OVER(r, N) to[r] = from[r]; }
+
 template <int N, int STRIDE> FN V entry(const real* from, int r) {
   return N == 1 ? *from : inside<N>(r) ? (from + part() * STRIDE)[r * G * STRIDE] : real(0);
 }
