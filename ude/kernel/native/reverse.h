@@ -10,7 +10,7 @@ struct Tape {
   V *records, *memos;
   i64 capacity, remembered;  // in steps. The first `remembered` have room for their memos.
   FN Record operator[](int step) const {
-    return {records + step * RECORD * TAPE_STRIDE, step < remembered ? memos + step * S * MEMO * MATRIX_STRIDE : nullptr};
+    return {records + step * RECORD * TAPE_STRIDE, memos + step * S * MEMO * MATRIX_STRIDE, step < remembered};
   }
 };
 

@@ -2,22 +2,26 @@
 
 // The GPU interleaves the records of a warp's trajectories.
 struct Record {
-  V *first, *memos;  // A GPU may have no room for the second.
+  V *first, *memos;
+  // Whether a GPU has room for the memos. A null pointer would not do: ptxas 12.9 and 13.0 can
+  // schedule its test before the zero has arrived.
+  bool remembers;
   FN V& operator[](int i) const { return first[i * TAPE_STRIDE]; }
-  FN Record operator+(int i) const { return {first + i * TAPE_STRIDE, memos}; }
+  FN Record operator+(int i) const { return {first + i * TAPE_STRIDE, memos, remembers}; }
 };
 
 // The costly values that `rhs` leaves for `rhs_vjp` at one stage.
 #if defined __CUDACC__ && BACKWARD
 struct Memo {
   V values[MEMO + 1], *kept;
-  FN Memo(Record record, int stage) : kept(record.memos ? record.memos + stage * MEMO * TEAM : nullptr) {}
+  bool is_kept;
+  FN Memo(Record record, int stage) : kept(record.memos + stage * MEMO * TEAM), is_kept(record.remembers) {}
   FN void store() const {
-    if (kept) UNROLL for (int i = 0; i < MEMO; ++i) __stcs(kept + i * TEAM, values[i]);
+    if (is_kept) UNROLL for (int i = 0; i < MEMO; ++i) __stcs(kept + i * TEAM, values[i]);
   }
   FN void load(const Weights& w, V t, const V* y) {
     if (!MEMO) return;
-    if (!kept) return rhs_memo(w, t, y, nullptr, values);
+    if (!is_kept) return rhs_memo(w, t, y, nullptr, values);
     UNROLL for (int i = 0; i < MEMO; ++i) values[i] = __ldcs(kept + i * TEAM);
   }
 };
