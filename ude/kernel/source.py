@@ -82,7 +82,7 @@ def kernel_source(variant: Variant, method: str, target: Target) -> str:
     integers = {
         "G": target.lanes,
         "TEAM": target.team,
-        "RESIDENT": target.resident,
+        "RESIDENT": target.resident if backward or target.exchange else 1,
         "TILED": target.tiled,
         "EXCHANGE": target.exchange,
         "MODEL_SCRATCH": scratch.model,

@@ -25,6 +25,7 @@ _MOST_GPU_STATE = 2**17  # bytes. A thread's stack then takes about 8 kB.
 _FEWEST_PAIRED, _FEWEST_PAIRED_IF_LONG = 4096, 128
 _LONGEST_MEMO = 2**15  # A field's tape would otherwise outgrow a CPU's caches.
 _BUSY_REGISTERS = 166
+_LIGHT_POINT = 64  # instructions for each point of a grid. A network there needs every register.
 _FEWEST_TILED = 512  # multiply-adds in wide matrices
 
 
@@ -200,14 +201,25 @@ def gpu_target(
         target = _tiles(model, gpu, groups, members, field.dtype.itemsize)._replace(on_grid=on_grid)
     elif on_grid:
         target = _grid(model, field.size, gpu, groups * members)
+        if model.work <= _LIGHT_POINT * model.widest and target.entries(model.widest) <= 5:
+            target = _crowded(target, groups * members, field.dtype.itemsize)
     else:  # Enough threads that each one's weights and sums stay in registers.
         share = 2 if model.matrix_work else 4
-        return Target(gpu, min(32, _power_of_two(model.widest / share)))
+        target = Target(gpu, min(32, _power_of_two(model.widest / share)))
+        return _crowded(target, groups * members, field.dtype.itemsize) if smooth else target
     return target._replace(exchange=_exchange(model, target, field.dtype.itemsize))
 
 
 def _power_of_two(least: float) -> int:
     return 1 << max(0, math.ceil(math.log2(least)))
+
+
+def _crowded(target: Target, count: int, itemsize: int) -> Target:
+    """Threads that cannot all run at once give up some registers, if they work in float32."""
+    assert target.gpu
+    if itemsize > 4 or count * target.lanes <= 256 * target.gpu.multiprocessors:
+        return target
+    return target._replace(resident=max(1, 384 // target.team))
 
 
 def _tiles(model: ModelSurvey, gpu: Gpu, groups: int, members: int, itemsize: int) -> Target:

@@ -4,7 +4,7 @@
 #if EXCHANGES
 #define BOUNDS __launch_bounds__(TEAM, RESIDENT)
 #else
-#define BOUNDS __launch_bounds__(BLOCK)
+#define BOUNDS __launch_bounds__(BLOCK, RESIDENT * TEAM / BLOCK)  // Zero sets no limit.
 #endif
 
 extern "C" __global__ void BOUNDS ude_kernel(const Launch launch) {
