@@ -22,6 +22,8 @@ from ude.kernel.sparse import ScalarArrays
 
 MOST_SCALAR_STATES = 2**12
 MOST_GRID_STATES = 2**16
+MOST_GRID_SCALARS = 500
+"""With more operations outside its loops, a model is no field."""
 MOST_NODES = 20_000
 MOST_ELEMENTS = 60_000  # Writing the tables of all its derivatives takes half a minute.
 _ARRANGING = (
@@ -78,8 +80,11 @@ def survey(field: Field, kind: type[Arrays]) -> ModelSurvey:
         nodes = _lowered(kind(forward, field.dtype), field, field.jaxpr)
     except Unsupported as error:
         return ModelSurvey(str(error))
+    computed = [node for node in nodes if node.op not in (*GIVEN, "gather", "pack")]
+    scalars = sum(loop_width(node) == 1 for node in computed)
+    unused = on_grid and scalars > MOST_GRID_SCALARS
     try:
-        if not (_is_plain(field) and all(node.width == 1 for node in nodes)):
+        if not (unused or (_is_plain(field) and all(node.width == 1 for node in nodes))):
             _lowered(kind(backward, field.dtype), field, _pullback(field))
     except Unsupported as error:
         return ModelSurvey(f"in the model's derivative, {error}")
@@ -91,7 +96,6 @@ def survey(field: Field, kind: type[Arrays]) -> ModelSurvey:
     vectors = (x for x in (*forward.nodes, *backward.nodes) if x.op not in LAZY)
     longest = max([1, *(x.width for x in vectors)])
     sides = sum(padded(x.width) for node in matrices for x in (node, *node.args))
-    computed = [node for node in nodes if node.op not in (*GIVEN, "gather", "pack")]
     elements = matrix_work + sum(map(loop_width, computed))
     dense = any(node.op in ("sum", "matvec") for node in nodes)
     return ModelSurvey(
@@ -103,7 +107,7 @@ def survey(field: Field, kind: type[Arrays]) -> ModelSurvey:
         len(nodes),
         longest,
         sides,
-        sum(loop_width(node) == 1 for node in computed),
+        scalars,
         elements,
         elements * (field.size if dense else _STENCIL) if on_grid else _couplings(nodes),
         sum({node.data[0]: cost(node) for node in matrices}.values()),

@@ -10,7 +10,13 @@ from ude.kernel.fields import FieldArrays
 from ude.kernel.layout import TILE, padded
 from ude.kernel.linear_algebra import LARGEST
 from ude.kernel.sparse import ScalarArrays
-from ude.kernel.survey import MOST_ELEMENTS, MOST_SCALAR_STATES, ModelSurvey, survey
+from ude.kernel.survey import (
+    MOST_ELEMENTS,
+    MOST_GRID_SCALARS,
+    MOST_SCALAR_STATES,
+    ModelSurvey,
+    survey,
+)
 
 MOST_STATES = 256
 """In a kernel that is neither on a grid nor tabulated."""
@@ -113,7 +119,7 @@ def is_on_grid(field: Field, cuda: bool, alone: bool = False) -> bool:
         return False
     if cuda and found.matrix_work >= _FEWEST_TILED and max(found.longest, 2 * field.size) > 1024:
         return False  # In a tile, a trajectory has at most 32 threads.
-    if found.scalars > _MOST_COMPILED_SCALARS / 2:
+    if found.scalars > MOST_GRID_SCALARS:
         return False
     if field.size > MOST_STATES or (cuda and found.matrix_work):
         return True

@@ -89,14 +89,16 @@ class Posterior:
         return Terms(run, residuals, costs, costs.sum() + self.table.penalty(vector))
 
     @functools.cached_property
-    def evaluate(self) -> Any:
+    def _compiled(self) -> Any:
+        return jax.jit(self.terms)
+
+    def evaluate(self, vector: Array | np.ndarray) -> Terms:
         """`terms`, compiled, in NumPy arrays."""
-        compiled = jax.jit(self.terms)
-        return lambda vector: jax.device_get(compiled(vector))
+        return jax.device_get(self._compiled(vector))
 
     @functools.cached_property
     def value_and_grad(self) -> Any:
-        return jax.jit(jax.value_and_grad(lambda vector: self.terms(vector).objective))
+        return jax.jit(jax.value_and_grad(lambda vector: self._compiled(vector).objective))
 
     def failure(self, terms: Terms) -> str:
         """Why the objective is not finite; empty if it is."""
