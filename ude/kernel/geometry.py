@@ -136,7 +136,7 @@ def cpu_geometry(
     many = 0 if is_paired(members) else _pieces(64, groups)
     slices = min(_pieces(members, 8), max(many, _pieces(members, 256)), 512)
     checkpoints = _checkpoints(max_steps, SHORTEST_TAPE)
-    return Geometry(slices, 8192, checkpoints, 0, launches(slices))
+    return Geometry(slices, 2**15, checkpoints, 0, launches(slices))
 
 
 def gpu_geometry(

@@ -12,12 +12,17 @@ struct Workspace {
 
 #if BACKWARD
 
-constexpr i64 TAPE_BYTES = 1 << (TABULATED ? 27 : FIELD ? 25 : 22);
-constexpr i64 STEP_BYTES = (RECORD + S * MEMO) * sizeof(V), MOST_RECORDS = TAPE_BYTES / STEP_BYTES + SHORTEST_TAPE;
+constexpr i64 STEP_BYTES = (RECORD + S * MEMO) * sizeof(V);
 constexpr int WINDOW = 256;
 
+// A tape stays in the caches, unless a step is so slow that solving it again would cost more.
+static i64 tape_capacity(const Launch& launch) {
+  const i64 bytes = TABULATED ? (1 << 29) / least(launch.workers, 4) : 1 << (FIELD ? 25 : 22);
+  return least(launch.tape, bytes / STEP_BYTES + SHORTEST_TAPE);
+}
+
 static i64 extra_bytes(const Launch& launch) {
-  return least(launch.tape, MOST_RECORDS) * STEP_BYTES + launch.checkpoints * sizeof(Checkpoint);
+  return tape_capacity(launch) * STEP_BYTES + launch.checkpoints * sizeof(Checkpoint);
 }
 
 // Lanes run in step, so trajectories of similar length go together.
@@ -41,7 +46,7 @@ static int sort_by_attempts(const Launch& launch, i64 group, i64 first, i64 last
 
 // A slice's members are fixed by their indices, so no sum depends on the number of threads.
 static void work(const Launch& launch, Workspace& space) {
-  const i64 capacity = least(launch.tape, MOST_RECORDS);
+  const i64 capacity = tape_capacity(launch);
   V* records = reinterpret_cast<V*>(&space + 1);
   const Tape tape = {records, records + capacity * RECORD, capacity, capacity};
   Checkpoint* stack = reinterpret_cast<Checkpoint*>(tape.memos + capacity * S * MEMO);
