@@ -9,6 +9,7 @@ import pytest
 from scipy.integrate import solve_ivp
 
 import ude
+from ude.kernel import runtime
 
 pytestmark = pytest.mark.usefixtures("x64")
 PROBLEMS = runpy.run_path(str(Path(__file__).parents[2] / "scripts/benchmarks/stiff_problems.py"))[
@@ -130,3 +131,20 @@ def test_the_stiff_method_of_the_diffrax_engine_is_compiled_only_at_need():
         )
 
     assert factors("kvaerno5") and not factors(None)
+
+
+def test_the_stiff_kernel_is_begun_early_only_once_a_solve_has_needed_it(monkeypatch):
+    early, register = [], runtime.register_lazily
+    monkeypatch.setattr(runtime, "register_lazily", lambda *a: early.append(a[3]) or register(*a))
+
+    def end(k):
+        sol = ude.solve(lambda t, y, k: k * (jnp.arctan(t) ** 3 - y), 0.0, [0, 9], k)
+        return sol.ys[-1]
+
+    end(1.0), jax.jvp(end, (1.0,), (1.0,))
+    assert early and not any(early)
+    end(1e6)
+    slope = jax.grad(end)(1e6)
+    assert early[-1]
+    # The state lags behind its target by that one's slope over k.
+    np.testing.assert_allclose(slope, 3 * np.arctan(9) ** 2 / 82 / 1e12, rtol=1e-2)

@@ -26,6 +26,8 @@ from ude.switching.hybrid import hybrid_of
 Tiers = tuple[tuple[Variant, str, Target], ...]
 """The kernel of each tier, as a variant, a method and a target. See `Tier` in launch.h."""
 _FEW_SOLVES, _FEW_NUMBERS = 1024, 48
+_reached: set[int] = set()
+"""The kinds of later tier that some trajectory has needed."""
 
 
 @functools.lru_cache(maxsize=1024)
@@ -34,10 +36,20 @@ def _kernels(tiers: Tiers) -> list[int]:
     first = runtime.register(kernel_source(*tiers[0]), tiers[0][2].cuda)
     names = {tiers[0]: first}
     for tier in (tier for tier in tiers if tier not in names):
-        (variant, method, target), write = tier, functools.partial(kernel_source, *tier)
+        (variant, method, target), write = tier, functools.partial(_write_later_tier, *tier)
         names[tier] = runtime.name_of(first, variant.hybrid.rules, variant.hybrid.slots, method)
-        runtime.register_lazily(names[tier], write, target.cuda)
+        runtime.register_lazily(names[tier], write, target.cuda, _kind(variant, method) in _reached)
     return [names[tier] for tier in tiers]
+
+
+def _kind(variant: Variant, method: str) -> int:
+    """What a tier of a solve has in common with that tier of its derivatives."""
+    return hash((variant.hybrid.field, variant.hybrid.slots, method))
+
+
+def _write_later_tier(variant: Variant, method: str, target: Target) -> str:
+    _reached.add(_kind(variant, method))
+    return kernel_source(variant, method, target)
 
 
 def hands_over(plan: Plan, platform: str | None) -> bool:

@@ -142,8 +142,11 @@ def register(source: str, cuda: bool) -> int:
     return name
 
 
-def register_lazily(name: int, write: Callable[[], str], cuda: bool) -> None:
-    """For a kernel that is written and compiled at its first launch, if that ever comes."""
+def register_lazily(name: int, write: Callable[[], str], cuda: bool, expected: bool) -> None:
+    """For a kernel that is written and compiled at its first launch, if that ever comes.
+
+    If it is `expected`, both begin in the background, while XLA compiles the program around it.
+    """
     x64 = jax.config.jax_enable_x64  # pyright: ignore[reportAttributeAccessIssue]
 
     @functools.cache
@@ -151,7 +154,8 @@ def register_lazily(name: int, write: Callable[[], str], cuda: bool) -> None:
         with jax.enable_x64(x64):
             return _build(write(), cuda)
 
-    _kernels.setdefault(name, build)
+    if name not in _kernels:
+        _kernels[name] = _compilers.submit(build).result if expected else build
 
 
 def name_of(*content: object) -> int:
