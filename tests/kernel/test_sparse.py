@@ -12,6 +12,7 @@ from scipy.integrate import solve_ivp
 from scipy.linalg import expm
 
 import ude
+from ude.kernel import geometry
 from ude.kernel.sparse import lu_pattern
 
 pytestmark = pytest.mark.usefixtures("x64")
@@ -64,6 +65,27 @@ def test_a_reaction_network(species):
     assert np.vdot(gradient, direction) == pytest.approx(np.vdot(slope, weights), 1e-3)
     tangent = jax.jvp(lambda x: solved(x).ys, (log_k,), (direction,))[1]
     np.testing.assert_allclose(tangent, slope, atol=1e-3 * np.abs(slope).max())
+
+
+@pytest.mark.promise
+def test_the_length_of_the_tape_changes_no_bit(monkeypatch):
+    """A tabulated model's depends on the number of threads."""
+    rates, y0, log_k = network(70)
+    plan, doses = geometry.cpu_geometry, ude.Doses([0.5], y0[None])
+
+    def gradient(steps):
+        monkeypatch.setattr(geometry, "cpu_geometry", lambda *a: plan(*a)._replace(tape=steps))
+        jax.clear_caches()
+
+        def total(log_k):
+            return ude.solve(rates, y0, TS, log_k, doses=doses, method="rodas5p").ys.sum()
+
+        with jax.default_device(jax.devices("cpu")[0]):
+            return jax.grad(total)(log_k)
+
+    whole = gradient(2**15)
+    assert np.isfinite(whole).all() and whole.any()
+    np.testing.assert_array_equal(gradient(11), whole)
 
 
 @pytest.mark.parametrize(
