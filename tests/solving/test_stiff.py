@@ -148,3 +148,28 @@ def test_the_stiff_kernel_is_begun_early_only_once_a_solve_has_needed_it(monkeyp
     assert early[-1]
     # The state lags behind its target by that one's slope over k.
     np.testing.assert_allclose(slope, 3 * np.arctan(9) ** 2 / 82 / 1e12, rtol=1e-2)
+
+
+@pytest.mark.slow
+@pytest.mark.promise
+def test_a_stiff_member_of_a_spectral_model_takes_every_type_of_array_along():
+    """A wave travels, and fades at each member's own rate. A term draws from a key."""
+    x, waves = np.arange(8) * np.pi / 4, np.arange(5)
+    key, mask, half = jax.random.key(0), np.arange(5) < 4, jnp.ones((), jnp.bfloat16) / 2
+    fast = np.array([1.0, 1e6])
+
+    def ends(speed):
+        def rates(t, y, k):
+            factors = mask * (speed * waves - k * (waves > 1))
+            draw = jax.random.uniform(jax.random.fold_in(key, (t < -1).astype(int)))
+            return jnp.fft.irfft(factors * jnp.fft.rfft(y)) + half * draw
+
+        sol = ude.solve_ensemble(rates, np.tile(np.cos(x) + np.cos(2 * x), (2, 1)), [0, 1], fast)
+        return sol.ys[1, 1, 1], sol
+
+    with pytest.warns(ude.UdeWarning):
+        (end, sol), slope = jax.value_and_grad(ends, has_aux=True)(0.7j)
+    wave = np.exp(1j * (x[1] + 0.7))
+    assert list(sol.stiff) == [False, True]
+    drift = jax.random.uniform(jax.random.fold_in(key, 0)) / 2
+    np.testing.assert_allclose([end, slope], [wave.real + drift, wave], 1e-4)

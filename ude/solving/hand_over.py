@@ -13,7 +13,6 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxlib import xla_client
 from jaxtyping import Array, Bool, PyTree
 
@@ -150,24 +149,35 @@ def _host() -> Any:
 def _on_host(tier: Any, role: str, like: PyTree, *operands: PyTree) -> PyTree:
     arrays, rest = eqx.partition(operands, eqx.is_array)
     x64 = jax.config.jax_enable_x64  # pyright: ignore[reportAttributeAccessIssue]
-    run = jax.jit(lambda arrays: getattr(tier, role)(*eqx.combine(arrays, rest))[0])
+    specs = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arrays)
 
-    # Numbers cross as bytes, which JAX does not round to the calling thread's precision.
+    # Numbers of 64 bits cross as bytes, which JAX does not round to the calling thread's precision.
+    @jax.jit
+    def run(packed: PyTree) -> PyTree:
+        given = eqx.combine(jax.tree.map(_from_bytes, packed, specs), rest)
+        return jax.tree.map(_to_bytes, getattr(tier, role)(*given)[0])
+
     def call(packed: PyTree) -> PyTree:
         with jax.enable_x64(x64), jax.default_device(_host()):
-            given = jax.tree.map(_from_bytes, jax.device_get(packed), specs)
-            found = jax.device_get(run(jax.device_put(given, _host())))
-        return jax.tree.map(lambda x: np.ascontiguousarray(x)[..., None].view(np.uint8), found)
+            return jax.device_get(run(jax.device_put(jax.device_get(packed), _host())))
 
-    specs = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arrays)
     shapes = jax.tree.map(lambda x: jax.eval_shape(_to_bytes, x), like)
     packed = jax.pure_callback(call, shapes, jax.tree.map(_to_bytes, arrays))
-    return jax.tree.map(lambda x, old: jax.lax.bitcast_convert_type(x, old.dtype), packed, like)
+    return jax.tree.map(_from_bytes, packed, like)
 
 
 def _to_bytes(x: Array) -> Array:
-    return x if x.dtype == bool else jax.lax.bitcast_convert_type(x, jnp.uint8)
+    if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+        return jax.random.key_data(x)
+    if jnp.iscomplexobj(x):
+        return jnp.stack([_to_bytes(x.real), _to_bytes(x.imag)])
+    return jax.lax.bitcast_convert_type(x, jnp.uint8) if x.dtype.itemsize == 8 else x
 
 
-def _from_bytes(x: np.ndarray, like: jax.ShapeDtypeStruct) -> np.ndarray:
-    return np.ascontiguousarray(x).view(like.dtype).reshape(like.shape)
+def _from_bytes(x: Array, like: Array | jax.ShapeDtypeStruct) -> Array:
+    if jnp.issubdtype(like.dtype, jax.dtypes.prng_key):
+        return jax.random.wrap_key_data(x, impl=jax.random.key_impl(jnp.zeros((), like.dtype)))
+    if jnp.iscomplexobj(like):
+        part = jax.ShapeDtypeStruct(like.shape, jnp.finfo(like.dtype).dtype)
+        return jax.lax.complex(*(_from_bytes(each, part) for each in x))
+    return jax.lax.bitcast_convert_type(x, like.dtype) if like.dtype.itemsize == 8 else x
