@@ -129,7 +129,9 @@ def test_split_products_have_the_precision_of_float32(x64, assert_close):
 @pytest.mark.promise
 def test_steps_past_the_room_for_memos_work_them_out_again(x64, monkeypatch, assert_close):
     sources, write = [], engine.kernel_source
-    monkeypatch.setattr(engine, "kernel_source", lambda *a: sources.append(write(*a)) or write(*a))
+    monkeypatch.setattr(
+        engine, "kernel_source", lambda *a: sources.append(write(*a)) or sources[-1]
+    )
     monkeypatch.setattr(geometry, "_REMEMBERED_STEPS", 1)
     engine._kernels.cache_clear()
     with on_a_gpu():

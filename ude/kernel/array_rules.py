@@ -50,7 +50,7 @@ def _iota(a: Arrays, *, shape: tuple, dimension: int, **_: Any) -> Cells:
 
 def _reduction(op: str, empty: float) -> Rule:
     def rule(a: Arrays, x: Cells, *, axes: tuple, **_: Any) -> Cells:
-        grid = a.grid_axes(x)
+        grid = a.grid_axes(x) if len(axes) > 1 else []
         whole = set(axes) == set(grid)
         if len(axes) > 1 and (whole or math.prod(x.shape[axis] for axis in axes) > _FEW):
             x = np.moveaxis(x, grid if whole else axes, range(len(axes)))

@@ -31,6 +31,9 @@ _MOST_GPU_STATE = 2**17  # bytes. A thread's stack then takes about 8 kB.
 _FEWEST_PAIRED, _FEWEST_PAIRED_IF_LONG = 4096, 128
 _LONGEST_MEMO = 2**15  # A field's tape would otherwise outgrow a CPU's caches.
 _BUSY_REGISTERS = 166
+_MOST_THREADS = {4: 384, 8: 256}
+"""On a multiprocessor, by a number's bytes. Any more would have too few registers each."""
+_POINTS = 5  # of a grid, for each thread of a large ensemble
 _LIGHT_POINT = 64  # instructions for each point of a grid. A network there needs every register.
 _FEWEST_TILED = 512  # multiply-adds in wide matrices
 
@@ -207,7 +210,7 @@ def gpu_target(
         target = _tiles(model, gpu, groups, members, field.dtype.itemsize)._replace(on_grid=on_grid)
     elif on_grid:
         target = _grid(model, field.size, gpu, groups * members)
-        if model.work <= _LIGHT_POINT * model.widest and target.entries(model.widest) <= 5:
+        if model.work <= _LIGHT_POINT * model.widest and target.entries(model.widest) <= _POINTS:
             target = _crowded(target, groups * members, field.dtype.itemsize)
     else:  # Enough threads that each one's weights and sums stay in registers.
         share = 2 if model.matrix_work else 4
@@ -225,7 +228,7 @@ def _crowded(target: Target, count: int, itemsize: int) -> Target:
     assert target.gpu
     if itemsize > 4 or count * target.lanes <= 256 * target.gpu.multiprocessors:
         return target
-    return target._replace(resident=max(1, 384 // target.team))
+    return target._replace(resident=max(1, _MOST_THREADS[itemsize] // target.team))
 
 
 def _tiles(model: ModelSurvey, gpu: Gpu, groups: int, members: int, itemsize: int) -> Target:
@@ -235,7 +238,7 @@ def _tiles(model: ModelSurvey, gpu: Gpu, groups: int, members: int, itemsize: in
     lanes = min(lanes, 32)
     seats = 16 if min(each, members) > 12 and lanes < 32 else 8
     wanted, team = math.ceil(each / seats), lanes * seats
-    threads = 384 if itemsize == 4 else 256  # Any more would have too few registers each.
+    threads = _MOST_THREADS[itemsize]
     # Light threads can do with fewer, if that lets all tiles run at once.
     light = itemsize == 4 and model.widest <= 8 * lanes
     resident = wanted if light and wanted * team <= 640 else min(wanted, threads // team)
@@ -244,7 +247,7 @@ def _tiles(model: ModelSurvey, gpu: Gpu, groups: int, members: int, itemsize: in
 
 def _grid(model: ModelSurvey, states: int, gpu: Gpu, count: int) -> Target:
     """A few points for each thread, in the number that leaves the fewest threads idle."""
-    points = 2 if count * model.widest < 512 * gpu.multiprocessors else 5
+    points = 2 if count * model.widest < 512 * gpu.multiprocessors else _POINTS
     choices = [4, 8, 16, 32, *(range(64, 1025, 32) if states > MOST_DENSE_STATES else ())]
 
     def cost(lanes: int) -> float:
